@@ -1,0 +1,87 @@
+"""Chooses the reader for a file."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from t5x_lite.readers.json_lines import read_json_lines
+from t5x_lite.readers.lines import Lines, Source, name_of, read_lines
+from t5x_lite.readers.rows import Row, Wanted
+from t5x_lite.readers.tables import Dialect, read_table
+from t5x_lite.types import InputError
+
+FORMATS = ("text", "jsonl", "csv", "tsv")
+
+_SUFFIXES = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+}
+_DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
+
+logger = logging.getLogger(__name__)
+
+
+def format_of(path: Source) -> str:
+    """The one of `FORMATS` that a file's extension stands for; "text" if it is unknown."""
+    return _SUFFIXES.get(Path(path).suffix.lower(), "text")
+
+
+def read_rows(
+    path: Source,
+    *,
+    required: Sequence[str],
+    optional: Sequence[str] = (),
+    format: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    quotes: bool = True,
+) -> Iterator[Row]:
+    """Yields the rows of a file, holding one at a time.
+
+    Plain text has one column, the required one, and a row for every line, blank or not. The other
+    formats skip blank lines. An error names its line, and comes after the rows above that line.
+
+    Args:
+        path: A file, or "-" for standard input.
+        required: Columns that every row must have. Case and surrounding spaces do not count.
+        optional: Columns that are "" where they are absent.
+        format: One of `FORMATS`. By default, the extension's.
+        encoding: By default UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
+        delimiter: Of a table. By default the comma, semicolon, tab or bar that its header uses.
+        quotes: False if the quotes in a table are plain text.
+    """
+    name, wanted = name_of(path), Wanted(required, optional)
+    kind = format or format_of(path)
+    if kind not in FORMATS:
+        raise InputError(f"{kind!r} is not a file format. Choose from {', '.join(FORMATS)}.")
+    if not required:
+        raise InputError("Name at least one required column.")
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise InputError(f"The delimiter must be one character, such as ';', not {delimiter!r}.")
+    lines = read_lines(path, encoding=encoding, any_line_end=kind in _DELIMITERS)
+    if kind == "jsonl":
+        return read_json_lines(lines, name, wanted)
+    if kind in _DELIMITERS:
+        dialects = [Dialect(each, quotes) for each in delimiter or _DELIMITERS[kind]]
+        return read_table(lines, name, wanted, dialects)
+    if len(required) > 1:
+        raise InputError(
+            f"{name} is read as plain text, which has one column, but {' and '.join(required)} "
+            "are needed. Use a .jsonl, .csv or .tsv file, or pass --input-format."
+        )
+    return _read_plain_text(lines, name, wanted, guessed=format is None)
+
+
+def _read_plain_text(lines: Lines, name: str, wanted: Wanted, *, guessed: bool) -> Iterator[Row]:
+    column = wanted.required[0]
+    header_or_key = rf'(^|[,;\t{{])\s*"?{re.escape(column)}("\s*:|"?([,;\t]|$))'
+    for number, line in lines:
+        text = line.rstrip("\r\n")
+        if guessed and number == 1 and re.search(header_or_key, text, re.IGNORECASE):
+            logger.warning("%s is read as plain text. If it has columns, see --input-format.", name)
+        yield Row(number, dict.fromkeys(wanted.optional, "") | {column: text}, {column: text})

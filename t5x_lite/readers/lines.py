@@ -1,0 +1,116 @@
+"""Bytes to numbered lines of text."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from t5x_lite.types import FileError, InputError
+
+Source = str | os.PathLike[str]
+Lines = Iterator[tuple[int, str]]
+
+STANDARD_INPUT = "-"
+MAX_LINE_CHARACTERS = 1 << 24
+
+_BLOCK_BYTES = 1 << 16
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+.?", re.DOTALL)
+
+logger = logging.getLogger(__name__)
+
+
+def name_of(source: Source) -> str:
+    return "standard input" if source == STANDARD_INPUT else os.fspath(source)
+
+
+def read_text(source: Source, *, encoding: str | None = None) -> str:
+    """Reads a whole file, decoded as `read_rows` decodes it."""
+    return "".join(line for _, line in read_lines(source, encoding=encoding))
+
+
+def read_lines(source: Source, *, encoding: str | None, any_line_end: bool = True) -> Lines:
+    """Yields each line with its number, as soon as it has arrived.
+
+    Without `any_line_end`, a stray carriage return in a file of line feeds ends no line, so the
+    numbers are those of `wc` and `paste`.
+    """
+    name = name_of(source)
+    try:
+        with _open(source) as file:
+            has_line_feeds = b"\n" in file.peek()
+            with io.TextIOWrapper(
+                file,
+                encoding=encoding or _encoding_of(_sample(file), name),
+                errors="surrogateescape",  # Lets the error name the line of a bad byte.
+                newline="\n" if has_line_feeds and not any_line_end else None,
+            ) as text:
+                yield from _checked_lines(text, name)
+    except LookupError:
+        raise InputError(f"{encoding!r} is not an encoding. Try utf-8 or cp1252.") from None
+    except OSError as error:
+        raise FileError(f"Cannot read {name}: {error.strerror or error}.") from error
+
+
+def _open(source: Source) -> io.BufferedReader:
+    if source == STANDARD_INPUT:
+        return open(sys.stdin.fileno(), "rb", _BLOCK_BYTES, closefd=False)  # type: ignore[return-value]
+    return Path(source).expanduser().open("rb", _BLOCK_BYTES)  # type: ignore[return-value]
+
+
+def _sample(file: io.BufferedReader) -> bytes:
+    """The first block that is not plain ASCII; of a pipe, whatever has arrived."""
+    if not file.seekable():
+        return file.peek()
+    start = file.tell()
+    while (block := file.read(_BLOCK_BYTES)) and block.isascii():
+        pass
+    block += file.readline(_BLOCK_BYTES)
+    file.seek(start)
+    return block
+
+
+def _encoding_of(sample: bytes, name: str) -> str:
+    # Statistics must not overrule valid UTF-8, so they are asked only when it is not that.
+    first = _NOT_ASCII.search(sample)
+    with contextlib.suppress(UnicodeDecodeError):
+        (first[0] if first else b"").decode("utf-8")
+        return "utf-8"
+
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(sample, cp_isolation=["utf_16", "cp1252"]).best()
+    if match and not match.bom:
+        logger.warning("%s is not UTF-8: reading it as Windows-1252 (see --encoding).", name)
+    return match.encoding if match else "utf-8"
+
+
+def _checked_lines(text: io.TextIOWrapper, name: str) -> Lines:
+    advice = (
+        "Save the file as UTF-8 text or CSV, or name its encoding, "
+        "such as --encoding cp1252 or --encoding utf-16-le."
+    )
+    number = 1
+    try:
+        while line := text.readline(MAX_LINE_CHARACTERS + 1):
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise InputError(
+                    f"{name}, line {number}: longer than the limit of "
+                    f"{MAX_LINE_CHARACTERS:,} characters. Split it."
+                )
+            if bad := _NOT_TEXT.search(line):
+                raise InputError(
+                    f"{name}, line {number}: the byte 0x{ord(bad[0]) & 0xFF:02X} is not "
+                    f"{text.encoding} text. {advice}"
+                )
+            # Files joined with `cat` have byte-order marks further down too.
+            yield number, line.removeprefix("\ufeff")
+            number += 1
+    except UnicodeError:
+        raise InputError(
+            f"{name}, line {number} or soon after: not {text.encoding} text. {advice}"
+        ) from None

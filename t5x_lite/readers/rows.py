@@ -1,0 +1,63 @@
+"""A row, and how the columns that a caller asks for are found among a file's own."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from t5x_lite.types import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One record of a file. `row["input"]` is short for `row.values["input"]`.
+
+    Attributes:
+        line: The line on which it starts, from 1.
+        values: The text of each column that was asked for; "" for an absent optional one.
+        columns: Every column that the file gives it, in the file's order. Those asked for have
+            the caller's spelling; the others keep the file's, and their JSON types.
+    """
+
+    line: int
+    values: Mapping[str, str]
+    columns: Mapping[str, Any]
+
+    def __getitem__(self, name: str) -> str:
+        return self.values[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    """The columns that a caller asks for. Case and surrounding spaces do not count."""
+
+    required: Sequence[str]
+    optional: Sequence[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.required, *self.optional]
+
+    def missing_from(self, found: Iterable[str]) -> list[str]:
+        keys = {_key(name) for name in found}
+        return [name for name in self.required if _key(name) not in keys]
+
+    def respell(self, found: Iterable[str], place: str) -> list[str]:
+        """Gives the wanted columns among `found` the caller's spelling."""
+        spellings = {_key(name): name for name in self.names}
+        names = [spellings.get(_key(name), name) for name in found]
+        for name in self.names:
+            if names.count(name) > 1:
+                raise InputError(f"{place}: two columns are named {name!r}. Rename one.")
+        return names
+
+
+def no_such_column(place: str, missing: Sequence[str], found: Iterable[str]) -> InputError:
+    shown = ", ".join(repr(name.strip()[:40]) for name in list(found)[:12]) or "nothing"
+    return InputError(
+        f"{place}: no column is named {missing[0]!r}; found {shown}. "
+        "Rename a column, or choose one of these."
+    )
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
