@@ -1,6 +1,32 @@
-"""Fast prompted prediction for T5 models."""
+"""Fast prompted prediction for T5 models.
+
+The names below are imported on first use, so that `t5x-lite --help` does not wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from t5x_lite.types import Error
 
+if TYPE_CHECKING:
+    from t5x_lite.loading import load
+    from t5x_lite.predictor import Predictor
+    from t5x_lite.results import Result
+
 __version__ = "0.1.0"
-__all__ = ["Error"]
+__all__ = ["Error", "Predictor", "Result", "load"]
+
+_HOMES = {"load": "loading", "Predictor": "predictor", "Result": "results"}
+_SUBMODULES = ("constraints", "decoding", "models", "network", "vocabulary")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, *_SUBMODULES})

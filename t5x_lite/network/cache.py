@@ -1,0 +1,77 @@
+"""The decoder's explicit cache, and how the tokens of one call relate to its entries."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+
+def resize(array: Array, size: int, axis: int) -> Array:
+    """Cuts one axis to `size`, or pads it with zeros."""
+    padding = [(0, 0, 0)] * array.ndim
+    padding[axis] = (0, size - array.shape[axis], 0)
+    return lax.pad(array, jnp.zeros((), array.dtype), padding)
+
+
+@struct.dataclass
+class KeysValues:
+    keys: Float[Array, "batch heads entries dim"]
+    values: Float[Array, "batch heads entries dim"]
+
+    def write(self, new: "KeysValues", offset: Int[Array, " batch"]) -> "KeysValues":
+        """Overwrites each row's entries from its own offset on; what does not fit is dropped."""
+        batch, heads, count, _ = new.keys.shape
+        index = (
+            jnp.arange(batch)[:, None, None],
+            jnp.arange(heads)[None, :, None],
+            (offset[:, None] + jnp.arange(count))[:, None, :],
+        )
+        return jax.tree.map(
+            lambda old, part: old.at[index].set(part, mode="drop", unique_indices=True), self, new
+        )
+
+
+@struct.dataclass
+class Cache:
+    """All that the decoder remembers, by layer. Every leaf leads with the batch axis."""
+
+    input_mask: Bool[Array, "batch inputs"]
+    inputs: tuple[KeysValues, ...]
+    outputs: tuple[KeysValues, ...]
+
+    @property
+    def capacity(self) -> int:
+        return self.outputs[0].keys.shape[2]
+
+    def with_capacity(self, capacity: int) -> "Cache":
+        outputs = jax.tree.map(lambda array: resize(array, capacity, 2), self.outputs)
+        return Cache(self.input_mask, self.inputs, outputs)
+
+    def with_input_length(self, length: int) -> "Cache":
+        inputs = jax.tree.map(lambda array: resize(array, length, 2), self.inputs)
+        return Cache(resize(self.input_mask, length, 1), inputs, self.outputs)
+
+
+@struct.dataclass
+class Placement:
+    """Where the tokens of one `decode` call stand. Axes of size 1 broadcast.
+
+    An entry's index need not be its position: beams write side by side, and `visible` tells each
+    which entries are its own ancestors.
+    """
+
+    offset: Int[Array, " batch"] | None
+    """The entry that each row's first token is written to. None replaces all the entries."""
+    distance: Int[Array, "#batch #tokens entries"]
+    """The entry's position minus the token's."""
+    visible: Bool[Array, "#batch tokens entries"]
+    visible_inputs: Bool[Array, "batch tokens inputs"] | None = None
+    """Keeps packed examples apart; otherwise every token sees its row's whole input."""
+
+    @classmethod
+    def causal(cls, start: Int[Array, " batch"] | None, count: int, capacity: int) -> "Placement":
+        """`count` consecutive tokens from each row's `start`, or from position 0."""
+        first = jnp.zeros(1, jnp.int32) if start is None else start
+        distance = jnp.arange(capacity) - (first[:, None] + jnp.arange(count))[..., None]
+        return cls(offset=start, distance=distance, visible=distance <= 0)

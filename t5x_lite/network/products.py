@@ -1,0 +1,52 @@
+"""Matrix products in each precision, arranged as each backend runs them fastest."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Shaped
+
+INT8_MAX = 127
+# XLA's CPU kernels repack their right operand at every call. Up to this many rows, that costs
+# more than the product, so the weights go on the left and the few rows get repacked instead.
+_FEW_ROWS = 64
+
+
+def einsum(spec: str, left: Array, right: Array) -> Array:
+    """Accumulates in 32 bits, and keeps accelerators from rounding float32 operands."""
+    return jnp.einsum(
+        spec,
+        left,
+        right,
+        precision=lax.Precision.HIGHEST if left.dtype == jnp.float32 else None,
+        preferred_element_type=jnp.int32 if left.dtype == jnp.int8 else jnp.float32,
+    )
+
+
+def project(
+    x: Float[Array, "*rows inputs"],
+    weight: Shaped[Array, "outputs inputs"],
+    scale: Float[Array, " outputs"] | None = None,
+) -> Float[Array, "*rows outputs"]:
+    """Multiplies by a weight in the prediction layout; `scale` comes with int8 weights."""
+    rows = x.reshape(-1, x.shape[-1])
+    if scale is None:
+        y = _times_transposed(rows.astype(weight.dtype), weight)
+    else:
+        row_scale = jnp.maximum(jnp.abs(rows).max(axis=-1, keepdims=True), 1e-20) / INT8_MAX
+        quantised = jnp.round(rows / row_scale).astype(jnp.int8)
+        y = _times_transposed(quantised, weight) * row_scale * scale
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def _times_transposed(rows: Array, weight: Array) -> Array:
+    count = rows.shape[0]
+    if jax.default_backend() != "cpu" or count > _FEW_ROWS:
+        return einsum("ri,oi->ro", rows, weight)
+    if rows.dtype == jnp.float32:
+        # The barrier keeps XLA from folding the transpose back into the product.
+        return lax.optimization_barrier(einsum("oi,ri->or", weight, rows)).T
+    if count == 1:
+        # For a single row, XLA would widen the whole weight to float32 first.
+        doubled = lax.optimization_barrier(jnp.concatenate([rows, rows]))
+        return lax.optimization_barrier(einsum("ri,oi->ro", doubled, weight))[:1]
+    return einsum("ri,oi->ro", rows, weight)

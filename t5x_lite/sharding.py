@@ -1,0 +1,45 @@
+"""The device mesh, and which of its axes each logical axis is spread over."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from t5x_lite.types import InputError
+
+if TYPE_CHECKING:
+    from t5x_lite.network.config import T5Config
+
+_MESH_AXES = {
+    "batch": "data",
+    "heads": "model",
+    "joined_kv": "model",
+    "mlp": "model",
+    "vocab": "model",
+}
+
+
+def make_mesh(num_partitions: int, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """Splits the model `num_partitions` ways, and the batch over the devices that remain."""
+    devices = jax.devices() if devices is None else devices
+    if not isinstance(num_partitions, int) or num_partitions < 1 or len(devices) % num_partitions:
+        raise InputError(
+            f"num_partitions is {num_partitions!r}; it must divide the number of devices, "
+            f"which is {len(devices)}."
+        )
+    return Mesh(np.array(devices).reshape(-1, num_partitions), ("data", "model"))
+
+
+def named_sharding(mesh: Mesh, logical_axes: Sequence[str | None]) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*(_MESH_AXES.get(a or "") for a in logical_axes)))
+
+
+def check_partitions(config: "T5Config", num_partitions: int) -> None:
+    for name in ("num_heads", "mlp_dim", "vocab_size"):
+        if getattr(config, name) % num_partitions:
+            raise InputError(
+                f"num_partitions is {num_partitions}, which does not divide the model's {name} "
+                f"({getattr(config, name)}). Choose a number that does."
+            )
