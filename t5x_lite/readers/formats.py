@@ -65,10 +65,10 @@ def read_rows(
         raise InputError(f"The delimiter must be one character, such as ';', not {delimiter!r}.")
     lines = read_lines(path, encoding=encoding, any_line_end=kind in _DELIMITERS)
     if kind == "jsonl":
-        return read_json_lines(lines, name, wanted)
+        return _warn_of_empty_cells(read_json_lines(lines, name, wanted), name, wanted)
     if kind in _DELIMITERS:
         dialects = [Dialect(each, quotes) for each in delimiter or _DELIMITERS[kind]]
-        return read_table(lines, name, wanted, dialects)
+        return _warn_of_empty_cells(read_table(lines, name, wanted, dialects), name, wanted)
     if len(required) > 1:
         raise InputError(
             f"{name} is read as plain text, which has one column, but {' and '.join(required)} "
@@ -77,11 +77,26 @@ def read_rows(
     return _read_plain_text(lines, name, wanted, guessed=format is None)
 
 
+def _warn_of_empty_cells(rows: Iterator[Row], name: str, wanted: Wanted) -> Iterator[Row]:
+    """Such a row is often one of totals or units, or a sign that the wrong column was chosen."""
+    unreported = list(wanted.required)
+    for row in rows:
+        for column in [column for column in unreported if not row[column]]:
+            unreported.remove(column)
+            logger.warning(
+                "%s, line %d: %r is empty. This row and any others like it are kept.",
+                name,
+                row.line,
+                column,
+            )
+        yield row
+
+
 def _read_plain_text(lines: Lines, name: str, wanted: Wanted, *, guessed: bool) -> Iterator[Row]:
     column = wanted.required[0]
     header_or_key = rf'(^|[,;\t{{])\s*"?{re.escape(column)}("\s*:|"?([,;\t]|$))'
     for number, line in lines:
-        text = line.rstrip("\r\n")
+        text = line.rstrip()
         if guessed and number == 1 and re.search(header_or_key, text, re.IGNORECASE):
             logger.warning("%s is read as plain text. If it has columns, see --input-format.", name)
         yield Row(number, dict.fromkeys(wanted.optional, "") | {column: text}, {column: text})

@@ -1,5 +1,6 @@
 """Bytes to numbered lines of text."""
 
+import codecs
 import contextlib
 import io
 import logging
@@ -18,7 +19,7 @@ STANDARD_INPUT = "-"
 MAX_LINE_CHARACTERS = 1 << 24
 
 _BLOCK_BYTES = 1 << 16
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 _NOT_ASCII = re.compile(rb"[\x80-\xff]+.?", re.DOTALL)
 
 logger = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ def _encoding_of(sample: bytes, name: str) -> str:
     # Statistics must not overrule valid UTF-8, so they are asked only when it is not that.
     first = _NOT_ASCII.search(sample)
     with contextlib.suppress(UnicodeDecodeError):
-        (first[0] if first else b"").decode("utf-8")
+        codecs.getincrementaldecoder("utf-8")().decode(first[0] if first else b"")
         return "utf-8"
 
     import charset_normalizer
@@ -102,7 +103,12 @@ def _checked_lines(text: io.TextIOWrapper, name: str) -> Lines:
                     f"{name}, line {number}: longer than the limit of "
                     f"{MAX_LINE_CHARACTERS:,} characters. Split it."
                 )
-            if bad := _NOT_TEXT.search(line):
+            if "\0" in line:
+                raise InputError(
+                    f"{name}, line {number}: holds a NUL character. Remove it, unless this is a "
+                    f"workbook or UTF-16 with no byte-order mark. {advice}"
+                )
+            if bad := _UNDECODED.search(line):
                 raise InputError(
                     f"{name}, line {number}: the byte 0x{ord(bad[0]) & 0xFF:02X} is not "
                     f"{text.encoding} text. {advice}"

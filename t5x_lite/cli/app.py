@@ -1,0 +1,69 @@
+"""Runs a command, and turns whatever stops it into one line and an exit status."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+
+from t5x_lite.cli import commands
+from t5x_lite.cli.flags import UsageError, parse
+from t5x_lite.types import Error
+
+_COMMANDS = {"predict": commands.predict, "score": commands.score, "export": commands.export}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status. `--help` and `--version` exit by themselves."""
+    args = argparse.Namespace()
+    try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        with _logging_to_stderr(quiet=args.quiet):
+            _COMMANDS[args.command](args)
+    except UsageError as error:
+        return _stop(2, f"error: {error}")
+    except BrokenPipeError:
+        # Otherwise Python meets the same error when it flushes at exit, and prints that.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _stop(141, "stopped: the program that was reading the output has ended.")
+    except (Error, OSError) as error:
+        return _stop(1, f"error: {error}")
+    except MemoryError:
+        return _stop(1, "error: out of memory. Lower --max-batch-size, or try --precision int8.")
+    except KeyboardInterrupt:
+        hint = " Run it again with --resume to finish." if getattr(args, "output", None) else ""
+        return _stop(130, f"interrupted.{hint}")
+    return 0
+
+
+def _stop(status: int, message: str) -> int:
+    print("t5x-lite:", *filter(None, map(str.strip, message.splitlines())), file=sys.stderr)
+    return status
+
+
+@contextlib.contextmanager
+def _logging_to_stderr(*, quiet: bool) -> Iterator[None]:
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        """An input file is read twice, and its warnings are worth giving once."""
+        message = record.getMessage()
+        new = message not in said
+        said.add(message)
+        return new
+
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("t5x-lite: %(message)s"))
+    handler.addFilter(is_new)
+    logger = logging.getLogger("t5x_lite")
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.ERROR if quiet else logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,185 @@
+"""What `predict`, `score` and `export` do."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import t5x_lite
+from t5x_lite.cli import inputs, options, runner
+from t5x_lite.cli.constraints import constraint_from
+from t5x_lite.cli.flags import UsageError
+from t5x_lite.cli.layouts import Answer
+from t5x_lite.readers import Row
+from t5x_lite.types import Error, InputError
+
+if TYPE_CHECKING:
+    from t5x_lite.predictor import Predictor
+
+# The fields of `Result`, which a header needs before the first result exists.
+_EMPTY_RESULT: Answer = {
+    "text": "",
+    "completion": "",
+    "tokens": [],
+    "token_log_probs": [],
+    "log_prob": None,
+    "score": None,
+    "finish_reason": None,
+    "truncated": False,
+    "forced_close": False,
+    "hypotheses": [],
+}
+_CUT_SHORT = {
+    "length": "reached the token limit; see --max-new-tokens",
+    "dead_end": "could not be completed under the constraint",
+    "truncated": "came from an input that was cut; see --max-input-tokens",
+}
+_PAIRS_SCORED_AT_ONCE = 256
+
+logger = logging.getLogger(__name__)
+
+
+def predict(args: argparse.Namespace) -> None:
+    output_format = runner.output_format(args)
+    search = options.given(args, options.GENERATE_OPTIONS)
+    if (constraint := constraint_from(args)) is not None:
+        search["constraint"] = constraint
+    input_column = args.input_column or "input"
+    prompt_column = _prompt_column(args, input_column)
+    source = _predict_input(args, input_column, prompt_column)
+    runners_up = [f"text_{rank}" for rank in range(2, (args.num_return_sequences or 1) + 1)]
+    if runners_up and output_format == "text":
+        logger.warning("Plain text has only the best hypothesis. See --output-format.")
+    predictor = functools.cache(lambda: _load(args))
+    endings: collections.Counter[str] = collections.Counter()
+
+    def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:
+        items = (
+            (args.prefix + row[input_column], row.values.get(prompt_column) or args.prompt)
+            for row in rows
+        )
+        if (first := next(items, None)) is None:
+            return
+        seed = {} if args.seed is None else {"seed": args.seed + answered}
+        with _errors_in_flags():
+            for result in predictor().generate_iter(
+                itertools.chain([first], items), **search | seed, progress=False
+            ):
+                endings.update([result.finish_reason] + ["truncated"] * result.truncated)
+                fields = dataclasses.asdict(result)
+                if output_format != "jsonl":
+                    others = (each.text for each in result.hypotheses[1:])
+                    fields.update(zip(runners_up, others, strict=False))
+                yield fields
+
+    scalars = [name for name, value in _EMPTY_RESULT.items() if value != []]
+    runner.run(args, source, runner.Work(answer, _EMPTY_RESULT, scalars + runners_up))
+    for ending, remark in _CUT_SHORT.items():
+        if endings[ending]:
+            logger.warning("%s answer(s) %s.", f"{endings[ending]:,}", remark)
+
+
+def score(args: argparse.Namespace) -> None:
+    runner.output_format(args)
+    input_column, target_column = args.input_column or "input", args.target_column or "target"
+    source = _score_input(args, input_column, target_column)
+    predictor = functools.cache(lambda: _load(args))
+
+    def log_probs(rows: Sequence[Row]) -> Iterator[Answer]:
+        texts = [args.prefix + row[input_column] for row in rows]
+        targets = [
+            row[target_column] if target_column in row.values else args.target[0] for row in rows
+        ]
+        scores = predictor().score(texts, targets, truncate=bool(args.truncate))
+        return ({"log_prob": float(each)} for each in scores)
+
+    def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:
+        for start in itertools.count(0, _PAIRS_SCORED_AT_ONCE):
+            if not (batch := list(itertools.islice(rows, _PAIRS_SCORED_AT_ONCE))):
+                return
+            try:
+                yield from log_probs(batch)
+            except InputError as error:
+                if (index := getattr(error, "index", None)) is not None:
+                    error.index = start + index  # type: ignore[attr-defined]
+                raise
+
+    runner.run(args, source, runner.Work(answer, {"log_prob": None}, ["log_prob"]))
+
+
+def export(args: argparse.Namespace) -> None:
+    from t5x_lite.checkpoints.export import export as write_folder
+
+    with _errors_in_flags():
+        write_folder(args.source, args.folder, vocabulary=_vocabulary(args))
+    logger.info("Wrote %s.", args.folder)
+
+
+def _prompt_column(args: argparse.Namespace, input_column: str) -> str:
+    """Empty if the inputs themselves are in that column, as they are in many data sets."""
+    column = args.prompt_column or "prompt"
+    return "" if column.casefold() == input_column.casefold() else column
+
+
+def _predict_input(args: argparse.Namespace, input_column: str, prompt_column: str) -> inputs.Input:
+    if args.texts:
+        source = inputs.from_arguments(args, [{"input": text} for text in args.texts])
+    else:
+        source = inputs.from_file(args, [input_column], [prompt_column] if prompt_column else [])
+    if args.prompt_column and prompt_column not in source.columns and source.total != 0:
+        raise InputError(
+            f"--prompt-column: the input has no separate column named {args.prompt_column!r}; "
+            f"it has {', '.join(map(repr, source.columns))}."
+        )
+    return source
+
+
+def _score_input(args: argparse.Namespace, input_column: str, target_column: str) -> inputs.Input:
+    texts, targets = args.texts, args.target or []
+    if args.target_column and (texts or targets):
+        raise UsageError("--target-column goes with --input, and not with --target.")
+    if not texts:
+        if len(targets) > 1:
+            raise UsageError("With a file, give one --target for all rows, or a target column.")
+        columns = [input_column] if targets else [input_column, target_column]
+        return inputs.from_file(args, columns, [])
+    if not targets or (len(texts) != len(targets) and 1 not in (len(texts), len(targets))):
+        raise UsageError(
+            f"There are {len(texts)} text(s) and {len(targets)} target(s). "
+            "Give one --target, or one for each text."
+        )
+    pairs = zip(itertools.cycle(texts), itertools.cycle(targets))
+    records = [
+        {"input": text, "target": target}
+        for text, target in itertools.islice(pairs, max(len(texts), len(targets)))
+    ]
+    return inputs.from_arguments(args, records)
+
+
+def _load(args: argparse.Namespace) -> "Predictor":
+    keywords = options.given(args, options.MODEL_OPTIONS) | {"vocabulary": _vocabulary(args)}
+    with _errors_in_flags():
+        return t5x_lite.Predictor.from_pretrained(args.model, **keywords)
+
+
+def _vocabulary(args: argparse.Namespace) -> Any:
+    if args.vocabulary != "bytes":
+        return args.vocabulary
+
+    from t5x_lite.vocabulary import ByteVocabulary
+
+    return ByteVocabulary()
+
+
+@contextlib.contextmanager
+def _errors_in_flags() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.args = (options.keywords_as_flags(str(error)),)
+        raise

@@ -1,0 +1,141 @@
+"""Where a command's rows come from: arguments, a file, or a pipe or terminal."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import logging
+import os
+import queue
+import stat
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from t5x_lite.cli.flags import UsageError
+from t5x_lite.readers import STANDARD_INPUT, Row, format_of, name_of, read_rows
+from t5x_lite.types import FileError
+
+_READ_AHEAD_ROWS = 1024
+_PAUSE_SECONDS = 0.05
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """Rows, and what is known of them before any is answered.
+
+    Attributes:
+        name: Of the file; None for arguments.
+        columns: Those of all the rows; of a pipe, those of its first row.
+        total: The number of rows; None for a pipe or a terminal.
+        status: Identifies the file, so that it is never written to.
+    """
+
+    name: str | None
+    rows: Iterator[Row]
+    columns: Sequence[str]
+    total: int | None
+    is_plain_text: bool = False
+    status: os.stat_result | None = None
+
+    def place(self, row: Row) -> str:
+        return f"{self.name}, line {row.line}" if self.name else f"Text {row.line}"
+
+    def is_blank(self, row: Row) -> bool:
+        """A blank line of plain text only separates paragraphs, so the model never sees it."""
+        return self.is_plain_text and not any(row.values.values())
+
+    def bursts(self) -> Iterator[Iterator[Row]]:
+        """The remaining rows, in runs that end wherever the writer of a pipe pauses."""
+        return iter([self.rows]) if self.total is not None else _split_at_pauses(self.rows)
+
+
+def from_arguments(args: argparse.Namespace, records: Sequence[Mapping[str, str]]) -> Input:
+    if args.input or args.input_column or args.input_format:
+        raise UsageError("Give texts as arguments or with --input and its flags, not both.")
+    for text in args.texts:
+        if os.path.isfile(text):  # noqa: PTH113 (Path raises on a name that is too long)
+            logger.warning("%s is taken as text. To read that file, put --input before it.", text)
+    rows = [Row(number, record, record) for number, record in enumerate(records, 1)]
+    return Input(None, iter(rows), list(records[0]), len(rows))
+
+
+def from_file(args: argparse.Namespace, required: Sequence[str], optional: Sequence[str]) -> Input:
+    """Checks a whole file first, so that its last row cannot stop an hour's work."""
+    path = STANDARD_INPUT if args.input is None else args.input
+    name = name_of(path)
+    is_plain_text = (args.input_format or format_of(path)) == "text"
+    if is_plain_text and args.input_column:
+        raise UsageError(f"{name} is read as plain text, with no columns. Pass --input-format.")
+    read = functools.partial(
+        read_rows,
+        path,
+        required=required,
+        optional=optional,
+        format=args.input_format,
+        encoding=args.encoding,
+        delimiter=args.delimiter,
+        quotes=args.quotes,
+    )
+    status = _status(path)
+    rows, total = read(), None
+    if path != STANDARD_INPUT and stat.S_ISREG(status.st_mode):
+        columns, total = _survey(read())
+    else:
+        if path == STANDARD_INPUT and sys.stdin.isatty():
+            logger.info("Type one input on each line; Ctrl-D ends.")
+        first = list(itertools.islice(rows, 1))
+        columns, _ = _survey(iter(first))
+        rows = itertools.chain(first, rows)
+    if not columns:
+        logger.warning("%s has no rows.", name)
+    return Input(name, rows, columns or required, total, is_plain_text, status)
+
+
+def _status(path: str) -> os.stat_result:
+    try:
+        return os.fstat(0) if path == STANDARD_INPUT else Path(path).expanduser().stat()
+    except OSError as error:
+        raise FileError(f"Cannot read {name_of(path)}: {error.strerror}.") from error
+
+
+def _survey(rows: Iterator[Row]) -> tuple[list[str], int]:
+    columns: dict[str, None] = {}
+    total = 0
+    for row in rows:
+        columns.update(dict.fromkeys(row.columns))
+        total += 1
+    return list(columns), total
+
+
+def _split_at_pauses(rows: Iterator[Row]) -> Iterator[Iterator[Row]]:
+    """The sender may be waiting for an answer, so a batch cannot wait for more rows."""
+    arrivals: queue.Queue[Row | Exception | None] = queue.Queue(_READ_AHEAD_ROWS)
+    ended = False
+
+    def receive() -> None:
+        try:
+            for row in rows:
+                arrivals.put(row)
+            arrivals.put(None)
+        except Exception as error:
+            arrivals.put(error)
+
+    def burst(arrival: Row | Exception | None) -> Iterator[Row]:
+        nonlocal ended
+        while arrival is not None:
+            if isinstance(arrival, Exception):
+                raise arrival
+            yield arrival
+            try:
+                arrival = arrivals.get(timeout=_PAUSE_SECONDS)
+            except queue.Empty:
+                return
+        ended = True
+
+    threading.Thread(target=receive, daemon=True).start()
+    while not ended and (first := arrivals.get()) is not None:
+        yield burst(first)

@@ -1,0 +1,191 @@
+import csv
+import io
+import json
+import random
+import tracemalloc
+
+import pytest
+
+import t5x_lite
+from t5x_lite.readers import read_rows, read_text
+
+TABLE = 'id,input,prompt\n1,"Das Café ist klein, aber schön.",The café \n2,"He said ""hi""",\n'
+PAIRS = [("Das Café ist klein, aber schön.", "The café "), ('He said "hi"', "")]
+JSON_LINES = "".join(
+    json.dumps({"Input": text, "prompt": prompt}, ensure_ascii=False) + "\n"
+    for text, prompt in PAIRS
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(read_rows(path, required=["input"], optional=["prompt"], **options))
+
+    return read
+
+
+def pairs(rows):
+    return [(row["input"], row["prompt"]) for row in rows]
+
+
+def table(delimiter, **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, **options).writerows(csv.reader(TABLE.splitlines()))
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_ends_give_the_clean_files_rows(read, encoding, line_end):
+    def saved(text):
+        return text.replace("\n", line_end).encode(encoding)
+
+    assert pairs(read("a.csv", saved(TABLE))) == PAIRS
+    assert pairs(read("a.jsonl", saved(JSON_LINES))) == PAIRS
+    assert [row["input"] for row in read("a.txt", saved(f"{PAIRS[0][0]}\n\nb"))] == [
+        PAIRS[0][0],
+        "",
+        "b",
+    ]
+
+
+TABLE_FORMS = {
+    "semicolons": table(";"),
+    "tabs": table("\t"),
+    "all quoted": table(",", quoting=csv.QUOTE_ALL),
+    "header in another case": TABLE.replace("input,prompt", " INPUT , Prompt"),
+    "title": "Reviews, May\n\n" + TABLE,
+    "title padded by a spreadsheet": "Reviews,,\n" + TABLE,
+    "export details": "Exported,today,by me\n,,\n" + TABLE,
+    "separator line": "sep=;\n" + table(";"),
+    "blank rows": TABLE.replace("\n", "\n  \n,,\n\n"),
+    "trailing separator": TABLE.replace("\n", ",\n"),
+    "spaces after separators": TABLE.replace(',"', ', "'),
+    "absent last prompt": TABLE.removesuffix(",\n"),
+}
+
+
+@pytest.mark.parametrize("form", TABLE_FORMS)
+@pytest.mark.parametrize("name", ["a.CSV", "a.tsv"])
+def test_table_forms_give_the_clean_files_rows(read, name, form):
+    assert pairs(read(name, TABLE_FORMS[form])) == PAIRS
+
+
+@pytest.mark.parametrize("name, delimiter", [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
+def test_whatever_the_csv_module_writes_is_read_back(read, name, delimiter):
+    rng = random.Random(0)
+    cells = [
+        ["x" + "".join(rng.choices('ab ,;"\n\u2028é', k=rng.randrange(8))) + "y" for _ in "12"]
+        for _ in range(300)
+    ]
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([["input", "prompt"], *cells])
+    assert pairs(read(name, text.getvalue())) == [tuple(row) for row in cells]
+
+
+def test_a_row_has_its_first_line_and_every_column(read):
+    rows = read("a.csv", 'Title\n\n,Input,Note,Note\n0,"a\nb",x,y\n\n1,c,,z\n')
+    assert [row.line for row in rows] == [4, 7]
+    assert rows[0].columns == {"column_1": "0", "input": "a\nb", "Note": "x", "Note_4": "y"}
+
+
+def test_json_keeps_the_types_of_other_columns(read):
+    (row,) = read("a.jsonl", '\n{"tags": [1], "input": 12, "prompt": null}\n')
+    assert (row.line, row.values) == (2, {"input": "12", "prompt": ""})
+    assert row.columns["tags"] == [1]
+
+
+def test_only_line_ends_divide_plain_text(read):
+    lines = ["a\u2028b\x0cc", "d\re", '"f", g\th']
+    assert [row["input"] for row in read("a.txt", "\n".join(lines))] == lines
+
+
+def test_unescaped_quotes_in_tsv_are_text(read):
+    rows = read("a.tsv", 'input\tprompt\n"Stop," he said\t"Halt\na 5" nail\t\n')
+    assert pairs(rows) == [('"Stop," he said', '"Halt'), ('a 5" nail', "")]
+
+
+def test_options_settle_ambiguous_files(read):
+    assert read("a.txt", "Привет".encode("cp1251"), encoding="cp1251")[0]["input"] == "Привет"
+    assert read("a.csv", "input\na, b\n", delimiter=";")[0]["input"] == "a, b"
+    assert len(read("a.tsv", 'id\tinput\n1\t"a\n2\tb"\n', quotes=False)) == 2
+    assert pairs(read("a.txt", TABLE, format="csv")) == PAIRS
+
+
+def test_windows_text_is_recognised_far_down_the_file(read, caplog):
+    rows = read("a.txt", ("plain\n" * 30_000 + PAIRS[0][0]).encode("cp1252"))
+    assert rows[-1]["input"] == PAIRS[0][0]
+    assert "Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name, content, warning",
+    [
+        ("a.csv", "id,input\n1,a\nTotal,\n", "line 3: 'input' is empty"),
+        ("a.txt", TABLE, "--input-format"),
+        ("a.txt", JSON_LINES, "--input-format"),
+    ],
+)
+def test_a_likely_mistake_gets_a_warning(read, caplog, name, content, warning):
+    read(name, content)
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.csv", "Title\ntext;label\na;b\n", "line 2: no column .*'input'.*'text', 'label'"),
+        ("a.csv", "text,label\nkeys,input\nscreen,output\n", "line 2: .*may be data"),
+        ("a.csv", "input,Input\na,b\n", "line 1: two columns"),
+        ("a.csv", "id,input\n1,a\n2,b, c\n", "line 3: the row has 3 cell"),
+        ("a.csv", "input,label\na,x\nb\n", "line 3: the row has 1 cell"),
+        ("a.csv", 'id,input\n1,"a\n2,b\n', "line 2: a quote is not closed"),
+        ("a.tsv", 'id\tinput\n1\t"a\n2\tb"\n', "line 2: a quote runs on to line 3.*--no-quotes"),
+        ("a.csv", "\n", "is empty"),
+        ("a.jsonl", '{"input": "a"}\n{"input": "b\n', "line 2: not valid JSON"),
+        ("a.json", '[{"input": "a"}]', "line 1: not a JSON object.*array"),
+        ("a.jsonl", '{"text": "a"}', "line 1: no column .*'input'.*'text'"),
+        ("a.jsonl", '{"input": null}', "line 1: 'input' is null"),
+        ("a.jsonl", '{"input": "\\ud83d"}', "line 1: .*surrogate"),
+        pytest.param("a.jsonl", "[" * 100_000, "line 1: .*nested", id="deep"),
+        ("a.txt", "é\nb\n".encode() + b"caf\xe9\n", "line 3: the byte 0xE9.*--encoding"),
+        ("a.txt", "Привет, как дела? Это дом.".encode("cp1251"), "line 1: .*--encoding"),
+        ("a.txt", "hello\n".encode("utf-16-le"), "line 1: .*NUL.*utf-16-le"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00", "line 1: .*workbook"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line_and_cause(read, name, content, message):
+    with pytest.raises(t5x_lite.Error, match=message):
+        read(name, content)
+
+
+def test_bad_arguments_are_named(read, tmp_path):
+    with pytest.raises(t5x_lite.Error, match=r"absent\.txt"):
+        read_text(tmp_path / "absent.txt")
+    with pytest.raises(t5x_lite.Error, match="'utf-9' is not an encoding"):
+        read("a.txt", "a", encoding="utf-9")
+    with pytest.raises(t5x_lite.Error, match="one character"):
+        read("a.csv", TABLE, delimiter=";;")
+    with pytest.raises(t5x_lite.Error, match="input and target"):
+        read_rows(tmp_path / "a.txt", required=["input", "target"])
+
+
+def test_a_cell_may_hold_a_long_document(read):
+    assert len(read("a.csv", "input\n" + "x" * 300_000)[0]["input"]) == 300_000
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
+def test_memory_does_not_follow_the_size_of_the_file(tmp_path, name):
+    line = json.dumps({"input": "x" * 2000}) + "\n"
+    (tmp_path / name).write_text("input\n" * (name == "a.csv") + line * 2000)
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in read_rows(tmp_path / name, required=["input"]))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert count == 2000
+    assert peak < 1_000_000
