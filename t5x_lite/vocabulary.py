@@ -242,7 +242,8 @@ class SentencePieceVocabulary(Vocabulary):
 
     def _encode_pieces(self, text: str) -> list[int]:
         # U+0085 is the one character that is a space to transformers and not to SentencePiece.
-        return self._encoder.encode(text.replace("\x85", " "))
+        # A carriage return is a space to both, and would come back as one before a spare newline.
+        return self._encoder.encode(text.replace("\x85", " ").replace("\r\n", "\n"))
 
     def _normalize(self, text: str) -> str:
         spares = re.escape("".join(self.spare_characters))

@@ -1,0 +1,59 @@
+"""What every reader returns: a model's description, and arrays that are read on demand."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from t5x_lite.network.config import T5Config
+from t5x_lite.types import Params
+from t5x_lite.vocabulary import Vocabulary
+
+TreePath = tuple[str, ...]
+
+
+class LazyArray(abc.ABC):
+    """An array on disk. `np.asarray(leaf)` reads it, and `leaf[index]` a part, as float32."""
+
+    dtype = np.dtype(np.float32)
+    name: str
+    shape: tuple[int, ...]
+
+    @abc.abstractmethod
+    def read(self, index: Any = ...) -> np.ndarray:
+        """Reads a part of the array, in the dtype that it was stored in."""
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return np.asarray(self.read(index), np.float32)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[...], dtype)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, shape={self.shape})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A model whose names and shapes have been checked. `params` is T5X's tree of `LazyArray`s."""
+
+    config: T5Config
+    vocabulary: Vocabulary
+    step: int
+    params: Params = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What a reader found, before it is checked. T5X's checkpoints hold no config or vocabulary."""
+
+    arrays: Mapping[TreePath, LazyArray]
+    step: int = 0
+    config: T5Config | None = None
+    vocabulary: Vocabulary | None = None

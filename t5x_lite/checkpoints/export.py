@@ -1,0 +1,101 @@
+"""Writing any checkpoint as a Hugging Face folder."""
+
+import math
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from t5x_lite.checkpoints import huggingface, huggingface_config, tokenizer_writer
+from t5x_lite.checkpoints.checkpoint import Checkpoint, LazyArray, TreePath
+from t5x_lite.checkpoints.folders import write_json
+from t5x_lite.checkpoints.opening import Source, open_checkpoint
+from t5x_lite.checkpoints.safetensors_files import INDEX_FILE, WEIGHTS_FILE
+from t5x_lite.checkpoints.stored_arrays import flatten
+from t5x_lite.network.config import T5Config
+from t5x_lite.types import Error, FileError
+from t5x_lite.vocabulary import Vocabulary
+
+__all__ = ["export"]
+
+# One file's tensors are in memory at a time.
+_MAX_FILE_BYTES = 2 * 1024**3
+
+Arrays = Mapping[TreePath, LazyArray]
+
+
+def export(
+    source: Source,
+    folder: str | os.PathLike[str],
+    *,
+    vocabulary: Vocabulary | Source | None = None,
+    config: T5Config | None = None,
+) -> None:
+    """Writes the model at `source` in float32, with its tokeniser, for transformers.
+
+    `folder` must be new or empty. It gets the whole model or nothing. The other arguments are
+    those of `open_checkpoint`.
+    """
+    target = Path(folder).expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise FileError(f"{target} exists and is not an empty folder. Export to a new one.")
+    checkpoint = open_checkpoint(source, vocabulary=vocabulary, config=config)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".tmp", f".{target.name}.", target.parent) as scratch:
+            staged = Path(scratch) / "model"  # Unlike `scratch`, it has the usual permissions.
+            staged.mkdir()
+            _write_model(checkpoint, staged)
+            staged.rename(target)
+    except Error:
+        raise
+    except (OSError, safetensors.SafetensorError) as error:
+        raise FileError(f"{target} could not be written ({error}).") from error
+
+
+def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
+    eos_id = checkpoint.vocabulary.eos_id
+    settings = huggingface_config.to_settings(checkpoint.config, eos_id=eos_id)
+    write_json(folder / huggingface.CONFIG_FILE, settings)
+    tokenizer_writer.write(checkpoint.vocabulary, folder)
+    arrays = dict(flatten(checkpoint.params))
+    groups = _group_by_file(arrays)
+    if len(groups) == 1:
+        _write_tensors(arrays, folder / WEIGHTS_FILE)
+        return
+    weight_map: dict[str, str] = {}
+    for number, group in enumerate(groups, start=1):
+        name = f"model-{number:05}-of-{len(groups):05}.safetensors"
+        _write_tensors(group, folder / name)
+        weight_map |= dict.fromkeys(map(huggingface.tensor_name, group), name)
+    metadata = {"total_size": sum(map(_num_bytes, arrays.values()))}
+    write_json(folder / INDEX_FILE, {"metadata": metadata, "weight_map": weight_map})
+
+
+def _num_bytes(array: LazyArray) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _group_by_file(arrays: Arrays) -> list[Arrays]:
+    groups: list[dict[TreePath, LazyArray]] = []
+    room = 0
+    for path, array in arrays.items():
+        if _num_bytes(array) > room:
+            groups.append({})
+            room = _MAX_FILE_BYTES
+        groups[-1][path] = array
+        room -= _num_bytes(array)
+    return list(groups)
+
+
+def _write_tensors(arrays: Arrays, file: Path) -> None:
+    tensors = {}
+    for path, array in arrays.items():
+        value = array[...].T if huggingface.is_transposed(path) else array[...]
+        tensors[huggingface.tensor_name(path)] = np.ascontiguousarray(value)
+    safetensors.numpy.save_file(tensors, file, metadata={"format": "pt"})
+    # safetensors writes a file that only its owner can read.
+    file.chmod((file.parent / huggingface.CONFIG_FILE).stat().st_mode)

@@ -1,0 +1,144 @@
+"""From a name or a path to a checked `Checkpoint`, whatever its format."""
+
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from t5x_lite.checkpoints import hub, huggingface, own_format, t5x
+from t5x_lite.checkpoints.checkpoint import Checkpoint, Contents, LazyArray, TreePath
+from t5x_lite.checkpoints.folders import list_checkpoints, name_some
+from t5x_lite.checkpoints.tokenizer_reader import with_default_sentinels
+from t5x_lite.network.config import T5Config
+from t5x_lite.network.shapes import param_shapes
+from t5x_lite.types import CheckpointError, InputError
+from t5x_lite.vocabulary import SentencePieceVocabulary, Vocabulary
+
+logger = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str]
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# These change a model's output and leave its shapes alone.
+_UNSHAPED_FIELDS = ("mlp_activations", "relative_attention_max_distance", "layer_norm_epsilon")
+
+
+def open_checkpoint(
+    source: Source,
+    *,
+    vocabulary: Vocabulary | Source | None = None,
+    config: T5Config | None = None,
+) -> Checkpoint:
+    """Opens a model and checks its names, shapes and vocabulary. Weights are read on demand.
+
+    Args:
+        source: A hub name, a Hugging Face folder, a T5X or t5x_lite checkpoint, or a model
+            directory, which stands for its latest checkpoint.
+        vocabulary: A vocabulary or a SentencePiece file, in place of the checkpoint's own.
+        config: The architecture, in place of the one that is recorded or inferred.
+    """
+    if not isinstance(vocabulary, Vocabulary | str | os.PathLike | None):
+        raise InputError(
+            f"vocabulary is a {type(vocabulary).__name__}; give the path of a SentencePiece file, "
+            "or a vocabulary from t5x_lite.vocabulary."
+        )
+    path = _locate(source, needs_tokenizer=vocabulary is None)
+    contents = _read(path, needs_tokenizer=vocabulary is None)
+    if config is None:
+        config = contents.config or t5x.infer_config(contents.arrays, path)
+    elif contents.config is not None:
+        _warn_of_changes(contents.config, config)
+    _check_arrays(contents.arrays, config, path)
+    chosen = _choose_vocabulary(vocabulary, contents.vocabulary, config.vocab_size, path)
+    return Checkpoint(config, chosen, contents.step, _nest(contents.arrays))
+
+
+def _locate(source: Source, *, needs_tokenizer: bool) -> Path:
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise InputError(f"The model is {source!r}; give a hub name or a path.")
+    if "://" in str(source):
+        raise CheckpointError(f"{source} is a URL. Copy it to a local folder, and give that.")
+    path = Path(source).expanduser()
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        return path.absolute()
+    if isinstance(source, str) and _HUB_NAME.fullmatch(source):
+        return hub.fetch(source, needs_tokenizer=needs_tokenizer)
+    raise CheckpointError(f"There is no model at {path.absolute()}: the path does not exist.")
+
+
+def _read(path: Path, *, needs_tokenizer: bool) -> Contents:
+    if (path / huggingface.CONFIG_FILE).is_file():
+        return huggingface.read(path, needs_tokenizer=needs_tokenizer)
+    if own_format.is_checkpoint(path):
+        return own_format.read(path)
+    if steps := list_checkpoints(path):
+        return _read(steps[-1], needs_tokenizer=needs_tokenizer)
+    if path.is_file() and path.suffix in (".safetensors", ".bin", ".json"):
+        raise CheckpointError(f"{path} is only one file of a model. Give its folder.")
+    if t5x.is_checkpoint(path):
+        return t5x.read(path)
+    raise CheckpointError(
+        f"{path} holds no model: it has no config.json, no finished checkpoint_<step> folder, "
+        "and no T5X or Orbax checkpoint."
+    )
+
+
+def _warn_of_changes(recorded: T5Config, given: T5Config) -> None:
+    for field in _UNSHAPED_FIELDS:
+        old, new = dataclasses.asdict(recorded)[field], dataclasses.asdict(given)[field]
+        if old != new:
+            logger.warning("The checkpoint has %s=%s; using the config's %s.", field, old, new)
+
+
+def _check_arrays(arrays: Mapping[TreePath, LazyArray], config: T5Config, path: Path) -> None:
+    expected = param_shapes(config)
+    advice = "The checkpoint is incomplete or damaged, or the config is not this model's."
+    if missing := ["/".join(key) for key in expected if key not in arrays]:
+        raise CheckpointError(f"{path} lacks {name_some(missing)}. {advice}")
+    if unused := [array.name for key, array in arrays.items() if key not in expected]:
+        raise CheckpointError(
+            f"{path} has {name_some(unused)}, for which the config has no place. "
+            "It is not a plain T5, or the config is not this model's."
+        )
+    for key, shape in expected.items():
+        if arrays[key].shape != shape:
+            raise CheckpointError(
+                f"{arrays[key].name} in {path} gives {'/'.join(key)} the shape "
+                f"{arrays[key].shape}, but the config needs {shape}. {advice}"
+            )
+
+
+def _choose_vocabulary(
+    given: Vocabulary | Source | None, own: Vocabulary | None, model_size: int, path: Path
+) -> Vocabulary:
+    if given is None:
+        if own is None:
+            raise CheckpointError(
+                f"{path} holds no vocabulary. Set vocabulary to the SentencePiece file that the "
+                "model was trained with, or to a ByteVocabulary."
+            )
+        vocabulary = own
+    elif isinstance(given, Vocabulary):
+        vocabulary = given
+    else:
+        vocabulary = with_default_sentinels(SentencePieceVocabulary(given), model_size)
+    # An embedding is padded a little, to a round size. One that is half unused is another's.
+    too_small = given is not None and 2 * vocabulary.vocab_size < model_size
+    if vocabulary.vocab_size > model_size or too_small:
+        raise CheckpointError(
+            f"The vocabulary does not fit {path}: it has {vocabulary.vocab_size:,} ids, and the "
+            f"model has {model_size:,}. Give the vocabulary that the model was trained with."
+        )
+    return vocabulary
+
+
+def _nest(arrays: Mapping[TreePath, LazyArray]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for (*parents, name), array in arrays.items():
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = array
+    return tree
