@@ -1,0 +1,1 @@
+"""One gin file for each kind of run."""

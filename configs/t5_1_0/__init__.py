@@ -1,0 +1,1 @@
+"""The sizes of T5 1.0."""

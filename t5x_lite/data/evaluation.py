@@ -1,0 +1,74 @@
+"""seqio's `Evaluator`, fed by a function over arrays."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import seqio
+import tensorflow as tf
+
+from t5x_lite.data.batches import PredictionConverter, Rows
+from t5x_lite.data.config import DatasetConfig
+from t5x_lite.data.tasks import Provider
+
+Infer = Callable[[str, Rows, int], Any]
+"""`(mode, rows, window) -> outputs`, each with one entry for each row."""
+
+_WINDOW_ROWS = 4096
+
+
+def has_metrics(task: seqio.Task) -> bool:
+    return bool(task.metric_objs)
+
+
+class TaskEvaluator:
+    """Computes a task's metrics, or those of each task of a mixture, and logs them to a folder."""
+
+    def __init__(
+        self,
+        provider: Provider,
+        config: DatasetConfig,
+        folder: Path,
+        *,
+        converter_cls: Any,
+        evaluator_cls: Any,
+    ) -> None:
+        options: dict[str, Any] = {}
+        if jax.process_index() > 0:
+            options["logger_cls"] = ()
+        elif evaluator_cls is None:
+            options["logger_cls"] = (seqio.TensorBoardLogger, seqio.JSONLogger)
+        self._evaluator = (evaluator_cls or seqio.Evaluator)(
+            mixture_or_task_name=provider.name,
+            feature_converter=PredictionConverter(converter_cls),
+            eval_split=config.split,
+            use_cached=config.use_cached,
+            seed=config.seed,
+            sequence_length=config.task_feature_lengths,
+            log_dir=str(folder),
+            **options,
+        )
+
+    def evaluate(self, infer: Infer, step: int) -> dict[str, dict[str, Any]]:
+        """Each task's metrics, by name."""
+        metrics, _ = self._evaluator.evaluate(
+            compute_metrics=jax.process_index() == 0,
+            step=step,
+            predict_fn=functools.partial(_indexed, infer, "predict"),
+            predict_with_aux_fn=functools.partial(_indexed, infer, "predict_with_aux"),
+            score_fn=functools.partial(_indexed, infer, "score"),
+        )
+        return metrics.result() or {}
+
+
+def _indexed(infer: Infer, mode: str, dataset: tf.data.Dataset) -> Any:
+    pairs: list[tuple[int, Any]] = []
+    aux: dict[str, list[Any]] = {}
+    for window, (indices, rows) in enumerate(dataset.batch(_WINDOW_ROWS).as_numpy_iterator()):
+        outputs, extras = infer(mode, rows, window)
+        pairs += zip(indices, outputs, strict=True)
+        for name, values in extras.items():
+            aux.setdefault(name, []).extend(values)
+    return (pairs, aux) if mode == "predict_with_aux" else pairs

@@ -1,0 +1,147 @@
+"""The ready-made task: users' JSON Lines, CSV and TSV files."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import seqio
+import tensorflow as tf
+
+from t5x_lite.data import metrics
+from t5x_lite.data.vocabularies import SeqioVocabulary
+from t5x_lite.readers import read_rows
+from t5x_lite.types import InputError
+from t5x_lite.vocabulary import Vocabulary
+
+Columns = dict[str, list[str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class FileTask:
+    """Describes a task with one file for each split. A job registers it with seqio.
+
+    A target is the whole output, so it starts with its row's prompt. The metrics compare only
+    what follows the prompt.
+
+    Attributes:
+        files: The file of each split. A split whose file is None does not exist.
+        input_prefix: Put before each input, such as "summarize: ".
+        metric_fns: seqio metrics. By default, exact match and sacreBLEU.
+    """
+
+    files: Mapping[str, str | None]
+    name: str = "files"
+    input_column: str = "input"
+    target_column: str = "target"
+    prompt_column: str | None = None
+    input_prefix: str = ""
+    metric_fns: Sequence[Callable[..., Mapping[str, Any]]] = (metrics.exact_match, metrics.bleu)
+
+    @property
+    def splits(self) -> list[str]:
+        return [split for split, path in self.files.items() if path is not None]
+
+    def read(self, split: str, *, needs_targets: bool = True) -> Columns:
+        """The texts of a split, by feature."""
+        path = str(self.files[split])
+        columns = {"inputs": self.input_column, "targets": self.target_column}
+        if self.prompt_column is not None:
+            columns["prompts"] = self.prompt_column
+        optional = [] if needs_targets else [self.target_column]
+        required = [column for column in columns.values() if column not in optional]
+        texts: Columns = {feature: [] for feature in columns}
+        for row in read_rows(path, required=required, optional=optional):
+            values = {feature: row[column] for feature, column in columns.items()}
+            if needs_targets and not values["targets"].startswith(values.get("prompts", "")):
+                raise InputError(
+                    f"{path}, line {row.line}: the target does not start with the prompt. "
+                    "A target is the whole output, prompt included."
+                )
+            values["inputs"] = self.input_prefix + values["inputs"]
+            for feature, text in values.items():
+                texts[feature].append(text)
+        if not texts["inputs"]:
+            raise InputError(f"{path} has no rows.")
+        return texts
+
+    def vocabulary_to_train(self, split: str, base: Vocabulary, vocab_size: int) -> Vocabulary:
+        """`base`, with spare characters if the split has any. Untrained, they would only harm."""
+        spare = base.with_spare_characters(vocab_size)
+        used = set().union(*(text for texts in self.read(split).values() for text in texts))
+        teaches = any(token >= base.vocab_size for c in used for token in spare.encode(c))
+        return spare if teaches else base
+
+    def register(self, vocabulary: Vocabulary, *, needs_targets: bool = True) -> seqio.Task:
+        """Adds the task to seqio's registry, in place of any other of its name."""
+        wrapped = SeqioVocabulary(vocabulary)
+        read = functools.partial(self.read, needs_targets=needs_targets)
+        seqio.TaskRegistry.remove(self.name)
+        return seqio.TaskRegistry.add(
+            self.name,
+            source=_TokenizedSource(self.splits, read, vocabulary),
+            output_features={name: seqio.Feature(wrapped) for name in ("inputs", "targets")},
+            preprocessors=[seqio.preprocessors.append_eos_after_trim],
+            postprocess_fn=functools.partial(_after_prompt, vocabulary),
+            metric_fns=list(self.metric_fns),
+            shuffle_buffer_size=None,
+        )
+
+
+class _TokenizedSource(seqio.DataSource):
+    """Holds a split in memory, and shuffles all of it: files are often sorted by label."""
+
+    def __init__(
+        self, splits: Sequence[str], read: Callable[[str], Columns], vocabulary: Vocabulary
+    ) -> None:
+        super().__init__(splits, caching_permitted=False, performs_internal_shuffling=True)
+        self._read = read
+        self._vocabulary = vocabulary
+        self._tensors: dict[str, dict[str, Any]] = {}
+
+    @property
+    def supports_arbitrary_sharding(self) -> bool:
+        return True
+
+    def list_shards(self, split: str) -> Sequence[str]:
+        return [split]
+
+    def get_dataset(
+        self,
+        split: str = "train",
+        shuffle: bool = True,
+        seed: int | None = None,
+        shard_info: seqio.ShardInfo | None = None,
+        **unused: Any,
+    ) -> tf.data.Dataset:
+        if split not in self._tensors:
+            self._tensors[split] = self._tokenize(self._read(split))
+        dataset = tf.data.Dataset.from_tensor_slices(self._tensors[split])
+        # The slices of a ragged tensor become ordinary tensors only when they are mapped.
+        dataset = dataset.map(dict)
+        if shuffle:
+            dataset = dataset.shuffle(dataset.cardinality(), seed=seed)
+        return dataset.shard(shard_info.num_shards, shard_info.index) if shard_info else dataset
+
+    def _tokenize(self, columns: Columns) -> dict[str, Any]:
+        tensors = {}
+        for feature, texts in columns.items():
+            rows = [self._vocabulary.encode(text) for text in texts]
+            tensors[f"{feature}_pretokenized"] = tf.constant(texts)
+            tensors[feature] = tf.RaggedTensor.from_row_lengths(
+                tf.constant([token for row in rows for token in row], tf.int32),
+                [len(row) for row in rows],
+            )
+        return tensors
+
+
+def _after_prompt(
+    vocabulary: Vocabulary, text: str | list[str], example: Mapping[str, Any], is_target: bool
+) -> str:
+    best = text if isinstance(text, str) else text[-1]
+    if "prompts" not in example:
+        return best
+    # A prediction spells the prompt as the vocabulary does.
+    written = example["prompts_pretokenized"].decode()
+    prompt = written if is_target else vocabulary.decode(example["prompts"].tolist())
+    return best.removeprefix(prompt).lstrip()

@@ -1,0 +1,1 @@
+"""The gin-configured train, eval and infer jobs. `launch` runs one."""

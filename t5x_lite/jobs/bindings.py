@@ -1,0 +1,190 @@
+"""Reads gin files and flags, and names what is missing from them or misspelt."""
+
+import contextlib
+import difflib
+import functools
+import inspect
+import logging
+import os
+import re
+import sys
+import tokenize
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+from gin import config_parser
+
+from t5x_lite import constraints
+from t5x_lite.types import FileError, InputError
+
+logger = logging.getLogger(__name__)
+
+DEFAULTS = "t5x_lite/configs/defaults.gin"
+# A flag has no imports, so gin finds only the names that some file has already mentioned.
+_NAMES_FOR_FLAGS = f"""
+from __gin__ import dynamic_registration
+import optax
+import seqio
+from t5x_lite import adafactor
+from t5x_lite import constraints
+from t5x_lite import data
+from t5x_lite import decoding
+from t5x_lite import models
+from t5x_lite import partitioning
+from t5x_lite import trainer
+from t5x_lite import utils
+from t5x_lite import vocabulary
+METHODS = [@models.EncoderDecoderModel.predict_batch_with_aux]
+NAMES = [
+    @adafactor.Adafactor, @optax.adamw, @trainer.Trainer, @partitioning.PjitPartitioner,
+    @models.DecoderParams, @decoding.beam_search, @decoding.temperature_sample,
+    {", ".join(f"@constraints.{name}" for name in constraints.__all__)},
+    @data.TightPackingConverter, @data.exact_match, @data.bleu,
+    @vocabulary.SentencePieceVocabulary, @vocabulary.ByteVocabulary,
+    @utils.create_learning_rate_scheduler,
+]
+"""
+_LITERAL = re.compile(r"""[\[({'"@%].*|True|False|None|[-+]?[\d_]*\.?\d*(e[-+]?\d+)?""", re.S)
+_search_folders: list[Path] = []
+
+
+def _find(name: str) -> Path | None:
+    return next((folder / name for folder in _search_folders if (folder / name).is_file()), None)
+
+
+gin.config.register_file_reader(
+    lambda name: Path(_find(name) or name).open(encoding="utf-8"),  # noqa: SIM115
+    lambda name: _find(name) is not None,
+)
+
+
+@contextlib.contextmanager
+def parsed(
+    files: Sequence[str], flags: Sequence[str], search_paths: Sequence[str]
+) -> Iterator[None]:
+    """Holds the configuration. Includes and modules are found beside the files too."""
+    folders = [Path(path).resolve() for path in (".", *search_paths)]
+    _search_folders[:] = folders
+    _search_folders.extend(found.parent.resolve() for found in map(_find, files) if found)
+    import_paths = sys.path[:]
+    sys.path += map(os.fspath, _search_folders)
+    try:
+        gin.parse_config(_NAMES_FOR_FLAGS)
+        gin.clear_config()
+        gin.parse_config_file(DEFAULTS)
+        defaults = _Macros()
+        for file in files:
+            _parse(functools.partial(gin.parse_config_file, file), file)
+        for flag in flags:
+            _parse(functools.partial(gin.parse_config, _with_quotes(flag)), f"--gin.{flag}")
+        _Macros().check(defaults)
+        yield
+    finally:
+        gin.clear_config()
+        sys.path[:] = import_paths
+
+
+def configured(function: Callable[..., Any], job: str) -> Callable[[], Any]:
+    """The job's function, with every argument bound."""
+    try:
+        bound = gin.get_bindings(function, resolve_references=False)
+    except ValueError:
+        bound = {}
+    parameters = inspect.signature(function).parameters.values()
+    missing = [p.name for p in parameters if p.default is p.empty and p.name not in bound]
+    if missing:
+        run_file = "finetune" if job == "train" else job
+        raise InputError(
+            f"No value is bound for {function.__name__}'s {', '.join(missing)}. Add a run file: "
+            f"--gin_file=t5x_lite/configs/runs/{run_file}.gin"
+        )
+    return gin.get_configurable(function)
+
+
+def config_text() -> str:
+    return gin.config_str()
+
+
+def bound_to(configurable: Any) -> dict[str, Any]:
+    return gin.get_bindings(configurable)
+
+
+def _with_quotes(flag: str) -> str:
+    """Takes a bare word or path as a string, which saves a second pair of quotes in a shell."""
+    name, equals, value = flag.partition("=")
+    if not equals or "\n" in flag or (value.strip() and _LITERAL.fullmatch(value.strip())):
+        return flag
+    return f"{name}={value!r}"
+
+
+def _parse(parse: Callable[[], Any], source: str) -> None:
+    try:
+        parse()
+    except OSError as error:
+        missing = re.search(r"Unable to open file: (.*?)\. Searched", str(error))
+        if missing is None:
+            raise
+        raise FileError(
+            f"The gin file {missing[1]} was not found. Ours are named like "
+            "t5x_lite/configs/runs/finetune.gin; --gin_search_paths adds folders."
+        ) from None
+    except ImportError as error:
+        moved = (error.name or "").partition(".")[0] == "t5x"
+        hint = " Import from t5x_lite instead of t5x." if moved else ""
+        raise InputError(f"In {source}: {_one_line(error)}{hint}") from None
+    except (ValueError, SyntaxError, NameError, AttributeError, KeyError) as error:
+        raise InputError(f"In {source}: {_one_line(error)}") from None
+    except tokenize.TokenError:
+        raise InputError(f"In {source}: a bracket or a quote is never closed.") from None
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+class _Macros(config_parser.ParserDelegate):
+    """The macros that the present configuration sets, and those that it uses."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.used: set[str] = set()
+        self.required: list[str] = []
+        for statement in config_parser.ConfigParser(gin.config_str(), self):
+            if isinstance(statement, config_parser.BindingStatement):
+                name = ".".join(filter(None, (statement.selector, statement.arg_name)))
+                name = "/".join(filter(None, (statement.scope, name)))
+                if statement.value == "%gin.REQUIRED":
+                    self.required.append(name)
+                if not statement.arg_name:
+                    self.values[name] = statement.value
+
+    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> str:
+        return f"@{scoped_configurable_name}"
+
+    def macro(self, macro_name: str) -> str:
+        self.used.add(macro_name)
+        return f"%{macro_name}"
+
+    def check(self, defaults: "_Macros") -> None:
+        for name, value in self.values.items():
+            is_default = name in defaults.values and defaults.values[name] == value
+            if name not in self.used and not is_default:
+                close = difflib.get_close_matches(name, sorted(self.used), n=1, cutoff=0.8)
+                hint = f" Did you mean {close[0]}?" if close else ""
+                logger.warning("The macro %s is set, but nothing uses it.%s", name, hint)
+        unset = [name for name in self.used - set(self.values) if not _is_constant(name)]
+        if missing := sorted({*unset, *self.required}):
+            raise InputError(
+                f"No value is set for {', '.join(missing)}. Set it in a gin file, or pass "
+                f"--gin.{missing[0]}=VALUE."
+            )
+
+
+def _is_constant(name: str) -> bool:
+    try:
+        gin.query_parameter(name)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,129 @@
+"""Runs a model over many rows, in batches of similar length that are cut down to it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+from t5x_lite import buckets, sharding
+from t5x_lite.data.batches import PROMPT_FEATURE, Rows
+from t5x_lite.jobs.options import RestoreCheckpointConfig
+from t5x_lite.models import EncoderDecoderModel
+from t5x_lite.network import layout
+from t5x_lite.types import Batch, InputError, Params
+
+MODES = ("predict", "predict_with_aux", "score")
+Outputs = tuple[np.ndarray, dict[str, np.ndarray]]
+
+
+def chosen_precision(precision: str | None, restore: RestoreCheckpointConfig | None) -> str:
+    precision = precision or (restore and restore.dtype) or "float32"
+    layout.check_precision(precision)
+    return precision
+
+
+def progress_bar(total: int, unit: str, **options: Any) -> tqdm:
+    """Shown on a terminal, by the first process."""
+    return tqdm(total=total, unit=unit, disable=jax.process_index() > 0 or None, **options)
+
+
+def place_batch(rows: Rows, mesh: Mesh) -> Batch:
+    """Spreads rows that every process has over the devices."""
+    placement = sharding.named_sharding(mesh, ("batch",))
+    return {
+        name: jax.make_array_from_callback(values.shape, placement, values.__getitem__)
+        for name, values in rows.items()
+    }
+
+
+class Inference:
+    """The compiled prediction and scoring of one model, for any of its checkpoints."""
+
+    def __init__(
+        self, model: EncoderDecoderModel, mesh: Mesh, *, batch_size: int, precision: str, seed: int
+    ) -> None:
+        self._model, self._mesh, self._precision, self._seed = model, mesh, precision, seed
+        self._batch_size = batch_size
+        if batch_size % mesh.shape["data"]:
+            raise InputError(
+                f"The batch size, {batch_size}, must be a multiple of the data-parallel devices "
+                f"({mesh.shape['data']})."
+            )
+        jit = functools.partial(jax.jit, out_shardings=sharding.named_sharding(mesh, ()))
+        self._predict = jit(self._predict_batch)
+        self._score = jit(lambda params, batch, key: (model.score_batch(params, batch), {}))
+
+    def prepare(self, params: Params) -> Params:
+        """The fast layout of a checkpoint's parameters, or of those in training."""
+        readable = jax.tree.map(_readable, dict(params))
+        config = self._model.module.config
+        return layout.prediction_params(
+            config, readable, precision=self._precision, mesh=self._mesh
+        )
+
+    def __call__(self, params: Params, mode: str, rows: Rows, window: int) -> Outputs:
+        """The tokens or scores of `rows`, in their order, and the search's other outputs.
+
+        `window` numbers the call, so that each draws its own samples, the same in every run.
+        """
+        sides = ("encoder", "decoder") if mode == "score" else ("encoder",)
+        lengths = {side: _lengths(rows, side) for side in sides}
+        order = np.argsort(sum(lengths.values()), kind="stable")
+        copies = self._mesh.shape["data"]
+        size = min(self._batch_size, -(-len(order) // copies) * copies)
+        key = jax.random.fold_in(jax.random.key(self._seed), window)
+        function = self._score if mode == "score" else self._predict
+        outputs = []
+        with progress_bar(len(order), "example", leave=False) as progress:
+            for start in range(0, len(order), size):
+                members = order[start : start + size]
+                needed = {side: int(lengths[side][members].max()) for side in sides}
+                batch = place_batch(_cut(rows, np.resize(members, size), needed), self._mesh)
+                output = function(params, batch, jax.random.fold_in(key, start))
+                outputs.append(jax.device_get(output))
+                progress.update(len(members))
+        # The rows that fill the last batch come last, so they are never picked.
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(order)], *outputs)
+
+    def _predict_batch(self, params: Params, batch: Batch, key: jax.Array) -> Any:
+        if PROMPT_FEATURE not in batch:
+            return self._model.predict_batch_with_aux(params, batch, key)
+        batch = {**batch, "decoder_input_tokens": batch[PROMPT_FEATURE]}
+        return self._model.predict_batch_with_aux(params, batch, key, prompt_with_targets=True)
+
+
+def _lengths(rows: Rows, side: str) -> np.ndarray:
+    used = rows["encoder_input_tokens" if side == "encoder" else "decoder_loss_weights"] != 0
+    return (used * np.arange(1, used.shape[1] + 1)).max(axis=1)
+
+
+def _cut(rows: Rows, members: np.ndarray, needed: dict[str, int]) -> Rows:
+    """Takes `members`, without the padding beyond the bucket that each side needs."""
+    batch = {}
+    for name, values in rows.items():
+        side = name.partition("_")[0]
+        batch[name] = values[members]
+        if side in needed:
+            width = buckets.fit(buckets.automatic(values.shape[1], smallest=16), needed[side])
+            batch[name] = batch[name][:, :width]
+    return batch
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gathered:
+    """An array spread over processes, which is fetched whole when it is read."""
+
+    array: jax.Array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(multihost_utils.process_allgather(self.array, tiled=True), dtype)
+
+
+def _readable(leaf: Any) -> Any:
+    spread = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+    return _Gathered(leaf) if spread else leaf

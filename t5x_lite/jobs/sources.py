@@ -1,0 +1,37 @@
+"""The architecture and vocabulary of a job whose gin files leave them to the checkpoint."""
+
+import dataclasses
+from typing import Any
+
+from t5x_lite.checkpoints import open_checkpoint
+from t5x_lite.data.vocabularies import own_vocabulary
+from t5x_lite.jobs import bindings
+from t5x_lite.jobs.options import RestoreCheckpointConfig, saved_checkpoints
+from t5x_lite.network import T5Config
+from t5x_lite.types import InputError
+from t5x_lite.vocabulary import Vocabulary
+
+
+def checkpoint_vocabulary(
+    restore: RestoreCheckpointConfig, model_dir: str | None = None
+) -> Vocabulary:
+    """That of the checkpoint which the job resumes or starts from."""
+    advice = "Set VOCABULARY, such as --gin.VOCABULARY='@vocabulary.ByteVocabulary()'."
+    return open_checkpoint(_source(restore, model_dir, "vocabulary", advice)).vocabulary
+
+
+def checkpoint_config(
+    restore: RestoreCheckpointConfig, vocabulary: Any, model_dir: str | None = None
+) -> T5Config:
+    """The checkpoint's architecture, with whatever is bound to `network.T5Config`."""
+    advice = "Add a model file, such as --gin_file=t5x_lite/configs/t5_1_1/small.gin."
+    source = _source(restore, model_dir, "architecture", advice)
+    config = open_checkpoint(source, vocabulary=own_vocabulary(vocabulary)).config
+    return dataclasses.replace(config, **bindings.bound_to(T5Config))
+
+
+def _source(restore: RestoreCheckpointConfig, model_dir: str | None, what: str, advice: str) -> str:
+    sources = saved_checkpoints(model_dir) or restore.sources()
+    if not sources:
+        raise InputError(f"There is no checkpoint to take the {what} from. {advice}")
+    return sources[-1]

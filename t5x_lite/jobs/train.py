@@ -1,0 +1,142 @@
+"""The train job. Run again on the same model folder, it goes on from the last checkpoint."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from t5x_lite.data import batches, tasks
+from t5x_lite.data.config import DatasetConfig, check_count
+from t5x_lite.data.survey import TRAINING_SAMPLE, survey
+from t5x_lite.jobs import setup
+from t5x_lite.jobs.inference import chosen_precision
+from t5x_lite.jobs.monitor import DivergenceError, Monitor
+from t5x_lite.jobs.options import CheckpointConfig, PjitPartitioner
+from t5x_lite.jobs.progress import Progress
+from t5x_lite.jobs.validation import Validation
+from t5x_lite.models import EncoderDecoderModel
+from t5x_lite.training import Trainer, TrainState, placement
+from t5x_lite.types import Batch, InputError
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    *,
+    model: EncoderDecoderModel,
+    train_dataset_cfg: DatasetConfig,
+    checkpoint_cfg: CheckpointConfig,
+    trainer_cls: Callable[..., Trainer],
+    model_dir: str,
+    total_steps: int | None = None,
+    relative_steps: int | None = None,
+    train_eval_dataset_cfg: DatasetConfig | None = None,
+    infer_eval_dataset_cfg: DatasetConfig | None = None,
+    partitioner: PjitPartitioner | None = None,
+    eval_steps: int = 20,
+    eval_period: int = 1000,
+    stats_period: int = 50,
+    run_eval_before_training: bool = False,
+    inference_evaluator_cls: Any = None,
+    precision: str | None = None,
+    random_seed: int | None = None,
+) -> TrainState:
+    """Trains up to the last step, and returns the state. `precision` is that of the metrics."""
+    _check_steps(total_steps, relative_steps, eval_steps, eval_period, stats_period)
+    folder = setup.local_folder("MODEL_DIR", model_dir)
+    mesh, seed = setup.checked_mesh(model, partitioner), random_seed or 0
+    trainer = trainer_cls(model=model, mesh=mesh)
+    trainer.check_batch_size(train_dataset_cfg.batch_size)
+    data = _TrainingData(model, setup.seeded(train_dataset_cfg, seed), mesh)
+    validation = Validation(model, trainer, mesh, seed)
+    validation.add_loss(train_eval_dataset_cfg, eval_steps)
+    validation.add_metrics(
+        infer_eval_dataset_cfg, folder, inference_evaluator_cls, chosen_precision(precision, None)
+    )
+    with contextlib.closing(Progress(model, setup.made(folder), checkpoint_cfg)) as progress:
+        if not progress.resumes:
+            progress.last_step(total_steps, relative_steps)
+        initial_key, dropout_key = jax.random.split(jax.random.key(seed))
+        state = progress.start(trainer, initial_key)
+        last_step = progress.last_step(total_steps, relative_steps)
+        if progress.step >= last_step:
+            logger.info("%s is already at step %d. Raise TRAIN_STEPS.", folder, progress.step)
+            return state
+        setup.describe(folder, model, mesh)
+        with contextlib.closing(Monitor(folder, progress.step, last_step)) as monitor:
+            if run_eval_before_training and not progress.resumes:
+                validation.run(state.params, progress.step, monitor)
+            loop = _Loop(trainer, progress, monitor, validation, eval_period, stats_period)
+            return loop.run(state, data, dropout_key, last_step)
+
+
+def _check_steps(
+    total: int | None, relative: int | None, eval_steps: int, eval_period: int, stats_period: int
+) -> None:
+    if total is None and relative is None:
+        raise InputError("No value is set for TRAIN_STEPS. Set it, or TRAIN_STEPS_RELATIVE.")
+    check_count("TRAIN_STEPS", total, optional=True)
+    check_count("TRAIN_STEPS_RELATIVE", relative, optional=True)
+    check_count("EVAL_STEPS", eval_steps or None, optional=True)
+    check_count("EVAL_PERIOD", eval_period)
+    check_count("train.stats_period", stats_period)
+
+
+class _TrainingData:
+    """The training split, checked, of which this process reads its shard."""
+
+    def __init__(self, model: EncoderDecoderModel, config: DatasetConfig, mesh: Mesh) -> None:
+        self._provider = setup.load_task(model, config, training=True)
+        found = survey(tasks.require_split(self._provider, config), config, limit=TRAINING_SAMPLE)
+        self.config = dataclasses.replace(config, task_feature_lengths=found.lengths)
+        self._converter_cls, self._mesh = model.feature_converter_cls, mesh
+        logger.info("A batch is %d rows of %s.", config.batch_size, found.lengths)
+
+    def after(self, rows_read: int) -> Iterator[Batch]:
+        shard = batches.Shard(*placement.data_shard(self._mesh))
+        if shard.num_shards > 1:
+            logger.info("Reading shard %d of %d of the data.", shard.index, shard.num_shards)
+        for rows in batches.training_batches(
+            self._provider, self.config, self._converter_cls, shard=shard, rows_read=rows_read
+        ):
+            yield placement.global_batch(rows, self._mesh)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    trainer: Trainer
+    progress: Progress
+    monitor: Monitor
+    validation: Validation
+    eval_period: int
+    stats_period: int
+
+    def run(
+        self, state: TrainState, data: _TrainingData, key: jax.Array, last_step: int
+    ) -> TrainState:
+        stream = data.after(self.progress.rows_read)
+        try:
+            while self.progress.step < last_step:
+                state, metrics = self.trainer.train_step(state, next(stream), key)
+                self.progress.advance(data.config.batch_size)
+                self.monitor.add(self.progress.step, metrics)
+                self._do_what_is_due(state, is_last=self.progress.step == last_step)
+        except DivergenceError as error:
+            advice = f"{self.progress.after_divergence()} Try a lower learning rate."
+            raise DivergenceError(f"{error} {advice}") from None
+        return state
+
+    def _do_what_is_due(self, state: TrainState, *, is_last: bool) -> None:
+        step = self.progress.step
+        if is_last or step % self.stats_period == 0:
+            self.monitor.report(step)
+        if is_last or self.progress.save_is_due:
+            self.monitor.catch_up()
+            self.progress.save(state)
+        if is_last or step % self.eval_period == 0:
+            self.monitor.catch_up()
+            self.validation.run(state.params, step, self.monitor)

@@ -1,0 +1,53 @@
+"""Optimisers. One is any function from a learning rate to an Optax transformation."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+Optimizer = Callable[[Any], optax.GradientTransformation]
+
+
+@dataclasses.dataclass(frozen=True)
+class Adafactor:
+    """Adafactor with T5X's parameter names and defaults.
+
+    The second moments start afresh with each run's first step, which is what T5X users set
+    `step_offset` for. So any offset up to that step gives the same updates.
+    """
+
+    factored: bool = True
+    multiply_by_parameter_scale: bool = True
+    beta1: float | None = None
+    decay_rate: float = 0.8
+    step_offset: int = 0
+    clipping_threshold: float | None = 1.0
+    weight_decay_rate: float | None = None
+    min_dim_size_to_factor: int = 128
+    epsilon1: float = 1e-30
+    epsilon2: float = 1e-3
+    global_norm_clip_threshold: float | None = None
+
+    def __call__(self, learning_rate: Any) -> optax.GradientTransformation:
+        parts = []
+        if self.global_norm_clip_threshold is not None:
+            parts.append(optax.clip_by_global_norm(self.global_norm_clip_threshold))
+        parts.append(
+            optax.scale_by_factored_rms(
+                factored=self.factored,
+                decay_rate=self.decay_rate,
+                min_dim_size_to_factor=self.min_dim_size_to_factor,
+                epsilon=self.epsilon1,
+            )
+        )
+        if self.clipping_threshold is not None:
+            parts.append(optax.clip_by_block_rms(self.clipping_threshold))
+        parts.append(optax.scale(learning_rate))
+        if self.multiply_by_parameter_scale:
+            parts.append(optax.scale_by_param_block_rms(self.epsilon2))
+        if self.beta1 is not None:
+            parts.append(optax.ema(self.beta1, debias=False))
+        if self.weight_decay_rate is not None:
+            parts.append(optax.add_decayed_weights(self.weight_decay_rate))
+        return optax.chain(*parts, optax.scale(-1.0))

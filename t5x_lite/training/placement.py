@@ -1,0 +1,64 @@
+"""Which device holds which part of the weights, the optimiser's state and a batch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+from jax.sharding import Mesh
+
+from t5x_lite.network.config import T5Config
+from t5x_lite.network.shapes import param_axes, param_shapes
+from t5x_lite.sharding import named_sharding
+from t5x_lite.types import Batch, Params, PyTree
+
+
+def abstract_params(config: T5Config, mesh: Mesh) -> dict[str, Any]:
+    """The parameter tree as shapes with shardings."""
+    shapes = param_shapes(config)
+    leaves = {
+        path: jax.ShapeDtypeStruct(shapes[path], np.float32, sharding=named_sharding(mesh, axes))
+        for path, axes in param_axes(config).items()
+    }
+    return traverse_util.unflatten_dict(leaves)
+
+
+def place_optimizer_state(state: PyTree, params: Params, mesh: Mesh) -> PyTree:
+    """Shards a slot like its parameter. Factored slots and counts are small, and replicated."""
+    by_path = traverse_util.flatten_dict(dict(params))
+
+    def place(path: tuple[Any, ...], slot: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        param = by_path.get(tuple(key.key for key in path if hasattr(key, "key")))
+        mirrors = param is not None and param.shape == slot.shape
+        sharding = param.sharding if mirrors else named_sharding(mesh, ())
+        return jax.ShapeDtypeStruct(slot.shape, slot.dtype, sharding=sharding)
+
+    return jax.tree.map_with_path(place, state)
+
+
+def read_into_shards(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Reads only the slices of `leaf` that this process's devices hold."""
+    # The copy matters: a step overwrites its buffers, which must not be the caller's.
+    return jax.make_array_from_callback(
+        like.shape, like.sharding, lambda index: np.array(leaf[index], np.float32, order="C")
+    )
+
+
+def data_shard(mesh: Mesh) -> tuple[int, int]:
+    """This process's shard of the data, and the number of shards.
+
+    Processes that hold parts of one copy of the model read the same shard.
+    """
+    groups = list(dict.fromkeys(frozenset(d.process_index for d in row) for row in mesh.devices))
+    mine = next(index for index, group in enumerate(groups) if jax.process_index() in group)
+    return mine, len(groups)
+
+
+def global_batch(rows: Mapping[str, np.ndarray], mesh: Mesh) -> Batch:
+    """Joins the rows that each process read from its shard."""
+    placement = named_sharding(mesh, ("batch",))
+    return {
+        name: jax.make_array_from_process_local_data(placement, values)
+        for name, values in rows.items()
+    }
