@@ -1,0 +1,83 @@
+"""Ties a constraint to a batch of arrays, whose prompts may not be known until it runs."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+from jaxtyping import Array, Int
+
+from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start
+from t5x_lite.decoding import automata, grammar
+from t5x_lite.decoding.search import Rules
+from t5x_lite.decoding.state import Hypotheses, Options, replace
+from t5x_lite.types import ConstraintError
+from t5x_lite.vocabulary import Vocabulary
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchConstraint:
+    """The completion of every row must match `constraint`."""
+
+    constraint: Constraint
+    vocabulary: Vocabulary
+    vocab_size: int
+
+    def open(self, options: Options, width: int, *, mask_first: bool) -> tuple[Options, Rules]:
+        options = replace(options, finished_first=jnp.ones_like(options.finished_first))
+        prompted = options.prompt_length > 0
+        bare = self._start(False, width)
+        if isinstance(bare, Automaton):
+            after_prompt = self._start(True, width)
+            assert isinstance(after_prompt, Automaton)
+            table = automata.join([bare, after_prompt])
+            table = replace(table, base=table.base[prompted.astype(jnp.int32)])
+            return replace(options, first_node=jnp.zeros_like(options.first_node)), Rules(table)
+        if jax.process_count() > 1:
+            raise ConstraintError(
+                f"{type(self.constraint).__name__} runs on the host, so it cannot be used with "
+                "several processes. Use one process, or Choices."
+            )
+        handles = io_callback(
+            functools.partial(self._open_runs, mask_first=mask_first),
+            jax.ShapeDtypeStruct(prompted.shape, jnp.int32),
+            prompted,
+            options.max_length - options.prompt_length,
+        )
+        return replace(options, grammar=handles), Rules(grammar=True)
+
+    @staticmethod
+    def close(options: Options, rules: Rules, results: Hypotheses) -> None:
+        if rules.grammar:
+            # Passing a result makes the callback wait for the search.
+            io_callback(_close_runs, None, options.grammar, results.length)
+
+    def _start(self, prompted: bool, max_new_tokens: int) -> Automaton | Cursor:
+        # Only the completion is constrained, so any word can stand for the prompt.
+        start = Start(
+            self.vocabulary.with_spare_characters(self.vocab_size),
+            self.vocab_size,
+            prompt="a" if prompted else "",
+            constrain_prompt=False,
+            max_new_tokens=max_new_tokens,
+            at_start=not prompted,
+        )
+        return self.constraint.start(start)
+
+    def _open_runs(
+        self, prompted: Array, budgets: Array, *, mask_first: bool
+    ) -> Int[np.ndarray, " batch"]:
+        handles = []
+        rows = zip(np.asarray(prompted).tolist(), np.asarray(budgets).tolist(), strict=True)
+        for has_prompt, budget in rows:
+            cursor = self._start(has_prompt, max(budget, 1))
+            assert isinstance(cursor, Cursor)
+            handles.append(grammar.open_run(cursor, grammar.GrammarCounts(), mask_first=mask_first))
+        return np.array(handles, np.int32)
+
+
+def _close_runs(handles: Array, _: Array) -> None:
+    for handle in np.asarray(handles).tolist():
+        grammar.close_run(handle)

@@ -1,0 +1,144 @@
+"""Runs a search to its end inside one compiled loop."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from t5x_lite import buckets
+from t5x_lite.decoding.callbacks import DecodingState, ModelDecoder
+from t5x_lite.decoding.search import Rules, Search
+from t5x_lite.decoding.state import Hypotheses, Options, SearchState, replace, select
+from t5x_lite.decoding.step import capacity_needed, next_logits
+from t5x_lite.network.cache import Cache
+from t5x_lite.types import PyTree
+
+Carry = tuple[SearchState, PyTree]
+TokensToLogits = Callable[[DecodingState], tuple[Array, PyTree]]
+LogitCallback = Callable[[Array, DecodingState], Array]
+StateCallback = Callable[[DecodingState], DecodingState]
+
+
+def _as_rows(state: SearchState, inputs: Int[Array, "batch width"], cache: PyTree) -> DecodingState:
+    lanes = state.num_lanes
+    start = jnp.repeat(inputs[:, :1], lanes, axis=0)
+    return DecodingState(
+        cur_index=jnp.repeat(state.position, lanes),
+        sequences=jnp.concatenate([start, state.live.tokens.reshape(len(start), -1)], axis=1),
+        cur_token=state.lanes.last_token.reshape(-1, 1),
+        cache=cache,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("search", "logit_callback"))
+def run_on_shared_cache(
+    search: Search,
+    options: Options,
+    rules: Rules,
+    inputs: Int[Array, "batch width"],
+    prefilled: Cache,
+    decoder: ModelDecoder,
+    logit_callback: LogitCallback | None = None,
+) -> Hypotheses:
+    """One loop for each bucket. A larger cache is made only if some row gets that far."""
+
+    def step(carry: Carry) -> Carry:
+        state, cache = carry
+        logits, cache = next_logits(decoder.module, decoder.params, state, cache)
+        if logit_callback is not None:
+            rows = logits.reshape(-1, logits.shape[-1])
+            logits = logit_callback(rows, _as_rows(state, inputs, cache)).reshape(logits.shape)
+        return search.step(state, logits, rules), cache
+
+    def run_from(capacities: list[int], state: SearchState, written: PyTree) -> SearchState:
+        capacity, *larger = capacities
+        # A prompt may not have fitted the smaller caches, so it is taken from its source again.
+        outputs = prefilled.with_capacity(capacity).outputs
+        if written is not None:
+            outputs = jax.tree.map(lambda a, b: a.at[:, :, : b.shape[2]].set(b), outputs, written)
+
+        def fits(carry: Carry) -> Array:
+            return carry[0].running.any() & (capacity_needed(carry[0]) <= capacity)
+
+        state, cache = lax.while_loop(fits, step, (state, replace(prefilled, outputs=outputs)))
+        if not larger:
+            return state
+        go_on = functools.partial(run_from, larger)
+        return lax.cond(state.running.any(), go_on, lambda done, _: done, state, cache.outputs)
+
+    lengths = buckets.resolve(decoder.buckets, inputs.shape[1], growth=4)
+    capacities = [length * search.num_lanes for length in lengths]
+    return search.finish(run_from(capacities, search.init(options, inputs), None))
+
+
+@dataclasses.dataclass(frozen=True)
+class CallbackLoop:
+    """Drives a caller's own `tokens_to_logits`, whose cache gets a copy for each lane."""
+
+    tokens_to_logits: TokensToLogits
+    cache_offset: int
+    prefilled: bool
+    """If not, each prompt is fed one token at a time."""
+    logit_callback: LogitCallback | None = None
+    state_callback: StateCallback | None = None
+
+    def vocab_size(self, inputs: Int[Array, "batch width"], cache: PyTree) -> int:
+        rows = DecodingState(inputs[:, 0], jnp.pad(inputs, ((0, 0), (0, 1))), inputs[:, :1], cache)
+        return jax.eval_shape(self.tokens_to_logits, rows)[0].shape[-1]
+
+    def run(
+        self,
+        search: Search,
+        options: Options,
+        rules: Rules,
+        inputs: Int[Array, "batch width"],
+        cache: PyTree,
+    ) -> Hypotheses:
+        batch, lanes = len(inputs), search.num_lanes
+        first_row = jnp.arange(batch)[:, None] * lanes
+
+        def step(carry: Carry) -> Carry:
+            state, cache = carry
+            rows = _as_rows(state, inputs, cache)
+            rows = replace(rows, cur_index=jnp.minimum(rows.cur_index, inputs.shape[1] - 1))
+            if self.state_callback is not None:
+                rows = self.state_callback(rows)
+            logits, cache = self.tokens_to_logits(rows)
+            if self.logit_callback is not None:
+                logits = self.logit_callback(logits, rows)
+            logits = logits.astype(jnp.float32).reshape(batch, lanes, -1)
+            replaying = state.running & (state.position < options.prompt_length)
+            searching = replace(state, running=state.running & ~replaying)
+            state = select(
+                replaying,
+                _feed(state, inputs, state.position + 1),
+                search.step(searching, logits, rules),
+            )
+            return state, self._take_rows(cache, (first_row + state.lanes.parent).reshape(-1))
+
+        state = search.init(options, inputs)
+        if not self.prefilled:
+            state = _feed(state, inputs, jnp.zeros_like(state.position))
+        cache = self._take_rows(cache, jnp.repeat(jnp.arange(batch), lanes))
+        state, _ = lax.while_loop(lambda carry: carry[0].running.any(), step, (state, cache))
+        return search.finish(state)
+
+    def _take_rows(self, cache: PyTree, rows: Int[Array, " rows"]) -> PyTree:
+        """A leaf with no batch axis, such as a step counter, belongs to all rows."""
+        axis = self.cache_offset
+        return jax.tree.map(
+            lambda leaf: jnp.take(leaf, rows, axis) if jnp.ndim(leaf) > axis else leaf, cache
+        )
+
+
+def _feed(
+    state: SearchState, inputs: Int[Array, "batch width"], position: Int[Array, " batch"]
+) -> SearchState:
+    """Makes the decoder's next input the given token of the prompt."""
+    token = jnp.take_along_axis(inputs, position[:, None], axis=1, mode="clip")
+    last_token = jnp.broadcast_to(token, state.lanes.last_token.shape)
+    return replace(state, position=position, lanes=replace(state.lanes, last_token=last_token))

@@ -1,0 +1,109 @@
+"""What beam search and sampling share: the rules before a pick, and the bookkeeping after it."""
+
+import abc
+import dataclasses
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from t5x_lite.decoding.automata import Automata
+from t5x_lite.decoding.repetition import discourage_repeats
+from t5x_lite.decoding.selection import apply_mask
+from t5x_lite.decoding.state import (
+    Hypotheses,
+    Lanes,
+    Options,
+    Reason,
+    SearchState,
+    take_lanes,
+)
+from t5x_lite.decoding.stops import Spellings
+
+Logits = Float[Array, "batch lanes vocab"]
+
+
+@struct.dataclass
+class Rules:
+    """The costly rules that a step is compiled with. Each row's options say whether they apply."""
+
+    automata: Automata | None = None
+    spellings: Spellings | None = None
+    repetition: bool = struct.field(pytree_node=False, default=False)
+    grammar: bool = struct.field(pytree_node=False, default=False)
+
+
+@struct.dataclass
+class Picks:
+    parent: Int[Array, "batch picks"]
+    token: Int[Array, "batch picks"]
+    log_prob: Float[Array, "batch picks"]
+    """The token's, under the model."""
+    score: Float[Array, "batch picks"]
+    """The whole hypothesis's."""
+    forced_close: Bool[Array, "batch picks"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Search(abc.ABC):
+    """Pure functions over a `SearchState`. It is hashable, to be a static argument of `jit`."""
+
+    num_lanes: int
+    eos_id: int
+
+    @abc.abstractmethod
+    def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:
+        """The state before the first new token."""
+
+    @abc.abstractmethod
+    def step(self, state: SearchState, logits: Logits, rules: Rules) -> SearchState:
+        """Adds one token to each running row, and leaves the others as they are."""
+
+    @abc.abstractmethod
+    def finish(self, state: SearchState) -> Hypotheses:
+        """Each row's results."""
+
+    def restrict(
+        self, state: SearchState, logits: Logits, rules: Rules, zero: Array | float = 0.0
+    ) -> Logits:
+        """The logits after every rule that runs on the device."""
+        options = state.options
+        if rules.repetition:
+            logits = discourage_repeats(state, logits, zero)
+        if rules.automata is not None:
+            wanted = state.running[:, None] & (state.live.score > -jnp.inf)
+            mask = rules.automata.mask(state.lanes.node, wanted, logits.shape[-1])
+            logits = apply_mask(logits, mask)
+        ids = jnp.arange(logits.shape[-1])
+        too_early = (ids == self.eos_id) & (state.position < options.min_length)[:, None, None]
+        return jnp.where(too_early | (ids >= options.num_ids[:, None, None]), -jnp.inf, logits)
+
+    def extend(self, state: SearchState, picks: Picks, rules: Rules) -> tuple[Hypotheses, Lanes]:
+        """Each pick's parent, one token longer. Its reason says whether that token ended it."""
+        parents, lanes = take_lanes((state.live, state.lanes), picks.parent)
+        here = jnp.arange(parents.tokens.shape[-1]) == state.position[:, None, None]
+        node, tail = lanes.node, lanes.tail
+        reason = jnp.zeros_like(parents.reason)
+        if rules.automata is not None:
+            node = rules.automata.follow(node, picks.token)
+        if rules.spellings is not None:
+            tail, stopped = rules.spellings.append(tail, picks.token, state.options.stops)
+            stopped &= (state.position + 1 >= state.options.min_length)[:, None]
+            reason = jnp.where(stopped, int(Reason.STOP), reason)
+        longer = Hypotheses(
+            tokens=jnp.where(here, picks.token[..., None], parents.tokens),
+            log_probs=jnp.where(here, picks.log_prob[..., None], parents.log_probs),
+            length=parents.length + 1,
+            score=picks.score,
+            reason=jnp.where(picks.token == self.eos_id, int(Reason.EOS), reason),
+            forced_close=picks.forced_close,
+        )
+        writers = jnp.where(here, picks.parent[..., None], lanes.writers)
+        return longer, Lanes(picks.token, picks.parent, writers, node, tail)
+
+
+def unfinished_reason(state: SearchState) -> Int[Array, "batch 1"]:
+    """Why a hypothesis that no token ended has stopped, or that it has not."""
+    at_limit = state.position >= state.options.max_length
+    stopped = jnp.where(at_limit, int(Reason.LENGTH), int(Reason.DEAD_END))
+    return jnp.where(state.running, int(Reason.RUNNING), stopped)[:, None]

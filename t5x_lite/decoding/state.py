@@ -1,0 +1,208 @@
+"""The state of a search. Every leaf leads with the batch axis, so a row can be replaced alone.
+
+A row is one request. It has several lanes: its beams, or its samples. A row of zeros is idle.
+"""
+
+import enum
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
+
+from t5x_lite.constraints.base import FREE
+from t5x_lite.network.cache import resize
+
+MAX_STOPS = 16
+MAX_STOP_BYTES = 64
+
+Tree = TypeVar("Tree")
+
+
+class Reason(enum.IntEnum):
+    RUNNING = 0
+    EOS = 1
+    LENGTH = 2
+    STOP = 3
+    DEAD_END = 4
+
+
+@struct.dataclass
+class Options:
+    """What each request asked for. Lengths count the prompt, but not the start token."""
+
+    prompt_length: Int[Array, " batch"]
+    max_length: Int[Array, " batch"]
+    min_length: Int[Array, " batch"]
+    num_ids: Int[Array, " batch"]
+    """Ids from here up have no text, and are never chosen."""
+    alpha: Float[Array, " batch"]
+    horizon: Int[Array, " batch"]
+    """The length whose brevity penalty bounds what a live beam can still score."""
+    min_log_prob: Float[Array, " batch"]
+    num_results: Int[Array, " batch"]
+    early_stopping: Bool[Array, " batch"]
+    finished_first: Bool[Array, " batch"]
+    temperature: Float[Array, " batch"]
+    top_k: Int[Array, " batch"]
+    top_p: Float[Array, " batch"]
+    key: UInt32[Array, "batch 2"]
+    first_sample: Int[Array, " batch"]
+    repetition_penalty: Float[Array, " batch"]
+    no_repeat_ngram_size: Int[Array, " batch"]
+    first_node: Int[Array, " batch"]
+    grammar: Int[Array, " batch"]
+    """The handle of the row's grammar on the host, or 0."""
+    stops: Int[Array, "batch stops bytes"]
+    prompt_tail: UInt8[Array, "batch bytes"]
+
+
+_NEUTRAL = {
+    "prompt_length": 0,
+    "max_length": 0,
+    "min_length": 0,
+    "num_ids": 2**31 - 1,
+    "alpha": 0.0,
+    "horizon": 0,
+    "min_log_prob": -float("inf"),
+    "num_results": 1,
+    "early_stopping": False,
+    "finished_first": False,
+    "temperature": 0.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "key": 0,
+    "first_sample": 0,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "first_node": FREE,
+    "grammar": 0,
+    "stops": 0,
+    "prompt_tail": 0,
+}
+_DTYPES = {int: "int32", float: "float32", bool: "bool"}
+_VECTORS = {
+    "key": ((2,), "uint32"),
+    "stops": ((MAX_STOPS, MAX_STOP_BYTES), "int16"),
+    "prompt_tail": ((MAX_STOP_BYTES,), "uint8"),
+}
+OPTION_SPECS = {
+    name: (neutral, *_VECTORS.get(name, ((), _DTYPES[type(neutral)])))
+    for name, neutral in _NEUTRAL.items()
+}
+"""For each option: the value that turns it off, its shape in one row, and its dtype."""
+
+
+def broadcast_options(batch: int, **values: object) -> Options:
+    """Each value holds for all rows, or has one entry for each."""
+    return Options(
+        **{
+            name: jnp.broadcast_to(jnp.asarray(values.get(name, neutral), dtype), (batch, *shape))
+            for name, (neutral, shape, dtype) in OPTION_SPECS.items()
+        }
+    )
+
+
+@struct.dataclass
+class Hypotheses:
+    """Outputs, prompt included. An empty place has a score of -inf."""
+
+    tokens: Int[Array, "batch lanes width"]
+    log_probs: Float[Array, "batch lanes width"]
+    length: Int[Array, "batch lanes"]
+    score: Float[Array, "batch lanes"]
+    reason: Int[Array, "batch lanes"]
+    forced_close: Bool[Array, "batch lanes"]
+
+    def with_width(self, width: int) -> "Hypotheses":
+        return replace(
+            self, tokens=resize(self.tokens, width, 2), log_probs=resize(self.log_probs, width, 2)
+        )
+
+
+@struct.dataclass
+class Lanes:
+    """What it takes to go on with each live hypothesis."""
+
+    last_token: Int[Array, "batch lanes"]
+    parent: Int[Array, "batch lanes"]
+    writers: Int[Array, "batch lanes width"]
+    """For each position, the lane whose cache entry belongs to this hypothesis."""
+    node: Int[Array, "batch lanes"]
+    tail: UInt8[Array, "batch lanes bytes"]
+
+
+@struct.dataclass
+class SearchState:
+    options: Options
+    running: Bool[Array, " batch"]
+    position: Int[Array, " batch"]
+    """How many tokens the live hypotheses have, which is also the last one's decoder position."""
+    live: Hypotheses
+    lanes: Lanes
+    finished: Hypotheses | None = None
+    num_ended: Int[Array, " batch"] | None = None
+
+    @property
+    def num_lanes(self) -> int:
+        return self.live.score.shape[1]
+
+    def with_width(self, width: int) -> "SearchState":
+        return replace(
+            self,
+            live=self.live.with_width(width),
+            lanes=replace(self.lanes, writers=resize(self.lanes.writers, width, 2)),
+            finished=None if self.finished is None else self.finished.with_width(width),
+        )
+
+
+def replace(tree: Tree, **changes: object) -> Tree:
+    """`flax.struct`'s `replace`, in a form that type checkers can see."""
+    return tree.replace(**changes)  # type: ignore[attr-defined]
+
+
+def initial_state(
+    options: Options, decoder_inputs: Int[Array, "batch width"], num_lanes: int
+) -> SearchState:
+    """`decoder_inputs` has the start token, then the prompt. Rows with no room left stay idle."""
+    batch, width = decoder_inputs.shape
+    length = options.prompt_length
+    prompts = jnp.where(jnp.arange(width) < length[:, None], jnp.roll(decoder_inputs, -1, 1), 0)
+
+    def for_each_lane(array: Array) -> Array:
+        return jnp.repeat(array[:, None], num_lanes, axis=1)
+
+    zeros = jnp.zeros((batch, num_lanes), jnp.int32)
+    live = Hypotheses(
+        tokens=for_each_lane(prompts),
+        log_probs=jnp.zeros((batch, num_lanes, width), jnp.float32),
+        length=for_each_lane(length),
+        score=zeros.astype(jnp.float32),
+        reason=zeros,
+        forced_close=zeros.astype(bool),
+    )
+    lanes = Lanes(
+        last_token=for_each_lane(decoder_inputs[jnp.arange(batch), length]),
+        parent=zeros + jnp.arange(num_lanes, dtype=jnp.int32),
+        writers=jnp.zeros((batch, num_lanes, width), jnp.int32),
+        node=for_each_lane(options.first_node),
+        tail=for_each_lane(options.prompt_tail),
+    )
+    return SearchState(options, length < options.max_length, length, live, lanes)
+
+
+def take_lanes(tree: Tree, index: Int[Array, "batch count"]) -> Tree:
+    rows = jnp.arange(len(index))[:, None]
+    return jax.tree.map(lambda leaf: leaf.at[rows, index].get(mode="promise_in_bounds"), tree)
+
+
+def select(condition: Bool[Array, "*leading"], chosen: Tree, otherwise: Tree) -> Tree:
+    """`where` over a tree whose leaves all start with the condition's axes."""
+
+    def choose(new: Array, old: Array) -> Array:
+        if new is old:
+            return new
+        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, new.ndim)), new, old)
+
+    return jax.tree.map(choose, chosen, otherwise)

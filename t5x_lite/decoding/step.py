@@ -1,0 +1,62 @@
+"""One decoder call for all the lanes of all rows, on a cache that the lanes share.
+
+A row's first entries hold its prompt, once. Each step then appends one entry for each lane.
+Nothing moves when beams swap: a lane sees the entries that its ancestors wrote.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from t5x_lite.decoding.search import Logits
+from t5x_lite.decoding.state import SearchState
+from t5x_lite.network import Transformer
+from t5x_lite.network.cache import Cache, Placement
+from t5x_lite.types import Params
+
+
+def entries_needed(prompt_length: int | Array, steps_done: int | Array, lanes: int) -> int | Array:
+    """How many cache entries a row has after its next step."""
+    return prompt_length + (steps_done + 1) * lanes
+
+
+def capacity_needed(state: SearchState) -> Int[Array, ""]:
+    """What the next step needs for every running row; 0 if there is none."""
+    prompt_length = state.options.prompt_length
+    needed = entries_needed(prompt_length, state.position - prompt_length, state.num_lanes)
+    return jnp.where(state.running, needed, 0).max()
+
+
+def _placement(state: SearchState, capacity: int) -> Placement:
+    lanes = state.num_lanes
+    prompt_length, position = state.options.prompt_length, state.position
+    offset = prompt_length + (position - prompt_length) * lanes
+    entry = jnp.arange(capacity)
+    generated = entry - prompt_length[:, None]
+    entry_position = jnp.where(generated < 0, entry, prompt_length[:, None] + generated // lanes)
+    distance = (entry_position - position[:, None])[:, None]
+    if lanes == 1:
+        return Placement(offset, distance, distance <= 0)
+    ancestors = jnp.take_along_axis(state.lanes.writers, entry_position[:, None], 2, mode="clip")
+    writer = jnp.where(distance == 0, jnp.arange(lanes)[:, None], ancestors)
+    own = (generated[:, None] < 0) | (writer == generated[:, None] % lanes)
+    return Placement(offset, distance, own & (distance <= 0))
+
+
+def next_logits(
+    module: Transformer, params: Params, state: SearchState, cache: Cache
+) -> tuple[Logits, Cache]:
+    return decode_to_logits(
+        module, params, state.lanes.last_token, cache, _placement(state, cache.capacity)
+    )
+
+
+def decode_to_logits(
+    module: Transformer,
+    params: Params,
+    tokens: Int[Array, "batch tokens"],
+    cache: Cache,
+    placement: Placement,
+) -> tuple[Logits, Cache]:
+    network = module.bind({"params": params})
+    hidden, cache = network.decode(tokens, cache, placement)
+    return network.logits(hidden), cache
