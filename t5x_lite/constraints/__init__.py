@@ -1,5 +1,7 @@
 """Constraints on what a model writes."""
 
 from t5x_lite.constraints.base import Constraint
+from t5x_lite.constraints.choices import Choices
+from t5x_lite.constraints.grammars import Gbnf, Lark, Regex
 
-__all__ = ["Constraint"]
+__all__ = ["Choices", "Constraint", "Gbnf", "Lark", "Regex"]

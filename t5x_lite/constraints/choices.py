@@ -1,0 +1,110 @@
+"""A fixed list of strings, as a trie of tokens."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from t5x_lite.constraints.base import Automaton, Constraint, Start
+from t5x_lite.constraints.spelling import require_text, spelling_of
+from t5x_lite.types import ConstraintError
+from t5x_lite.vocabulary import Vocabulary
+
+
+class Choices(Constraint):
+    """The output is one of `strings`, taken literally.
+
+    Each string has one tokenisation, so a beam search returns distinct choices. The trie is
+    searched on the device, and its size hardly affects the speed.
+    """
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        if isinstance(strings, str | bytes) or not isinstance(strings, Iterable):
+            raise ConstraintError(
+                f"Choices takes a list of strings, not one {type(strings).__name__}. "
+                'Write Choices(["yes", "no"]).'
+            )
+        given = list(strings)
+        if not given:
+            raise ConstraintError("Choices needs at least one string.")
+        for index, string in enumerate(given):
+            require_text(string, f"Choice {index}")
+        self._strings = tuple(sorted(set(given)))
+        self._hash = hash(self._strings)
+
+    def start(self, start: Start) -> Automaton:
+        typed = start.prompt if start.constrain_prompt else ""
+        if start.drops_space:
+            gaps: tuple[str, ...] = (" ",)
+        elif start.constrain_prompt or start.prompt[-1:].isspace():
+            gaps = ("",)
+        elif start.pending:
+            gaps = ("", " ")  # A choice may finish the healed word, or be the next word.
+        else:
+            gaps = (" " if start.vocabulary.adds_leading_space else "",)
+        return _automaton(self, start.vocabulary, typed, start.pending, gaps)
+
+    def _starting_with(self, typed: str) -> Sequence[str]:
+        def head(string: str) -> str:
+            return string[: len(typed)]
+
+        first = bisect.bisect_left(self._strings, typed, key=head)
+        return self._strings[first : bisect.bisect_right(self._strings, typed, key=head)]
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Choices) and self._strings == other._strings)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[type, tuple[tuple[str, ...]]]:
+        return Choices, (self._strings,)  # A string's hash differs between processes.
+
+    def __repr__(self) -> str:
+        more = f" and {len(self._strings) - 5:,} more" if len(self._strings) > 5 else ""
+        return f"Choices({list(self._strings[:5])!r}{more})"
+
+
+@functools.lru_cache(maxsize=64)
+def _automaton(
+    choices: Choices, vocabulary: Vocabulary, typed: str, pending: str, gaps: tuple[str, ...]
+) -> Automaton:
+    """The trie of `pending`, one of `gaps`, and what comes after `typed` in a choice."""
+    spelling = spelling_of(vocabulary)
+    strings = choices._starting_with(typed)
+    if not strings:
+        raise ConstraintError(
+            f"No choice starts with the prompt {typed!r}. Correct it, or turn off constrain_prompt."
+        )
+    spelling.require(pending, "Healing the prompt")
+    sequences = []
+    for string in strings:
+        rest = string[len(typed) :]
+        if not spelling.alphabet.issuperset(rest):
+            spelling.require(rest, f"The choice {string!r}")
+        texts = [pending + gap + rest for gap in gaps] if rest else [pending]
+        sequences += [[*spelling.spell(text), vocabulary.eos_id] for text in texts]
+    return _trie(sequences, vocabulary.vocab_size)
+
+
+def _trie(sequences: list[list[int]], vocab_size: int) -> Automaton:
+    """Built a level at a time, so that edges come out sorted and edge `n` leads to node `n + 1`."""
+    tokens = np.fromiter(itertools.chain.from_iterable(sequences), np.int64)
+    ends = np.cumsum([len(sequence) for sequence in sequences])
+    at = np.concatenate([[0], ends[:-1]])
+    nodes = np.zeros(len(sequences), np.int64)
+    levels, num_nodes = [], 1
+    while len(at):
+        edges, which = np.unique(nodes * vocab_size + tokens[at], return_inverse=True)
+        levels.append(edges)
+        going_on = at + 1 < ends
+        nodes, at, ends = num_nodes + which[going_on], at[going_on] + 1, ends[going_on]
+        num_nodes += len(edges)
+    sources, edge_token = np.divmod(np.concatenate(levels), vocab_size)
+    return Automaton(
+        first_edge=np.searchsorted(sources, np.arange(num_nodes + 1)).astype(np.int32),
+        edge_token=edge_token.astype(np.int32),
+        edge_target=np.arange(1, num_nodes, dtype=np.int32),
+    )

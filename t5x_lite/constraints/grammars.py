@@ -1,0 +1,136 @@
+"""The constraints that llguidance follows: regexes, GBNF and Lark."""
+
+import abc
+import functools
+
+from t5x_lite.constraints import expressions as ex
+from t5x_lite.constraints.base import Constraint, Cursor, Start
+from t5x_lite.constraints.gbnf import parse_gbnf
+from t5x_lite.constraints.lark import outline_lark, write_lark
+from t5x_lite.constraints.matcher import GrammarCursor, check_lark
+from t5x_lite.constraints.patterns import parse_pattern
+from t5x_lite.constraints.spelling import Spelling, missing_character, require_text, spelling_of
+from t5x_lite.types import ConstraintError
+
+
+class Grammar(Constraint):
+    """A constraint that is parsed from a text, and equal to another of its kind with that text."""
+
+    _subject: str
+
+    def __init__(self, text: str) -> None:
+        require_text(text, self._subject)
+        self._source = text
+        self._root = _parsed(type(self), text)
+
+    @classmethod
+    @abc.abstractmethod
+    def _parse(cls, text: str) -> ex.Node: ...
+
+    @staticmethod
+    def _as_lark(text: str, root: ex.Node, live: set[ex.Node]) -> str:
+        return write_lark(root, live)
+
+    def start(self, start: Start) -> Cursor:
+        return self._grammar_cursor(start)
+
+    def _grammar_cursor(self, start: Start) -> GrammarCursor:
+        spelling = spelling_of(start.vocabulary)
+        # The prompt may supply characters that the model could not write itself.
+        supplied = frozenset(spelling.missing(start.prompt) if start.constrain_prompt else ())
+        return GrammarCursor(_writable_lark(self, spelling, supplied), start, self._subject)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self._source == other._source
+
+    def __hash__(self) -> int:
+        return hash(self._source)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self._source,)
+
+    def __repr__(self) -> str:
+        shown = self._source if len(self._source) <= 80 else self._source[:77] + "..."
+        return f"{type(self).__name__}({shown!r})"
+
+
+class Regex(Grammar):
+    r"""The whole output matches `pattern`, in the syntax of Python's `re`.
+
+    `\d` is an ASCII digit. Lookarounds, backreferences and `\b` are refused.
+    """
+
+    _subject = "The regex"
+
+    def __init__(self, pattern: str) -> None:
+        super().__init__(pattern)
+
+    @classmethod
+    def _parse(cls, text: str) -> ex.Node:
+        return ex.Lexeme(parse_pattern(text, cls._subject, ascii_classes="d"))
+
+
+class Gbnf(Grammar):
+    """The output matches the rule `root` of a grammar in llama.cpp's format."""
+
+    _subject = "The GBNF grammar"
+
+    @classmethod
+    def _parse(cls, text: str) -> ex.Node:
+        root = parse_gbnf(text)
+        return root if ex.is_recursive(root) else ex.Lexeme(root)
+
+
+class Lark(Grammar):
+    """The output matches the rule `start` of a Lark grammar. Terminals are matched greedily."""
+
+    _subject = "The Lark grammar"
+
+    @classmethod
+    def _parse(cls, text: str) -> ex.Node:
+        return outline_lark(text)
+
+    @staticmethod
+    def _as_lark(text: str, root: ex.Node, live: set[ex.Node]) -> str:
+        return text
+
+
+@functools.lru_cache(maxsize=128)
+def _parsed(kind: type[Grammar], text: str) -> ex.Node:
+    root = kind._parse(text)
+    ex.check_limits(root, kind._subject)
+    live = ex.satisfiable(root)
+    if root not in live:
+        raise ConstraintError(
+            f"{kind._subject} matches no text at all. Look for a rule that always needs itself, "
+            "or an empty set of characters."
+        )
+    check_lark(kind._as_lark(text, root, live), kind._subject)
+    return root
+
+
+@functools.lru_cache(maxsize=128)
+def _writable_lark(grammar: Grammar, spelling: Spelling, supplied: frozenset[str]) -> str:
+    """The grammar less the branches that need a missing character, as they are dead ends."""
+    alphabet = sorted(map(ord, spelling.alphabet | supplied))
+
+    def unwritable(leaf: ex.Node) -> list[str]:
+        if isinstance(leaf, ex.Text):
+            return [c for c in spelling.missing(leaf.text) if c not in supplied]
+        if not isinstance(leaf, ex.Characters) or (
+            spelling.writes_any and leaf.ranges[-1][1] > 127
+        ):
+            return []
+        writable = any(ex.contains(leaf.ranges, code_point) for code_point in alphabet)
+        return [] if writable else [chr(leaf.ranges[0][0])]
+
+    root = grammar._root
+    possible = ex.satisfiable(root)
+    live = ex.productive(ex.bottom_up(root), lambda leaf: leaf in possible and not unwritable(leaf))
+    if root in live:
+        return grammar._as_lark(grammar._source, root, live)
+    blocked, unvisited = [root], possible - live - {root}
+    for node in blocked:
+        blocked += [child for child in dict.fromkeys(node.children) if child in unvisited]
+        unvisited.difference_update(node.children)
+    raise missing_character(grammar._subject, next(c for n in blocked for c in unwritable(n)))

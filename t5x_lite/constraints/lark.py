@@ -1,0 +1,167 @@
+"""Lark's notation: an outline of a user's grammar, and our own grammars written in it."""
+
+import json
+import re
+
+from t5x_lite.constraints import expressions as ex
+from t5x_lite.constraints.patterns import MAX_PATTERN_LENGTH, parse_pattern
+from t5x_lite.constraints.scanner import Scanner
+from t5x_lite.types import ConstraintError
+
+MAX_NESTING = 25
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_-]*"
+_BLANKS = r"(?:[ \t]+|(?://|#)[^\n]*)*+"
+_BLANKS_AND_LINES = r"(?:\s+|(?://|#)[^\n]*)*+"
+_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_COUNT = r"[0-9]{1,18}"
+_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+
+
+def outline_lark(text: str) -> ex.Node:
+    """The rule `start`, close enough to check its size and the characters that it needs.
+
+    llguidance matches the text itself, so ignored and imported terminals are only sketched.
+    """
+    scanner = Scanner(text, "The Lark grammar")
+    ignored = []
+    scanner.take(_BLANKS_AND_LINES)
+    while not scanner.at_end:
+        if scanner.take(r"%ignore\b"):
+            ignored.append(ex.Repeat(_alternatives(scanner, depth=0)))
+        elif scanner.take(r"%import\b"):
+            _import(scanner)
+        else:
+            _refuse_extensions(scanner)
+            name = scanner.expect(rf"!?\??({_NAME})(?:\.-?[0-9]+)?{_BLANKS}", "a rule's name")
+            scanner.expect(":", "a colon (templates and rule attributes are not supported)")
+            scanner.define(name[1], name.start(), _alternatives(scanner, depth=0))
+        scanner.expect(rf"{_BLANKS}(?:\r?\n|\Z)", "the end of the rule")
+        scanner.take(_BLANKS_AND_LINES)
+    start = scanner.finish("start")
+    # llguidance compiles some rules that `start` never reaches.
+    ex.check_limits(ex.Choice(start, *ignored, *scanner.rules.values()), scanner.subject)
+    return start
+
+
+def _refuse_extensions(scanner: Scanner) -> None:
+    if found := scanner.peek(r"%\w*|<[^>\n]{0,40}>?|@\w*|[&~]"):
+        advice = "; use JsonSchema" if found[0] == "%json" else ""
+        raise scanner.error(f"{found[0]} is not supported{advice}")
+
+
+def _import(scanner: Scanner) -> None:
+    found = scanner.expect(
+        rf"[ \t]*common(?:\.({_NAME})(?:[ \t]*->[ \t]*({_NAME}))?|[ \t]*\(([\w, \t]*)\))",
+        "a terminal of the common library, such as common.INT",
+    )
+    for name in re.findall(_NAME, found[3] or found[2] or found[1] or ""):
+        scanner.define(name, found.start(), ex.ANY)
+
+
+def _alternatives(scanner: Scanner, depth: int) -> ex.Node:
+    if depth > MAX_NESTING:
+        raise scanner.error(f"groups are nested more than {MAX_NESTING} deep, which is the limit")
+    options = []
+    while not options or scanner.take(_BLANKS_AND_LINES + r"\|"):
+        parts = []
+        while (part := _atom(scanner, depth)) is not None:
+            parts.append(_repeated(scanner, part))
+        scanner.take(rf"->[ \t]*{_NAME}")
+        options.append(parts[0] if len(parts) == 1 else ex.Sequence(*parts))
+    return options[0] if len(options) == 1 else ex.Choice(*options)
+
+
+def _atom(scanner: Scanner, depth: int) -> ex.Node | None:
+    scanner.take(_BLANKS)
+    _refuse_extensions(scanner)
+    if name := scanner.take(_NAME):
+        return scanner.rule(name[0], name.start())
+    if literal := scanner.take(rf"({_STRING})(?:[ \t]*\.\.[ \t]*({_STRING})|(i))?"):
+        return _literal(*literal.groups())
+    if regex := scanner.take(r"/((?:[^/\\]|\\.)++)/([imslux]*)"):
+        if len(regex[1]) > MAX_PATTERN_LENGTH:
+            problem = f"a regex has more than {MAX_PATTERN_LENGTH:,} characters, which is the limit"
+            raise scanner.error(problem, regex.start())
+        return _sketch(f"(?{regex[2]}:{regex[1]})")
+    if opening := scanner.take(r"[(\[]"):
+        group = _alternatives(scanner, depth + 1)
+        closing = ")" if opening[0] == "(" else "]"
+        scanner.expect(_BLANKS + re.escape(closing), closing)
+        return group if closing == ")" else ex.optional(group)
+    return None
+
+
+def _literal(first: str, last: str | None, ignore_case: str | None) -> ex.Node:
+    try:
+        text = json.loads(first, strict=False)
+        if last:
+            return ex.Characters(ex.merged([(ord(text), ord(json.loads(last, strict=False)))]))
+    except (ValueError, TypeError):
+        return ex.ANY  # llguidance reads it, or says what is wrong with it.
+    return _sketch(f"(?i:{re.escape(text)})") if ignore_case else ex.Text(text)
+
+
+def _sketch(pattern: str) -> ex.Node:
+    """llguidance's regexes are Rust's. One that Python reads otherwise is left to llguidance."""
+    if re.search(r"\[\[|\[:|&&|--|~~|\|\|", pattern):
+        return ex.ANY
+    try:
+        return parse_pattern(pattern, "A regex")
+    except ConstraintError:
+        return ex.ANY
+
+
+def _repeated(scanner: Scanner, part: ex.Node) -> ex.Node:
+    scanner.take(_BLANKS)
+    if symbol := scanner.take(r"[*+?]"):
+        return ex.Repeat(part, *_QUANTIFIERS[symbol[0]])
+    if counts := scanner.take(rf"~ *({_COUNT})(?: *\.\. *({_COUNT}))?"):
+        return ex.Repeat(part, int(counts[1]), int(counts[2] or counts[1]))
+    if counts := scanner.take(rf"\{{ *({_COUNT})? *(, *({_COUNT})? *)?\}}"):
+        high = counts[3] if counts[2] else counts[1]
+        return ex.Repeat(part, int(counts[1] or 0), int(high) if high else None)
+    return part
+
+
+def write_lark(root: ex.Node, live: set[ex.Node]) -> str:
+    """The grammar for llguidance, without the branches that are not `live`.
+
+    Its lexer is greedy and never backs up, which would change the language. So outside a
+    `Lexeme`, every terminal is a single character.
+    """
+    names: dict[tuple[ex.Node, bool], str] = {}
+    queue: list[tuple[ex.Node, bool]] = []
+
+    def mention(node: ex.Node, in_lexeme: bool) -> str:
+        if isinstance(node, ex.Lexeme):
+            node, in_lexeme = node.body, True
+        if (node, in_lexeme) not in names:
+            names[node, in_lexeme] = f"{'T' if in_lexeme else 'r'}{len(names)}"
+            queue.append((node, in_lexeme))
+        return names[node, in_lexeme]
+
+    lines = [f"start: {mention(root, False)}"]
+    for node, in_lexeme in queue:
+        parts = [mention(child, in_lexeme) for child in node.children if child in live]
+        lines.append(f"{names[node, in_lexeme]}: " + (_body(node, parts, in_lexeme) or '""'))
+    return "\n".join(lines)
+
+
+def _body(node: ex.Node, parts: list[str], in_lexeme: bool) -> str:
+    if isinstance(node, ex.Text):
+        pieces = [node.text] if in_lexeme else node.text
+        return " ".join(_quoted(piece) for piece in pieces)
+    if isinstance(node, ex.Characters):
+        return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in node.ranges) + "]/"
+    if isinstance(node, ex.Repeat | ex.Sized):
+        if not parts or (node.high == 0 and isinstance(node, ex.Repeat)):
+            return ""
+        counts = f"{{{node.low},{'' if node.high is None else node.high}}}"
+        is_sized = isinstance(node, ex.Sized)
+        return f"{parts[0]} & /(?s:.){counts}/" if is_sized else parts[0] + counts
+    return (" | " if isinstance(node, ex.Choice) else " ").join(parts)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
