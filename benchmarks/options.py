@@ -1,0 +1,104 @@
+"""The benchmark's command line."""
+
+import argparse
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.protocol import PRECISIONS
+from benchmarks.random_model import CONFIGS
+from benchmarks.results import RESULTS_FOLDER
+from benchmarks.workloads import ACCELERATOR_TOOLS, WORKLOADS, constraints, corpus, engine
+
+DEFAULT_WORKLOADS = ("greedy1", "beam8", "prompt8")
+
+
+def parse_tool(text: str) -> tuple[str, str]:
+    family, _, precision = text.partition(":")
+    if (precision or "float32") not in PRECISIONS.get(family, ()):
+        known = ", ".join(f"{name}[:{'|'.join(modes)}]" for name, modes in PRECISIONS.items())
+        raise argparse.ArgumentTypeError(f"unknown tool {text!r}; choose from {known}")
+    return family, precision or "float32"
+
+
+def tools_for(workload: str, options: argparse.Namespace) -> list[tuple[str, str]]:
+    defaults = ACCELERATOR_TOOLS if options.random else WORKLOADS[workload].tools
+    tools = dict.fromkeys(options.tools or map(parse_tool, defaults))
+    return [tool for tool in tools if tool[0] in WORKLOADS[workload].families]
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scripts/benchmark",
+        description="Times t5x_lite beside its peers. `scripts/benchmark report` writes the docs.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default the first three")
+    add("--tools", nargs="+", type=parse_tool, help="such as t5x_lite:int8 or transformers")
+    models = parser.add_mutually_exclusive_group()
+    models.add_argument("--models", nargs="+", help="hub names or Hugging Face folders")
+    models.add_argument("--random", nargs="+", choices=CONFIGS, help="random weights of this size")
+    add("--python", nargs="+", default=[sys.executable], help="interpreters for t5x_lite")
+    add("--data", type=Path, help="the folder that holds ntrex/ and banking77/")
+    add("--output", type=Path, default=RESULTS_FOLDER / "local.jsonl", help="file to add to")
+    add("--repeats", type=_positive, help="timed runs of each tool")
+    add("--budget", type=float, default=30.0, help="seconds of runs after which a tool stops")
+    add("--threads", type=_positive, default=available_cores(), help="cores for every tool")
+    add("--device", choices=("cpu", "cuda"), help="cpu, unless --random finds a GPU")
+    cases = (*corpus.CASES, *engine.SEARCHES, *constraints.CASES)
+    add("--cases", nargs="+", choices=cases, help="parts of corpus, limit and constraints")
+    add("--every", type=_positive, default=1, help="corpus: take every Nth sentence")
+    add("--batch-size", type=_positive, help="corpus: the peers' batch size, with no search")
+    add("--short-warm-up", action="store_true", help="corpus: no whole cold pass")
+    add("--concurrent", action="store_true", help="load and compile all workers at once")
+    add("--reuse-workers", action="store_true", help="keep workers from workload to workload")
+    return parser
+
+
+def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
+    """Refuses at once what would otherwise fail after minutes of work."""
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    options.workloads = list(dict.fromkeys(options.workloads or DEFAULT_WORKLOADS))
+    has_gpu = options.random and shutil.which("nvidia-smi")
+    options.device = options.device or ("cuda" if has_gpu else "cpu")
+    if problem := _problem(options):
+        parser.error(problem)
+    return options
+
+
+def _problem(options: argparse.Namespace) -> str | None:
+    for name in options.workloads:
+        if name not in WORKLOADS:
+            return f"unknown workload {name!r}; choose from {', '.join(WORKLOADS)}"
+        workload = WORKLOADS[name]
+        if options.random and workload.needs_text:
+            return f"{name} needs a real model; leave out --random"
+        if not tools_for(name, options):
+            return f"{name} runs with {', '.join(workload.families)}; add one to --tools"
+        for file in workload.files:
+            if not (options.data and (options.data / file).is_file()):
+                return f"{name} needs --data, a folder with {file}; see docs/performance.md"
+    if options.random and any("ctranslate2" in family for family, _ in options.tools or ()):
+        return "CTranslate2 converts a model with its tokeniser, and --random has none"
+    for python in options.python:
+        if not shutil.which(python):
+            return f"--python: {python} is not a program"
+    if options.threads > available_cores():
+        return f"--threads is {options.threads}, but there are {available_cores()} cores"
+    if options.threads < available_cores() and not hasattr(os, "sched_setaffinity"):
+        return "--threads needs Linux, as JAX can be limited only by CPU affinity"
+    return None

@@ -1,0 +1,84 @@
+"""What the driver and its workers say to each other. Every field travels as JSON."""
+
+import dataclasses
+from typing import Any
+
+PAD_ID = 0
+EOS_ID = 1
+
+OURS = ("t5x_lite", "replay")
+PRECISIONS = {
+    "t5x_lite": ("float32", "bfloat16", "int8"),
+    "replay": ("float32", "bfloat16", "int8"),
+    "transformers": ("float32", "bfloat16"),
+    "ctranslate2": ("float32", "int8"),
+    "ctranslate2-parallel": ("float32", "int8"),
+}
+
+Tokens = list[list[int]]
+
+
+class BenchmarkError(Exception):
+    """A measurement could not be made, or would not be a fair one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """How a worker loads its tool."""
+
+    family: str
+    precision: str
+    model: str
+    threads: int = 1
+    device: str = "cpu"
+    prefix_cache: bool = False
+    random_weights: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One timed piece of work. Inputs end in EOS; a limit that is a list has one for each input."""
+
+    inputs: Tokens
+    prompts: Tokens | None = None
+    num_beams: int = 1
+    max_new_tokens: int | list[int] = 32
+    forced: bool = False  # EOS is banned, so each output has exactly max_new_tokens.
+    early_stopping: bool = True
+    temperature: float = 0.0
+    batch_size: int | None = None  # For the peers: ours batches by itself.
+    one_at_a_time: bool = False
+    copies: int | None = None  # Stream the inputs this many times through generate_iter.
+    choices: list[str] | None = None
+    choice_tokens: Tokens | None = None
+    schema: dict[str, Any] | None = None
+    masking_first: bool = False
+
+    @property
+    def limits(self) -> list[int]:
+        if isinstance(self.max_new_tokens, list):
+            return self.max_new_tokens
+        return [self.max_new_tokens] * len(self.inputs)
+
+    def select(self, rows: list[int]) -> "Job":
+        """The same job on some of its inputs."""
+        limit = self.max_new_tokens
+        return dataclasses.replace(
+            self,
+            inputs=[self.inputs[row] for row in rows],
+            prompts=[self.prompts[row] for row in rows] if self.prompts else None,
+            max_new_tokens=[limit[row] for row in rows] if isinstance(limit, list) else limit,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What one run of a job gave. `seconds` has one entry for each call of the tool."""
+
+    seconds: list[float]
+    tokens: Tokens  # The best hypothesis of each input: new tokens only, with EOS if one came.
+    longest: list[int]  # The length of each input's longest hypothesis.
+    counts: dict[str, int]  # How far the tool's counters moved.
+    run_peak_bytes: int
+    process_peak_bytes: int
+    device_peak_bytes: int | None

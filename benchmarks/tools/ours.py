@@ -1,0 +1,96 @@
+"""t5x_lite, through `Predictor`."""
+
+import contextlib
+import json
+from typing import Any
+
+import jax
+
+import t5x_lite
+from benchmarks.protocol import BenchmarkError, Job, Setup, Tokens
+from benchmarks.random_model import NumberVocabulary
+from benchmarks.tools import Call, Tool
+
+COUNTERS = (
+    "compilations",
+    "prefill_calls",
+    "decode_steps",
+    "prefix_cache_tokens",
+    "grammar_checks",
+    "grammar_rejections",
+    "grammar_masks",
+)
+
+
+class Ours(Tool):
+    def __init__(self, setup: Setup) -> None:
+        jax.config.update("jax_enable_compilation_cache", False)
+        options: dict[str, Any] = {"precision": setup.precision, "compilation_cache": False}
+        if not setup.prefix_cache:
+            options["prefix_cache_bytes"] = 0
+        if setup.family == "replay":
+            options["prefill_chunk_size"] = 1
+        if setup.random_weights:
+            options["vocabulary"] = NumberVocabulary()
+        self.predictor = t5x_lite.Predictor.from_pretrained(setup.model, **options)
+        self.versions = {"t5x_lite": t5x_lite.__version__, "jax": jax.__version__}
+        self.device_name = jax.devices()[0].device_kind
+        self._constraints: dict[str, Any] = {}
+
+    def prepare(self, job: Job) -> Call:
+        options = self._options(job)
+        if job.copies:
+            return lambda: self._stream(job.inputs, job.copies or 1, options)
+        masking: Any = contextlib.nullcontext
+        if job.masking_first:
+            from t5x_lite.decoding.grammar import masking_first as masking
+
+        def call() -> list[Tokens]:
+            with masking():
+                results = self.predictor.generate(job.inputs, **options)
+            return [[list(each.tokens) for each in result.hypotheses] for result in results]
+
+        return call
+
+    def counts(self) -> dict[str, int]:
+        return {name: int(getattr(self.predictor.stats, name)) for name in COUNTERS}
+
+    def device_peak_bytes(self) -> int | None:
+        return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+    def _options(self, job: Job) -> dict[str, Any]:
+        options: dict[str, Any] = {"max_new_tokens": job.max_new_tokens, "progress": False}
+        if job.prompts:
+            options["prompts"] = job.prompts
+        if job.forced:
+            options["min_new_tokens"] = job.max_new_tokens
+        if job.num_beams > 1:
+            options.update(num_beams=job.num_beams, early_stopping=job.early_stopping)
+        if job.temperature:
+            options.update(temperature=job.temperature, seed=0)
+        if job.choices or job.schema:
+            # Every hypothesis is returned, as the longest tells how long each search ran.
+            options.update(constraint=self._constraint(job), num_return_sequences=job.num_beams)
+        return options
+
+    def _constraint(self, job: Job) -> Any:
+        """Builds each constraint once, as a user would."""
+        from t5x_lite.constraints import Choices, JsonSchema
+
+        key = json.dumps([job.choices, job.schema])
+        if key not in self._constraints:
+            self._constraints[key] = Choices(job.choices) if job.choices else JsonSchema(job.schema)
+        return self._constraints[key]
+
+    def _stream(self, inputs: Tokens, copies: int, options: dict[str, Any]) -> list[Tokens]:
+        """Keeps only the first copy's results, so that any growth in memory is the engine's."""
+        items = (row for _ in range(copies) for row in inputs)
+        kept: list[Tokens] = []
+        count = 0
+        for result in self.predictor.generate_iter(items, **options):
+            count += 1
+            if count <= len(inputs):
+                kept.append([list(result.tokens)])
+        if count != copies * len(inputs):
+            raise BenchmarkError(f"{copies * len(inputs)} inputs gave {count} results.")
+        return kept

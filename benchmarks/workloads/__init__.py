@@ -1,0 +1,71 @@
+"""The workloads, and which tools, data and defaults each has."""
+
+import dataclasses
+from collections.abc import Callable
+
+from benchmarks.bench import Bench
+from benchmarks.workloads import ceilings, constraints, corpus, engine, forced, startup
+
+OUR_MODES = ("t5x_lite:float32", "t5x_lite:bfloat16", "t5x_lite:int8")
+CTRANSLATE2_MODES = ("ctranslate2:float32", "ctranslate2:int8")
+EVERY_TOOL = (*OUR_MODES, "transformers:float32", *CTRANSLATE2_MODES)
+ACCELERATOR_TOOLS = (
+    *OUR_MODES[:2],
+    "replay:float32",
+    "transformers:float32",
+    "transformers:bfloat16",
+)
+OURS_AND_PEERS = ("t5x_lite", "transformers", "ctranslate2")
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    run: Callable[[Bench], None]
+    tools: tuple[str, ...]  # Those that run by default.
+    families: tuple[str, ...]  # Those that can.
+    repeats: int = 5
+    model: str = "google/flan-t5-small"
+    files: tuple[str, ...] = ()  # What it reads from the data folder.
+    needs_text: bool = True  # If so, it cannot run on random weights.
+
+
+def _forced(*more_families: str) -> Workload:
+    tools = (*EVERY_TOOL, *(f"{family}:float32" for family in more_families))
+    return Workload(forced.run, tools, (*OURS_AND_PEERS, *more_families), needs_text=False)
+
+
+WORKLOADS = {
+    "greedy1": _forced(),
+    "beam8": _forced(),
+    "prompt8": _forced("replay"),
+    "long1": _forced(),
+    "wide8": _forced(),
+    "corpus": Workload(
+        corpus.run,
+        (*OUR_MODES, *CTRANSLATE2_MODES),
+        (*OURS_AND_PEERS, "ctranslate2-parallel"),
+        repeats=1,
+        model="google-t5/t5-small",
+        files=corpus.FILES,
+    ),
+    "typing": Workload(
+        engine.run_typing,
+        ("t5x_lite:float32", "ctranslate2:float32"),
+        OURS_AND_PEERS,
+        repeats=2,
+        files=corpus.FILES,
+    ),
+    "limit": Workload(engine.run_limit, OUR_MODES[:1], ("t5x_lite",), 9, files=corpus.FILES),
+    "scaling": Workload(engine.run_scaling, OUR_MODES[:1], ("t5x_lite",), 1, files=corpus.FILES),
+    "constraints": Workload(
+        constraints.run,
+        ("t5x_lite:float32", "transformers:float32"),
+        ("t5x_lite", "transformers"),
+        repeats=9,
+        files=constraints.FILES,
+    ),
+    "ceilings": Workload(ceilings.run, OUR_MODES[:1], ("t5x_lite",), needs_text=False),
+    "startup": Workload(
+        startup.run, ("t5x_lite:float32", "transformers:float32"), ("t5x_lite", "transformers"), 3
+    ),
+}

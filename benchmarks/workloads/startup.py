@@ -1,0 +1,104 @@
+"""Times whole processes that translate one sentence: our command, and a transformers script."""
+
+import dataclasses
+import json
+import subprocess
+import tempfile
+import time
+
+from benchmarks.bench import Bench
+from benchmarks.processes import child_environment, tool_label
+from benchmarks.protocol import BenchmarkError
+
+SENTENCE = "translate English to German: The house is small."
+# What the installed `t5x-lite` command runs.
+OUR_SCRIPT = "import sys; from t5x_lite.cli import main; sys.exit(main())"
+TRANSFORMERS_SCRIPT = """
+import sys
+from transformers import AutoTokenizer, T5ForConditionalGeneration
+
+text, name, precision, device = sys.argv[1:]
+tokenizer = AutoTokenizer.from_pretrained(name)
+model = T5ForConditionalGeneration.from_pretrained(name, dtype=precision).to(device)
+tokens = model.generate(**tokenizer(text, return_tensors="pt").to(device), max_new_tokens=256)
+print(tokenizer.decode(tokens[0], skip_special_tokens=True))
+"""
+VERSIONS_SCRIPT = """
+import importlib.metadata, json, sys
+print(json.dumps({name: importlib.metadata.version(name) for name in sys.argv[1:]}))
+"""
+
+
+@dataclasses.dataclass
+class Program:
+    family: str
+    precision: str
+    command: list[str]
+    environment: dict[str, str]
+    seconds: list[float] = dataclasses.field(default_factory=list)
+    output: str = ""
+
+    def run(self) -> None:
+        start = time.perf_counter()
+        done = subprocess.run(self.command, env=self.environment, capture_output=True, text=True)
+        self.seconds.append(time.perf_counter() - start)
+        if done.returncode:
+            raise BenchmarkError(f"{self.family} failed:\n{done.stderr}")
+        self.output = done.stdout.strip()
+
+    def versions(self) -> dict[str, str]:
+        names = ["jax"] if self.family == "t5x_lite" else ["transformers", "torch"]
+        return json.loads(subprocess.check_output([self.command[0], "-c", VERSIONS_SCRIPT, *names]))
+
+
+def run(bench: Bench) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        programs = [
+            Program(
+                family,
+                precision,
+                [python, "-c", *_arguments(bench, family, precision)],
+                _environment(bench, tempfile.mkdtemp(dir=folder)),
+            )
+            for family, precision in bench.tools
+            for python in bench.pythons(family)
+        ]
+        for _ in range(1 + bench.repeats):
+            for program in programs:
+                program.run()
+    outputs = {program.output for program in programs if program.precision == "float32"}
+    if len(outputs) > 1:
+        raise BenchmarkError(f"The programs printed different translations: {sorted(outputs)}.")
+    for program in programs:
+        versions = program.versions()
+        bench.record(
+            {
+                "case": "",
+                "tool": tool_label(program.family, program.precision, versions),
+                "family": program.family,
+                "precision": program.precision,
+                "versions": versions,
+                "cold_seconds": program.seconds[0],
+                "seconds": program.seconds[1:],
+            }
+        )
+
+
+def _arguments(bench: Bench, family: str, precision: str) -> list[str]:
+    model = bench.model.source
+    if family == "t5x_lite":
+        return [OUR_SCRIPT, "predict", SENTENCE, "--model", model, "--precision", precision]
+    return [TRANSFORMERS_SCRIPT, SENTENCE, model, precision, bench.options.device]
+
+
+def _environment(bench: Bench, cache_folder: str) -> dict[str, str]:
+    """An empty cache of compiled programs, the models already downloaded, and no network."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    environment = child_environment(bench.options.device, bench.options.threads)
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    return environment | {
+        "XDG_CACHE_HOME": cache_folder,
+        "HF_HUB_CACHE": HF_HUB_CACHE,
+        "HF_HUB_OFFLINE": "1",
+    }
