@@ -85,7 +85,7 @@ def vocabulary_to_json(vocabulary: Vocabulary) -> dict[str, Any]:
         "kind": "sentencepiece",
         "extra_ids": vocabulary.extra_ids,
         "added_tokens": added_tokens,
-        "spare_characters": "".join(vocabulary.spare_characters),
+        "spare_characters": vocabulary.spare_characters,
         "model_base64": base64.b64encode(vocabulary.sp_model).decode(),
     }
 

@@ -1,20 +1,21 @@
 """The vocabulary that a Hugging Face folder's tokeniser files describe."""
 
 import base64
+import contextlib
 import dataclasses
 import re
 from pathlib import Path
 from typing import Any
 
 from t5x_lite.checkpoints.folders import damaged, read_optional_json
-from t5x_lite.types import CheckpointError, Error
+from t5x_lite.types import CheckpointError, Error, InputError
 from t5x_lite.vocabulary import (
-    SPARE_CHARACTERS,
     AddedToken,
     ByteVocabulary,
     SentencePieceVocabulary,
     Vocabulary,
 )
+from t5x_lite.vocabulary.pieces import SPARE_CHARACTERS, WORD_MARKER, parse_model
 
 MODEL_FILE = "spiece.model"
 PIPELINE_FILE = "tokenizer.json"
@@ -99,7 +100,7 @@ def _read_model(folder: Path, settings: Json, model_size: int) -> Vocabulary:
         index, text = plain.num_pieces + count - 1 - n, f"<extra_id_{n}>"
         if text not in listed:
             tokens.setdefault(index, AddedToken(text, index, special=True))
-    return _assemble(plain.sp_model, plain.num_pieces, tokens, spares="")
+    return _assemble(plain.sp_model, plain.num_pieces, tokens, spares={})
 
 
 def _read_pipeline(folder: Path, pipeline: Json) -> Vocabulary:
@@ -113,28 +114,26 @@ def _read_pipeline(folder: Path, pipeline: Json) -> Vocabulary:
     tokens = {entry["id"]: _token(entry["id"], entry) for entry in pipeline["added_tokens"]}
     texts = [text for text, _ in pipeline["model"]["vocab"]]
     scores = [score for _, score in pipeline["model"]["vocab"]]
-    spares = ""
+    spares: dict[str, int] = {}
     # A learned piece has a negative score; what was appended to the model has zero.
-    while scores[len(texts) - 1] == 0 and texts[-1] in set(SPARE_CHARACTERS):
-        spares = texts.pop() + spares
-        tokens.pop(len(texts), None)
-    while scores[len(texts) - 1] == 0 and len(texts) - 1 in tokens:
+    while scores[last := len(texts) - 1] == 0:
+        if texts[last] in set(SPARE_CHARACTERS) and (last not in tokens or texts[last].isspace()):
+            spares[texts[last]] = last
+            tokens.pop(last, None)
+        elif last not in tokens or texts[last].startswith(WORD_MARKER):
+            break  # The model's own, as mT5's sentinels are.
         texts.pop()
-    if spares and max(tokens, default=0) >= len(scores):
-        raise CheckpointError(
-            f"{folder / PIPELINE_FILE} has tokens that were added after its spare characters, "
-            "which is not supported. Add tokens before fine-tuning with spare characters."
-        )
     if (folder / MODEL_FILE).is_file():
-        model = (folder / MODEL_FILE).read_bytes()
-        vocabulary = _assemble(model, len(texts), tokens, spares)
-        if vocabulary.num_pieces == len(texts):
-            return vocabulary
+        # The usual case, and the quick one. A file that disagrees with tokenizer.json loses to it.
+        with contextlib.suppress(InputError):
+            vocabulary = _assemble((folder / MODEL_FILE).read_bytes(), len(texts), tokens, spares)
+            if vocabulary.num_pieces == len(texts):
+                return vocabulary
     return _assemble(_build_model(pipeline, len(texts)), len(texts), tokens, spares)
 
 
 def _assemble(
-    model: bytes, num_pieces: int, tokens: dict[int, AddedToken], spares: str
+    model: bytes, num_pieces: int, tokens: dict[int, AddedToken], spares: dict[str, int]
 ) -> SentencePieceVocabulary:
     """Sorts the listed tokens into those that every vocabulary has, sentinels, and the rest."""
     first = tokens[num_pieces].content if num_pieces in tokens else ""
@@ -155,9 +154,7 @@ def _assemble(
 
 def _build_model(pipeline: Json, num_pieces: int) -> bytes:
     """A SentencePiece model with tokenizer.json's pieces and normalisation table."""
-    from sentencepiece import sentencepiece_model_pb2  # Slow to import, and seldom needed.
-
-    model = sentencepiece_model_pb2.ModelProto()
+    model = parse_model()
     kinds, unigram = model.SentencePiece, pipeline["model"]
     model.trainer_spec.byte_fallback = bool(unigram.get("byte_fallback"))
     for index, (text, score) in enumerate(unigram["vocab"][:num_pieces]):

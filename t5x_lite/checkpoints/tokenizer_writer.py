@@ -5,18 +5,16 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from sentencepiece import sentencepiece_model_pb2
-
 from t5x_lite.checkpoints import tokenizer_reader
 from t5x_lite.checkpoints.folders import write_json
 from t5x_lite.types import InputError
 from t5x_lite.vocabulary import (
-    WORD_MARKER,
     AddedToken,
     ByteVocabulary,
     SentencePieceVocabulary,
     Vocabulary,
 )
+from t5x_lite.vocabulary.pieces import WORD_MARKER, parse_model
 
 Json = dict[str, Any]
 
@@ -41,7 +39,7 @@ def _by_id(tokens: tuple[AddedToken, ...]) -> dict[str, Json]:
 
 
 def _write_sentencepiece(vocabulary: SentencePieceVocabulary, folder: Path) -> Json:
-    model = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.sp_model)
+    model = parse_model(vocabulary.sp_model)
     if model.trainer_spec.model_type != model.trainer_spec.UNIGRAM:
         raise InputError("transformers' T5 tokeniser takes only Unigram SentencePiece models.")
     # transformers splits at whitespace before it looks up pieces, so these must be found earlier.

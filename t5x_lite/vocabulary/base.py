@@ -1,0 +1,71 @@
+"""What every vocabulary offers."""
+
+import abc
+from collections.abc import Hashable, Iterable
+
+from t5x_lite.types import InputError
+
+UNKNOWN_TEXT = "<unk>"
+
+
+class Vocabulary(abc.ABC):
+    """Immutable, hashable, and equal to another with the same content."""
+
+    pad_id: int = 0
+    eos_id: int = 1
+    unk_id: int = 2
+    adds_leading_space: bool = False
+    vocab_size: int
+    """Counts the ids that have text. A model may have a few more."""
+
+    @property
+    @abc.abstractmethod
+    def token_bytes(self) -> tuple[bytes, ...]:
+        """The UTF-8 that each id adds to a text; empty for padding and EOS."""
+
+    @property
+    @abc.abstractmethod
+    def special_ids(self) -> frozenset[int]:
+        """The ids that are not ordinary text: padding, EOS, unknown, sentinels and the like."""
+
+    @abc.abstractmethod
+    def _encode(self, text: str) -> list[int]: ...
+
+    @abc.abstractmethod
+    def _content(self) -> Hashable: ...
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with no EOS."""
+        if not isinstance(text, str):
+            raise InputError(f"Only text can be tokenised, not {type(text).__name__}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"Character {error.start} of the text is a lone surrogate "
+                f"({text[error.start]!a}), which is not valid Unicode. Check the text's encoding."
+            ) from None
+        return self._encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text up to the first EOS. An id that has no text reads as the unknown id."""
+        table, parts = self.token_bytes, []
+        for token in map(int, ids):
+            if token == self.eos_id:
+                break
+            parts.append(table[token if 0 <= token < len(table) else self.unk_id])
+        text = b"".join(parts).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_leading_space else text
+
+    def with_spare_characters(self, model_vocab_size: int) -> "Vocabulary":
+        """This vocabulary, with the model's free ids given to the ASCII characters it lacks."""
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Vocabulary) and self._content() == other._content()
+
+    def __hash__(self) -> int:
+        return hash(self._content())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(vocab_size={self.vocab_size})"

@@ -1,0 +1,194 @@
+"""The SentencePiece vocabulary, with T5's sentinels and spare characters."""
+
+import functools
+import os
+import re
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import sentencepiece
+
+from t5x_lite.types import FileError, InputError
+from t5x_lite.vocabulary.added_tokens import AddedToken, TokenFinder, count_ids
+from t5x_lite.vocabulary.base import UNKNOWN_TEXT, Vocabulary
+
+WORD_MARKER = "▁"
+# In the order in which they get free ids: what JSON and SQL need comes first.
+SPARE_CHARACTERS = "{}<\\^`~\t\n"
+_SENTINEL_PIECE = re.compile(rf"{WORD_MARKER}?<extra_id_\d+>")
+
+
+class SentencePieceVocabulary(Vocabulary):
+    """A SentencePiece model, from its file or its bytes, giving the ids that transformers gives.
+
+    The ids are the model's pieces, then `extra_ids` sentinels (`<extra_id_0>` last), then
+    those of `added_tokens` and of `spare_characters`, which maps a character to its id.
+    """
+
+    adds_leading_space = True
+
+    def __init__(
+        self,
+        sentencepiece_model_file: str | os.PathLike[str] | bytes,
+        extra_ids: int = 0,
+        *,
+        added_tokens: Iterable[AddedToken] = (),
+        spare_characters: Mapping[str, int] | None = None,
+    ) -> None:
+        if not isinstance(extra_ids, int) or extra_ids < 0:
+            raise InputError(f"extra_ids is {extra_ids!r}; it must be a whole number, 0 or more.")
+        self.sp_model, self._pieces = _load_model(sentencepiece_model_file)
+        self.extra_ids = extra_ids
+        self.added_tokens = tuple(sorted(added_tokens, key=lambda token: token.id))
+        self.num_pieces: int = self._pieces.get_piece_size()
+        self.eos_id, self.unk_id = self._pieces.eos_id(), self._pieces.unk_id()
+        self.spare_characters = dict(sorted((spare_characters or {}).items(), key=lambda x: x[1]))
+        later_ids = [*(token.id for token in self.added_tokens), *self.spare_characters.values()]
+        self.vocab_size = count_ids(self.num_pieces + extra_ids, later_ids)
+        self._with_spares: dict[int, Vocabulary] = {}
+
+    @functools.cached_property
+    def whole_tokens(self) -> tuple[AddedToken, ...]:
+        """What is found in a text before SentencePiece sees it: `</s>`, sentinels, added tokens."""
+        controls = (self.pad_id, self.eos_id, self.unk_id)
+        texts = {index: self._pieces.id_to_piece(index) for index in controls}
+        last_sentinel = self.num_pieces + self.extra_ids - 1
+        texts |= {last_sentinel - n: f"<extra_id_{n}>" for n in reversed(range(self.extra_ids))}
+        built_in = (AddedToken(text, index, special=True) for index, text in texts.items())
+        return (*built_in, *self.added_tokens)
+
+    @functools.cached_property
+    def token_bytes(self) -> tuple[bytes, ...]:
+        table = [piece.replace(WORD_MARKER, " ").encode() for piece in self._piece_texts]
+        for index, piece in enumerate(self._piece_texts):
+            if piece.startswith("<0x") and self._pieces.is_byte(index):
+                table[index] = bytes([int(piece[1:-1], 16)])
+            elif self._pieces.is_control(index):
+                table[index] = b""
+        table[self.unk_id] = UNKNOWN_TEXT.encode()
+        # A sentinel stands for words, so it brings a space, as seqio's do.
+        table += [f" <extra_id_{n}>".encode() for n in reversed(range(self.extra_ids))]
+        added = {token.id: token.content.replace(WORD_MARKER, " ") for token in self.added_tokens}
+        added |= {index: character for character, index in self.spare_characters.items()}
+        table += [added[index].encode() for index in range(len(table), self.vocab_size)]
+        return tuple(table)
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        silent = (index for index, text in enumerate(self.token_bytes) if not text)
+        sentinels = (n for n, p in enumerate(self._piece_texts) if _SENTINEL_PIECE.fullmatch(p))
+        return frozenset([*silent, *sentinels, *(t.id for t in self.whole_tokens if t.special)])
+
+    def with_spare_characters(self, model_vocab_size: int) -> Vocabulary:
+        if model_vocab_size not in self._with_spares:
+            present = {t for n, t in enumerate(self.token_bytes) if n not in self.special_ids}
+            missing = [c for c in SPARE_CHARACTERS if c.encode() not in present]
+            gained = missing[: max(model_vocab_size - self.vocab_size, 0)]
+            self._with_spares[model_vocab_size] = self._extended(gained) if gained else self
+        return self._with_spares[model_vocab_size]
+
+    def _extended(self, characters: list[str]) -> Vocabulary:
+        gained = {character: self.vocab_size + n for n, character in enumerate(characters)}
+        return SentencePieceVocabulary(
+            self.sp_model,
+            self.extra_ids,
+            added_tokens=self.added_tokens,
+            spare_characters=self.spare_characters | gained,
+        )
+
+    def _encode(self, text: str) -> list[int]:
+        return self._verbatim_finder.encode(text, self._encode_between_tokens)
+
+    def _encode_between_tokens(self, text: str) -> list[int]:
+        if self._normalized_finder is None:
+            return self._encode_pieces(text)
+        return self._normalized_finder.encode(self._normalize(text), self._encode_pieces)
+
+    def _encode_pieces(self, text: str) -> list[int]:
+        # U+0085 is the one character that is a space to transformers and not to SentencePiece.
+        # A carriage return is a space to both, and would come back as one before a spare newline.
+        return self._encoder.encode(text.replace("\x85", " ").replace("\r\n", "\n"))
+
+    def _normalize(self, text: str) -> str:
+        spares = re.escape("".join(self.spare_characters))
+        stretches = f"[^{spares}]+" if spares else "(?s).+"
+        return re.sub(stretches, lambda match: self._normalizer.normalize(match[0]), text)
+
+    @functools.cached_property
+    def _piece_texts(self) -> list[str]:
+        return self._pieces.id_to_piece(list(range(self.num_pieces)))
+
+    @functools.cached_property
+    def _verbatim_finder(self) -> TokenFinder:
+        return TokenFinder({t.content: t for t in self.whole_tokens if not t.normalized})
+
+    @functools.cached_property
+    def _normalized_finder(self) -> TokenFinder | None:
+        tokens = {self._normalize(t.content): t for t in self.added_tokens if t.normalized}
+        return TokenFinder(tokens) if tokens else None
+
+    @functools.cached_property
+    def _normalizer(self) -> sentencepiece.SentencePieceNormalizer:
+        return sentencepiece.SentencePieceNormalizer(
+            model_proto=self.sp_model,
+            add_dummy_prefix=False,
+            escape_whitespaces=False,
+            remove_extra_whitespaces=False,
+        )
+
+    @functools.cached_property
+    def _encoder(self) -> sentencepiece.SentencePieceProcessor:
+        """Has the spare characters as user-defined pieces, which no normalisation touches."""
+        if not self.spare_characters:
+            return self._pieces
+        model = parse_model(self.sp_model)
+        kinds = model.SentencePiece
+        for character, spare_id in self.spare_characters.items():
+            for index in range(len(model.pieces), spare_id):
+                model.pieces.add(piece=f"<reserved {index}>", type=kinds.CONTROL)
+            model.pieces.add(piece=character, type=kinds.USER_DEFINED)
+        return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+
+    def _content(self) -> Hashable:
+        spares = tuple(self.spare_characters.items())
+        return (self.sp_model, self.extra_ids, self.added_tokens, spares)
+
+
+def parse_model(model: bytes = b"") -> Any:
+    """A SentencePiece model as a protocol buffer that can be edited."""
+    from sentencepiece import sentencepiece_model_pb2  # Slow to import, and seldom needed.
+
+    return sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
+
+
+def _load_model(
+    source: str | os.PathLike[str] | bytes,
+) -> tuple[bytes, sentencepiece.SentencePieceProcessor]:
+    name = "The vocabulary" if isinstance(source, bytes) else f"The vocabulary {source}"
+    try:
+        model = source if isinstance(source, bytes) else Path(source).expanduser().read_bytes()
+    except OSError as error:
+        raise FileError(
+            f"{name} cannot be read ({error.strerror}). Give a local SentencePiece file."
+        ) from None
+    processor = sentencepiece.SentencePieceProcessor()
+    try:
+        processor.load_from_serialized_proto(model)
+        is_whole = not _ends_with_piece(model, processor.id_to_piece(len(processor) - 1))
+    except (RuntimeError, ValueError):
+        is_whole = False
+    if not is_whole:
+        raise InputError(f"{name} is not a SentencePiece model, or is cut off.")
+    if not processor.is_control(0) or processor.eos_id() <= 0:
+        raise InputError(
+            f"{name} has padding at id {processor.pad_id()} and EOS at {processor.eos_id()}, but "
+            "T5 needs padding at 0 and an EOS. Train it with pad_id=0, eos_id=1 and unk_id=2."
+        )
+    return model, processor
+
+
+def _ends_with_piece(model: bytes, piece: str) -> bool:
+    """A file that is cut between two pieces still parses, but lacks the settings after them."""
+    score_and_type = rb"\x15.{4}(\x18.)?\Z"
+    return bool(re.search(re.escape(piece.encode()) + score_and_type, model[-1024:], re.DOTALL))
