@@ -46,9 +46,7 @@ logger = logging.getLogger(__name__)
 
 def predict(args: argparse.Namespace) -> None:
     output_format = runner.output_format(args)
-    search = options.given(args, options.GENERATE_OPTIONS)
-    if (constraint := constraint_from(args)) is not None:
-        search["constraint"] = constraint
+    search = _search_options(args)
     input_column = args.input_column or "input"
     prompt_column = _prompt_column(args, input_column)
     source = _predict_input(args, input_column, prompt_column)
@@ -118,6 +116,21 @@ def export(args: argparse.Namespace) -> None:
     with _errors_in_flags():
         write_folder(args.source, args.folder, vocabulary=_vocabulary(args))
     logger.info("Wrote %s.", args.folder)
+
+
+def _search_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Has the library check them now, so that a contradiction does not wait for the model."""
+    search = options.given(args, options.GENERATE_OPTIONS)
+    if (constraint := constraint_from(args)) is not None:
+        search["constraint"] = constraint
+    if search:
+        from t5x_lite.options import OptionTable
+
+        try:
+            OptionTable(search, None)
+        except InputError as error:
+            raise UsageError(options.keywords_as_flags(str(error))) from error
+    return search
 
 
 def _prompt_column(args: argparse.Namespace, input_column: str) -> str:

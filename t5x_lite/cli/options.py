@@ -61,7 +61,7 @@ MODEL_OPTIONS = (
 GENERATE_OPTIONS = (
     Option("num_beams", "width of the beam search (default: 1, greedy)", values.positive_int),
     Option("num_return_sequences", "hypotheses kept for each input", values.positive_int),
-    Option("alpha", "brevity penalty (default: 0.6)", values.non_negative_float, "X"),
+    Option("alpha", "brevity penalty (default: 0.6)", values.finite_float, "X"),
     Option("early_stopping", "end a search once --num-beams hypotheses have ended"),
     Option("max_new_tokens", "most tokens after the prompt (default: 256)", values.positive_int),
     Option("min_new_tokens", "fewest tokens after the prompt (default: 0)", values.count),

@@ -42,6 +42,7 @@ def _number(
 
 positive_int = _number(int, "a whole number of 1 or more", lambda number: number >= 1)
 count = _number(int, "a whole number of 0 or more", lambda number: number >= 0)
+finite_float = _number(float, "a finite number", lambda number: True)
 positive_float = _number(float, "a number above 0", lambda number: number > 0)
 non_negative_float = _number(float, "a number of 0 or more", lambda number: number >= 0)
 probability = _number(float, "a number above 0 and at most 1", lambda number: 0 < number <= 1)

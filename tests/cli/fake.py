@@ -1,0 +1,75 @@
+"""A predictor with no model, whose answers show what it was asked.
+
+`python -m tests.cli.fake ARGS` is the command with this predictor.
+"""
+
+import itertools
+import sys
+
+import t5x_lite
+from t5x_lite.cli import main
+from t5x_lite.results import Result
+from t5x_lite.types import InputError
+
+WINDOW = 4
+LIMIT = 200
+
+
+class FakePredictor:
+    def __init__(self):
+        self.loads, self.options, self.inputs = [], [], []
+
+    def from_pretrained(self, source, **keywords):
+        self.loads.append((source, keywords))
+        return self
+
+    def generate_iter(self, items, **options):
+        self.options.append(options)
+        numbered = enumerate(items)
+        while window := list(itertools.islice(numbered, WINDOW)):
+            for index, (text, prompt) in window:
+                self._admit(index, text, options.get("truncate"))
+                seed = f" #{options['seed'] + index}" if "seed" in options else ""
+                completion = text.upper() + seed
+                hypotheses = (
+                    result(prompt, completion + "!" * rank)
+                    for rank in range(options.get("num_return_sequences", 1))
+                )
+                yield result(prompt, completion, hypotheses)
+
+    def score(self, inputs, targets, *, truncate):
+        for index, text in enumerate(inputs):
+            self._admit(index, text, truncate)
+        return [-len(text) - len(target) / 10 for text, target in zip(inputs, targets, strict=True)]
+
+    def _admit(self, index, text, truncate):
+        if text == "ctrl-c":
+            raise KeyboardInterrupt
+        if len(text) > LIMIT and not truncate:
+            error = InputError(
+                f"Input {index} is too long. Raise max_input_tokens, or pass truncate=True."
+            )
+            error.index = index
+            raise error
+        self.inputs.append(text)
+
+
+def result(prompt, completion, hypotheses=()):
+    is_dead_end = completion == "DEAD END"
+    return Result(
+        text=prompt + completion,
+        completion=completion,
+        tokens=[5, 1],
+        token_log_probs=[-1.0, -0.5],
+        log_prob=-1.5,
+        score=float("-inf") if is_dead_end else -1.25,
+        finish_reason="dead_end" if is_dead_end else "eos",
+        truncated=False,
+        forced_close=False,
+        hypotheses=list(hypotheses),
+    )
+
+
+if __name__ == "__main__":
+    t5x_lite.Predictor = FakePredictor()
+    sys.exit(main())

@@ -1,0 +1,150 @@
+from pathlib import Path
+
+import pytest
+
+import t5x_lite
+from t5x_lite import constraints
+from t5x_lite.cli.flags import build_parsers
+from t5x_lite.cli.options import keywords_as_flags
+
+pytestmark = pytest.mark.usefixtures("fake")
+
+
+def test_flags_reach_the_predictor_and_absent_ones_do_not(cli, fake):
+    outcome = cli(
+        "predict a --prompt 'P ' --num-beams 4 b --stop . --stop ! --heal-prompt --prefix 't: ' "
+        "--precision int8 --decode-buckets 16,64 --no-compilation-cache"
+    )
+    assert (outcome.status, outcome.out, outcome.err) == (0, "P T: A\nP T: B\n", "")
+    keywords = {"precision": "int8", "decode_buckets": [16, 64], "compilation_cache": False}
+    assert fake.loads == [("google/flan-t5-small", keywords | {"vocabulary": None})]
+    search = {"num_beams": 4, "stop": [".", "!"], "heal_prompt": True, "progress": False}
+    assert fake.options == [search]
+
+
+def test_the_compilation_cache_can_be_moved(cli, fake):
+    cli("predict a --compilation-cache here")
+    assert fake.loads[0][1]["compilation_cache"] == "here"
+
+
+def test_a_text_may_start_with_a_dash(cli):
+    assert cli("predict --prompt=-p -- --a -b").out == "-p--A\n-p-B\n"
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("", "COMMAND"),
+        ("translate a", "invalid choice"),
+        ("predict a --num-beam 4", "--num-beam"),
+        ("predict a --num-beams 0", "--num-beams: must be a whole number of 1 or more, not '0'"),
+        ("predict a --temperature nan", "--temperature"),
+        ("predict a --temperature 1 --top-p 1.5", "--top-p"),
+        ("predict a --temperature 1 --num-beams 2", "--num-beams is 2 and temperature"),
+        ("predict a --top-p 0.5", "--top-p only applies to sampling"),
+        ("predict a --constrain-prompt", "no constraint"),
+        ("predict a --precision fp16", "bfloat16"),
+        ("predict a --regex x --choices y z", "not allowed with"),
+        ("predict a --input in.txt", "not both"),
+        ("predict a --resume", "--output"),
+        ("predict a --output a.xlsx", ".csv"),
+        ("predict a --output absent/a.txt", "no folder absent"),
+        ("predict a --output .", "is a folder"),
+        ("predict a --grammar absent.gbnf", "absent.gbnf"),
+        ("predict --input absent.txt", "absent.txt"),
+        ("predict --input .", "Is a directory"),
+        ("predict --input in.txt --input-column text", "--input-format"),
+        ("predict --input in.csv --prompt-column start", "'start'"),
+        ("predict --input in.csv --input-column text", "'text'; found 'input'"),
+        ("predict --input bad.csv", "bad.csv, line 3"),
+        ("predict a\udce9", "not UTF-8"),
+        ("score a", "--target"),
+        ("score a b c --target x --target y", "3 text(s) and 2 target(s)"),
+        ("score --input in.csv", "'target'"),
+        ("export model", "FOLDER"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_model_is_loaded(cli, fake, line, cause):
+    Path("in.txt").write_text("a\n")
+    Path("in.csv").write_text("input\na\n")
+    Path("bad.csv").write_text("input\na\nb,c\n")
+    outcome = cli(line)
+    assert cause in outcome.error
+    assert (outcome.out, fake.loads) == ("", [])
+
+
+@pytest.mark.parametrize(
+    "flags, content, kind, argument",
+    [
+        ("--choices yes 'no, thanks'", "", "Choices", ["yes", "no, thanks"]),
+        ("--choices 'yes, no'", "", "Choices", ["yes", "no"]),
+        ("--choices-file f.txt", "\ufeffa, b\r\n\r\nC++ \r\n", "Choices", ["a, b", "C++"]),
+        ("--choices-file f.json", '["a", "b"]', "Choices", ["a", "b"]),
+        ("--regex '[0-9]+'", "", "Regex", "[0-9]+"),
+        ("--json-schema f.json", '{"type": "null"}', "JsonSchema", '{"type": "null"}'),
+        ("--grammar f", 'root ::= "a"', "Gbnf", 'root ::= "a"'),
+        ("--grammar f", 'start: "a"', "Lark", 'start: "a"'),
+        ("--grammar f.lark", 'start: "::="', "Lark", 'start: "::="'),
+    ],
+)
+def test_each_constraint_flag_builds_its_constraint(cli, fake, flags, content, kind, argument):
+    if content:
+        Path(flags.split()[1]).write_bytes(content.encode())
+    assert cli(f"predict a {flags}").status == 0
+    assert fake.options[0]["constraint"] == getattr(constraints, kind)(argument)
+
+
+@pytest.mark.parametrize(
+    "flag, name, content",
+    [
+        ("--choices-file", "f.json", '{"a": 1}'),
+        ("--choices-file", "f.txt", "\n"),
+        ("--json-schema", "f.json", "{"),
+        ("--grammar", "f.gbnf", "root ::= ("),
+    ],
+)
+def test_a_malformed_constraint_names_its_file(cli, fake, flag, name, content):
+    Path(name).write_text(content)
+    assert f"error: {name}: " in cli(f"predict a {flag} {name}").error
+    assert not fake.loads
+
+
+@pytest.mark.parametrize(
+    "message, reworded",
+    [
+        ("Raise max_length, or pass truncate=True.", "Raise --max-length, or pass --truncate."),
+        ("Set num_beams=1 or pass vocabulary=.", "Set --num-beams 1 or pass --vocabulary."),
+        ("The vocabulary of /max_length/top_k has no 'top_p'.", None),
+    ],
+)
+def test_errors_name_flags_and_not_keywords(message, reworded):
+    assert keywords_as_flags(message) == (reworded or message)
+
+
+def test_the_manual_names_every_flag():
+    manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text()
+    words = {word.strip("[],") for each in build_parsers()[1].values() for word in help_of(each)}
+    flags = {word for word in words if word.startswith("--")}
+    assert len(flags) > 40
+    assert {flag for flag in flags if f"`{flag}" not in manual} == set()
+
+
+def help_of(parser):
+    lines = parser.format_help().splitlines()
+    return [
+        word for line in lines if line.startswith("  -") for word in line.split("  ")[1].split()
+    ]
+
+
+@pytest.mark.parametrize(
+    "line, expected",
+    [("--version", f"t5x-lite {t5x_lite.__version__}\n"), ("predict --help", "--num-beams")],
+)
+def test_help_and_version_do_not_wait_for_jax(start, line, expected):
+    process = start(line, real=True, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    out, err = process.communicate(timeout=60)
+    imported = {line.split("|")[-1].strip() for line in err.decode().splitlines()}
+    assert process.returncode == 0
+    assert expected in out.decode()
+    assert "argparse" in imported
+    assert not imported & {"jax", "numpy", "huggingface_hub"}
