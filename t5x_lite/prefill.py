@@ -27,10 +27,14 @@ def prefill_chunk(
     params: Params,
     cache: Cache,
     tokens: Int[Array, "batch chunk"],
-    start: Int[Array, " batch"],
+    start: Int[Array, " batch"] | None,
 ) -> Cache:
-    """Padding after a short row is written too; later tokens overwrite it before they read it."""
-    placement = Placement.causal(start, tokens.shape[1], cache.capacity)
+    """Writes from each row's `start`; with None, the chunk becomes the whole cache.
+
+    Padding after a short row is written too. Later tokens overwrite it before they read it.
+    """
+    size = tokens.shape[1]
+    placement = Placement.causal(start, size, size if start is None else cache.capacity)
     _, cache = module.bind({"params": params}).decode(tokens, cache, placement)
     return cache
 

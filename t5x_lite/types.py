@@ -15,6 +15,9 @@ class Error(Exception):
 class InputError(Error, ValueError):
     """An argument, an option or a file's content is not valid."""
 
+    index: int | None = None
+    """Which of several inputs it is about, if it is about one."""
+
 
 class FileError(Error, OSError):
     """A file cannot be read or written."""

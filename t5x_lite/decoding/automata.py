@@ -1,7 +1,9 @@
 """Token automata (choices, healed prompts), walked on the device with no host trip."""
 
+import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -60,24 +62,31 @@ class Automata:
         return jnp.where(node == FREE, FREE, self.edge_target[edge])
 
 
-def join(automata: Sequence[Automaton]) -> Automata:
-    """One table on the device, with a `base` entry for each automaton.
+def for_rows(automata: Sequence[Automaton | None]) -> Automata:
+    """A table in which row `i` walks `automata[i]`."""
+    distinct = tuple(sorted({each for each in automata if each is not None}, key=id))
+    *table, bases = _upload(distinct)
+    base = np.array([0 if each is None else bases[each] for each in automata], np.int32)
+    return Automata(*table, base=base)  # type: ignore[arg-type, misc]
 
-    It is padded to one of a few sizes, since each size compiles the step anew.
-    """
-    node_ends = np.cumsum([0] + [len(each.first_edge) for each in automata])
-    edge_ends = np.cumsum([0] + [len(each.edge_token) for each in automata])
+
+@functools.lru_cache(maxsize=4)
+def _upload(automata: tuple[Automaton, ...]) -> tuple[Array, Array, Array, dict[Automaton, int]]:
+    """Pads to one of a few sizes, since each size compiles the step anew."""
+    node_starts = np.cumsum([0] + [len(each.first_edge) for each in automata])
+    edge_starts = np.cumsum([0] + [len(each.edge_token) for each in automata])
     size = 1 << 14
-    while size <= max(node_ends[-1], edge_ends[-1]):
+    while size <= max(node_starts[-1], edge_starts[-1]):
         size *= 8
 
     def padded(parts: list[np.ndarray]) -> Array:
-        joined = np.concatenate(parts).astype(np.int32)
-        return jnp.asarray(np.pad(joined, (0, size - len(joined))))
+        filler = np.zeros(size - sum(map(len, parts)), np.int32)
+        with jax.ensure_compile_time_eval():  # The result is cached, so it must not be a tracer.
+            return jax.device_put(np.concatenate([*parts, filler], dtype=np.int32))
 
-    return Automata(
-        padded([each.first_edge + end for each, end in zip(automata, edge_ends, strict=False)]),
+    return (
+        padded([each.first_edge + at for each, at in zip(automata, edge_starts, strict=False)]),
         padded([each.edge_token for each in automata]),
         padded([each.edge_target for each in automata]),
-        jnp.asarray(node_ends[:-1].astype(np.int32)),
+        dict(zip(automata, node_starts.tolist(), strict=False)),
     )

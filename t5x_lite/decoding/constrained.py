@@ -13,6 +13,7 @@ from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start
 from t5x_lite.decoding import automata, grammar
 from t5x_lite.decoding.search import Rules
 from t5x_lite.decoding.state import Hypotheses, Options, replace
+from t5x_lite.stats import Stats
 from t5x_lite.types import ConstraintError
 from t5x_lite.vocabulary import Vocabulary
 
@@ -32,8 +33,8 @@ class BatchConstraint:
         if isinstance(bare, Automaton):
             after_prompt = self._start(True, width)
             assert isinstance(after_prompt, Automaton)
-            table = automata.join([bare, after_prompt])
-            table = replace(table, base=table.base[prompted.astype(jnp.int32)])
+            table = automata.for_rows([bare, after_prompt])
+            table = replace(table, base=jnp.where(prompted, table.base[1], table.base[0]))
             return replace(options, first_node=jnp.zeros_like(options.first_node)), Rules(table)
         if jax.process_count() > 1:
             raise ConstraintError(
@@ -74,7 +75,7 @@ class BatchConstraint:
         for has_prompt, budget in rows:
             cursor = self._start(has_prompt, max(budget, 1))
             assert isinstance(cursor, Cursor)
-            handles.append(grammar.open_run(cursor, grammar.GrammarCounts(), mask_first=mask_first))
+            handles.append(grammar.open_run(cursor, Stats(), mask_first=mask_first))
         return np.array(handles, np.int32)
 
 

@@ -16,17 +16,9 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from t5x_lite.constraints.base import Cursor
 from t5x_lite.decoding.selection import mask_words
 from t5x_lite.decoding.state import Reason, SearchState
+from t5x_lite.stats import Stats
 
 _ALL = np.uint32(0xFFFFFFFF)
-
-
-@dataclasses.dataclass
-class GrammarCounts:
-    """A rejection is a lane whose unmasked proposals were not enough; each costs one mask."""
-
-    grammar_checks: int = 0
-    grammar_rejections: int = 0
-    grammar_masks: int = 0
 
 
 @dataclasses.dataclass
@@ -34,7 +26,7 @@ class _Run:
     """One request's cursors, a step behind the device until `follow` is called."""
 
     start: Cursor
-    counts: GrammarCounts
+    counts: Stats
     mask_first: bool
     cursors: dict[int, Cursor] = dataclasses.field(default_factory=dict)
 
@@ -91,7 +83,7 @@ _handles = itertools.count()
 _always_mask_first = False
 
 
-def open_run(cursor: Cursor, counts: GrammarCounts, *, mask_first: bool) -> int:
+def open_run(cursor: Cursor, counts: Stats, *, mask_first: bool) -> int:
     """`mask_first` is for top-k and top-p, whose cut is only exact after the mask."""
     handle = next(_handles) % (2**31 - 1) + 1
     _runs[handle] = _Run(cursor, counts, mask_first or _always_mask_first)

@@ -1,0 +1,1 @@
+"""Runs requests of any length together, refilling each slot as it comes free."""

@@ -1,0 +1,82 @@
+"""Remembers encoded inputs and prefilled prompts, within a budget of bytes.
+
+Storing copies nothing: an entry points at its row of the block that its admission computed. A
+block's bytes count for as long as any entry points at it.
+"""
+
+import collections
+import dataclasses
+import os.path
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from t5x_lite.engine.request import Request
+
+Ids = tuple[int, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Block:
+    data: Any
+    size: int
+    entries: int = 0
+
+
+class Hit(NamedTuple):
+    block: Block
+    row: int
+    prefilled: Ids
+    reused: int
+    """How many of the request's prefill tokens the row already holds."""
+
+
+def _shared_length(first: Ids, second: Ids) -> int:
+    return len(os.path.commonprefix([first, second]))
+
+
+class PrefixCache:
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.size = 0
+        # The decoder's state depends on the whole input, so the input is the outer key.
+        self._rows: dict[Ids, dict[Ids, tuple[Block, int]]] = {}
+        self._recency: collections.OrderedDict[tuple[Ids, Ids], None] = collections.OrderedDict()
+
+    def find(self, request: Request) -> Hit | None:
+        """The entry for the same input that shares the most of the prompt; the newest, in a tie."""
+        wanted = request.prefill_tokens
+        hits = [
+            Hit(block, row, prefilled, _shared_length(prefilled, wanted))
+            for prefilled, (block, row) in reversed(self._rows.get(request.input, {}).items())
+        ]
+        return max(hits, key=lambda hit: hit.reused, default=None)
+
+    def touch(self, request: Request, hit: Hit) -> None:
+        self._recency.move_to_end((request.input, hit.prefilled))
+
+    def store(self, requests: Sequence[Request], block: Block) -> None:
+        """`block` has a row for each request. One that exceeds the whole budget is not kept."""
+        if block.size > self.max_bytes:
+            return
+        for row, request in enumerate(requests):
+            tokens = request.prefill_tokens
+            known = list(self._rows.get(request.input, ()))
+            if any(other[: len(tokens)] == tokens for other in known):
+                continue
+            for other in known:
+                if tokens[: len(other)] == other:
+                    self._remove(request.input, other)
+            self._rows.setdefault(request.input, {})[tokens] = (block, row)
+            self._recency[request.input, tokens] = None
+            self.size += 0 if block.entries else block.size
+            block.entries += 1
+        while self.size > self.max_bytes:
+            self._remove(*next(iter(self._recency)))
+
+    def _remove(self, source: Ids, prefilled: Ids) -> None:
+        block, _ = self._rows[source].pop(prefilled)
+        if not self._rows[source]:
+            del self._rows[source]
+        del self._recency[source, prefilled]
+        block.entries -= 1
+        self.size -= 0 if block.entries else block.size

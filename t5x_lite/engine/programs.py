@@ -1,0 +1,190 @@
+"""The engine's compiled programs."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from t5x_lite import losses, sharding
+from t5x_lite.decoding.search import Rules, Search
+from t5x_lite.decoding.state import Hypotheses, Options, SearchState, Tree, replace
+from t5x_lite.decoding.step import capacity_needed, decode_to_logits, next_logits
+from t5x_lite.engine.limits import Shape
+from t5x_lite.network import Transformer
+from t5x_lite.network.cache import Cache, KeysValues, Placement, resize
+from t5x_lite.prefill import prefill_chunk
+from t5x_lite.types import Params
+
+Outputs = tuple[KeysValues, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    module: Transformer
+    mesh: Mesh | None = None
+
+    def spread(self, tree: Tree) -> Tree:
+        """Pins each leaf's sharding, so that programs hand arrays on without recompiling."""
+        mesh = self.mesh
+        if mesh is None:
+            return tree
+
+        def pin(leaf: Array) -> Array:
+            batch = None if len(leaf) % mesh.shape["data"] else "batch"
+            axes = (batch, "heads") if leaf.ndim == 4 else (batch,)
+            return lax.with_sharding_constraint(leaf, sharding.named_sharding(mesh, axes))
+
+        return jax.tree.map(pin, tree)
+
+
+class Progress(NamedTuple):
+    steps: Int[Array, ""]
+    running: Bool[Array, " slots"]
+    results: Hypotheses
+    leading_tokens: Int[Array, "slots width"]
+    settled: Int[Array, " slots"]
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def encode(
+    model: Model, params: Params, tokens: Int[Array, "rows length"], lengths: Int[Array, " rows"]
+) -> Cache:
+    mask = jnp.arange(tokens.shape[1]) < lengths[:, None]
+    return model.spread(model.module.bind({"params": params}).encode(model.spread(tokens), mask))
+
+
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="outputs")
+def prefill(
+    model: Model,
+    params: Params,
+    inputs: Cache,
+    outputs: Outputs,
+    tokens: Int[Array, "rows chunk"],
+    starts: Int[Array, " rows"] | None,
+) -> Outputs:
+    cache = replace(inputs, outputs=outputs)
+    return model.spread(prefill_chunk(model.module, params, cache, tokens, starts).outputs)
+
+
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="outputs")
+def score(
+    model: Model,
+    params: Params,
+    inputs: Cache,
+    outputs: Outputs,
+    tokens: Int[Array, "rows chunk"],
+    targets: Int[Array, "rows chunk"],
+    starts: Int[Array, " rows"],
+) -> tuple[Float[Array, "rows chunk"], Outputs]:
+    cache = replace(inputs, outputs=outputs)
+    placement = Placement.causal(starts, tokens.shape[1], cache.capacity)
+    logits, cache = decode_to_logits(model.module, params, tokens, cache, placement)
+    return losses.token_log_probs(logits, targets), model.spread(cache.outputs)
+
+
+@functools.partial(
+    jax.jit, static_argnames=("model", "search"), donate_argnames=("state", "outputs")
+)
+def run(
+    model: Model,
+    search: Search,
+    params: Params,
+    inputs: Cache,
+    outputs: Outputs,
+    state: SearchState,
+    rules: Rules,
+    occupied: Bool[Array, " slots"],
+    max_steps: Int[Array, ""],
+    until_ended: Int[Array, ""],
+) -> tuple[Outputs, SearchState, Progress]:
+    """Steps until `max_steps` are done, `until_ended` rows have ended, or the cache is full."""
+    capacity = replace(inputs, outputs=outputs).capacity
+    state = replace(state, running=state.running & occupied)
+    enough_left = jnp.maximum(state.running.sum() - until_ended, 0)
+
+    def keep_going(carry: tuple[Array, Outputs, SearchState]) -> Array:
+        steps, _, state = carry
+        fits = capacity_needed(state) <= capacity
+        return (steps < max_steps) & (state.running.sum() > enough_left) & fits
+
+    def step(carry: tuple[Array, Outputs, SearchState]) -> tuple[Array, Outputs, SearchState]:
+        steps, outputs, state = carry
+        logits, cache = next_logits(model.module, params, state, replace(inputs, outputs=outputs))
+        return steps + 1, *model.spread((cache.outputs, search.step(state, logits, rules)))
+
+    steps, outputs, state = lax.while_loop(keep_going, step, (jnp.int32(0), outputs, state))
+    progress = Progress(
+        steps, state.running, search.finish(state), state.live.tokens[:, 0], _settled(state)
+    )
+    return *model.spread((outputs, state)), progress
+
+
+def _settled(state: SearchState) -> Int[Array, " slots"]:
+    """The length of the prefix that all hypotheses share, which the winner must have too."""
+    leader = state.live.tokens[:, :1]
+    disputed = jnp.arange(leader.shape[-1]) >= state.live.length[:, :1]
+    for rivals in (state.live, state.finished):
+        if rivals is not None:
+            differs = (rivals.tokens != leader) & (rivals.score > -jnp.inf)[..., None]
+            disputed |= differs.any(axis=1)
+    return jnp.where(disputed, jnp.arange(leader.shape[-1]), leader.shape[-1]).min(axis=-1)
+
+
+@functools.partial(jax.jit, static_argnames=("model", "capacity"))
+def with_capacity(model: Model, outputs: Outputs, capacity: int) -> Outputs:
+    return model.spread(jax.tree.map(lambda array: resize(array, capacity, 2), outputs))
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def take_rows(model: Model, cache: Cache, rows: Int[Array, " rows"]) -> Cache:
+    return model.spread(jax.tree.map(lambda leaf: _rows_of(leaf, rows), cache))
+
+
+def _rows_of(leaf: Array, rows: Int[Array, " rows"]) -> Array:
+    if leaf.size == 0:
+        return resize(leaf, len(rows), 0)
+    return leaf.at[rows].get(mode="promise_in_bounds")
+
+
+def _in_shape(state: SearchState, cache: Cache, shape: Shape) -> tuple[SearchState, Cache]:
+    cache = cache.with_input_length(shape.input_length).with_capacity(shape.capacity)
+    return state.with_width(shape.capacity), cache
+
+
+@functools.partial(jax.jit, static_argnames=("model", "shape"))
+def reshape(
+    model: Model, state: SearchState, cache: Cache, slots: Int[Array, " slots"], shape: Shape
+) -> tuple[SearchState, Cache]:
+    kept = jax.tree.map(lambda leaf: _rows_of(leaf, slots), (state, cache))
+    return model.spread(_in_shape(*kept, shape))
+
+
+@functools.partial(jax.jit, static_argnames=("model", "search", "shape"), donate_argnames="pool")
+def admit(
+    model: Model,
+    search: Search,
+    pool: tuple[SearchState, Cache] | None,
+    staged: Cache,
+    options: Options,
+    decoder_inputs: Int[Array, "rows capacity"],
+    slots: Int[Array, " rows"],
+    shape: Shape,
+) -> tuple[SearchState, Cache]:
+    """Writes each row into its slot; one out of range is padding. A new pool fills from slot 0."""
+    state = search.init(options, decoder_inputs)
+    if pool is None:
+        rows = _in_shape(state, staged, shape)
+        return model.spread(jax.tree.map(lambda leaf: resize(leaf, shape.slots, 0), rows))
+
+    def write(old: Array, new: Array) -> Array:
+        # The rest of a slot keeps its last request's keys and values, which no mask lets through.
+        common = tuple(slice(min(a, b)) for a, b in zip(old.shape[1:], new.shape[1:], strict=True))
+        return old.at[slots, *common].set(new[:, *common], mode="drop") if new.size else old
+
+    staged = replace(staged, input_mask=resize(staged.input_mask, shape.input_length, 1))
+    return model.spread(jax.tree.map(write, pool, (state, staged)))

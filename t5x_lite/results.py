@@ -1,0 +1,82 @@
+"""What `Predictor.generate` returns, and how a notebook shows it."""
+
+import dataclasses
+import html
+import math
+from collections.abc import Sequence
+
+_PROMPT_STYLE = "opacity:0.65;border-bottom:2px solid #888"
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One output.
+
+    Attributes:
+        text: The prompt, exactly as it was given, and the completion.
+        completion: The new text.
+        tokens: The new ids, with EOS if one came.
+        token_log_probs: One for each of `tokens`, under the model, before any mask or temperature.
+        log_prob: Their sum.
+        score: What ranked it: `log_prob`, or under beam search that over the brevity penalty.
+        finish_reason: "eos", "length", "stop" or "dead_end".
+        truncated: The input was cut to the limit.
+        forced_close: JSON was closed early, to end within the limit.
+        hypotheses: Best first, this one included. Their own `hypotheses` are empty.
+    """
+
+    text: str
+    completion: str
+    tokens: list[int]
+    token_log_probs: list[float]
+    log_prob: float
+    score: float
+    finish_reason: str
+    truncated: bool = False
+    forced_close: bool = False
+    hypotheses: list["Result"] = dataclasses.field(default_factory=list, repr=False)
+
+    def _with_pieces(self, pieces: Sequence[str]) -> "Result":
+        """Notes each token's text, for display only; it is no field, and is not saved."""
+        object.__setattr__(self, "_pieces", pieces)
+        return self
+
+    def _repr_html_(self) -> str:
+        notes = [f"{self.finish_reason}, {len(self.tokens)} tokens"]
+        notes += [f"log-probability {self.log_prob:.2f}"]
+        notes += ["input truncated"] * self.truncated + ["closed early"] * self.forced_close
+        summary = (
+            f"<p style='font-size:1.15em'>{self._shaded_text()}</p>"
+            f"<p style='opacity:0.65;font-size:0.85em'>{_escape(' · '.join(notes))}"
+            " · darker tokens were less probable</p>"
+        )
+        if len(self.hypotheses) < 2:
+            return f"<div>{summary}</div>"
+        rows = "".join(
+            f"<tr><td>{rank}</td><td style='text-align:left'>{each._shaded_text()}</td>"
+            f"<td>{each.score:.3f}</td><td>{_escape(each.finish_reason)}</td></tr>"
+            for rank, each in enumerate(self.hypotheses, 1)
+        )
+        header = "<tr><th></th><th style='text-align:left'>text</th><th>score</th><th>end</th></tr>"
+        return f"<div>{summary}<table>{header}{rows}</table></div>"
+
+    def _shaded_text(self) -> str:
+        prompt = self.text[: len(self.text) - len(self.completion)]
+        spans = [f"<span style='{_PROMPT_STYLE}' title='prompt'>{_escape(prompt)}</span>"]
+        pieces = getattr(self, "_pieces", None)
+        shaded = [(self.completion, self.log_prob)]
+        if pieces is not None:
+            shaded = list(zip(pieces, self.token_log_probs, strict=True))
+        for piece, log_prob in shaded:
+            probability = math.exp(log_prob)
+            spans.append(
+                f"<span style='background:rgba(255,140,0,{0.6 * (1 - probability):.2f})' "
+                f"title='p = {probability:.3f}'>{_escape(piece)}</span>"
+            )
+        # The classes keep MathJax from typesetting text that has dollar signs.
+        classes = "tex2jax_ignore mathjax_ignore"
+        return f"<span class='{classes}' style='white-space:pre-wrap'>{''.join(spans)}</span>"
+
+
+def _escape(text: str) -> str:
+    return html.escape(text, quote=True)
