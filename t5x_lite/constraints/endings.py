@@ -64,7 +64,7 @@ class Endings:
     def __init__(self, root: ex.Node, spelling: Spelling) -> None:
         self.frames, self._spelling = Frames(), spelling
         self._of_frame: dict[Frame | None, str | None] = {None: ""}
-        self._of_sized: dict[tuple[ex.Node, Frame | None, int], str | None] = {}
+        self._of_sized: dict[tuple[ex.Node, tuple], str | None] = {}
         nodes = ex.bottom_up(root)
         self._of_node: dict[ex.Node, str | None] = dict.fromkeys(nodes)
         changed, recursive = True, ex.is_recursive(root)
@@ -98,9 +98,9 @@ class Endings:
         if isinstance(node, ex.Repeat):
             return joined([self._of_node[node.body]] * (node.low - done))
         if isinstance(node, ex.Sized):
-            if (node, *done) not in self._of_sized:
-                self._of_sized[node, *done] = self._search(node, *done)
-            return self._of_sized[node, *done]
+            if (node, done) not in self._of_sized:
+                self._of_sized[node, done] = self._search(node, *done)
+            return self._of_sized[node, done]
         return first_of(self._of_node[child] for child in node.children)
 
     def _search(self, node: ex.Sized, start: Frame | None, count: int) -> str | None:

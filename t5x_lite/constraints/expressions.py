@@ -152,7 +152,7 @@ def is_recursive(root: Node) -> bool:
 def productive(nodes: list[Node], is_writable: Callable[[Node], bool]) -> set[Node]:
     """The nodes that match some text whose `Text` and `Characters` are all writable."""
     parents = collections.defaultdict(list)
-    waiting = {}
+    waiting: dict[Node, int] = {}
     for node in nodes:
         for child in node.children:
             parents[child].append(node)

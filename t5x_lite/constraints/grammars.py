@@ -6,7 +6,8 @@ import functools
 from t5x_lite.constraints import expressions as ex
 from t5x_lite.constraints.base import Constraint, Cursor, Start
 from t5x_lite.constraints.gbnf import parse_gbnf
-from t5x_lite.constraints.lark import outline_lark, write_lark
+from t5x_lite.constraints.lark_outline import outline_lark
+from t5x_lite.constraints.lark_writer import write_lark
 from t5x_lite.constraints.matcher import GrammarCursor, check_lark
 from t5x_lite.constraints.patterns import parse_pattern
 from t5x_lite.constraints.spelling import Spelling, missing_character, require_text, spelling_of

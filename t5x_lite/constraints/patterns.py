@@ -1,7 +1,6 @@
 """Python's regular expressions, as expressions."""
 
 import functools
-import itertools
 import re
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
@@ -132,10 +131,11 @@ def _anchor_side(item: tuple[str, Any]) -> int | None:
 
 def _joined(parts: list[ex.Node]) -> list[ex.Node]:
     joined: list[ex.Node] = []
-    for is_text, run in itertools.groupby(parts, key=lambda part: isinstance(part, ex.Text)):
-        joined += (
-            [ex.Text("".join(p.text for p in run if isinstance(p, ex.Text)))] if is_text else run
-        )
+    for part in parts:
+        if joined and isinstance(last := joined[-1], ex.Text) and isinstance(part, ex.Text):
+            joined[-1] = ex.Text(last.text + part.text)
+        else:
+            joined.append(part)
     return joined
 
 

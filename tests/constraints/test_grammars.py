@@ -125,7 +125,7 @@ def test_a_missing_character_is_named(constraint):
 
 
 def test_a_model_with_no_free_ids_cannot_write_a_brace():
-    with pytest.raises(ConstraintError, match="'{'"):
+    with pytest.raises(ConstraintError, match=r"'\{'"):
         Regex(r"\{a").start(make_start(vocabulary=t5(32100)))
 
 

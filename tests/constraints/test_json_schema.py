@@ -276,6 +276,7 @@ REFUSALS = [
     (ref_chain(40, lambda ref: {"allOf": [ref, ref]}), "limit"),
     ({"allOf": [{"anyOf": [{"minimum": n}, {"maximum": n}]} for n in range(30)]}, "limit"),
     ({"description": "x" * 100_000}, "limit is 100,000"),
+    ({"anyOf": [{}] * 3000}, "limit is 2,000"),
     ({"minItems": 10**9}, "limit is 100,000"),
     ({"enum": [{1, 2}]}, "holds a set"),
     (7, "not int"),

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from t5x_lite.constraints.patterns import parse_pattern
 from t5x_lite.types import ConstraintError
 
 MAX_NESTING = 64
+MAX_OBJECTS = 2_000
 MAX_STEPS = 50_000
 
 Schema = Any
@@ -60,13 +62,13 @@ class Document:
     def is_valid(self, value: Any, schemas: Iterable[Schema]) -> bool:
         return not any(next(self._validator.descend(value, schema), None) for schema in schemas)
 
-    def count_step(self) -> None:
+    def count_step(self, size: int = 1) -> None:
         """Bounds the work that a small schema can cause by combining its parts."""
-        self._steps += 1
+        self._steps += size
         if self._steps > MAX_STEPS:
             raise ConstraintError(
                 f"The JSON Schema expands to more than {MAX_STEPS:,} parts, which is the limit. "
-                "Use fewer combinations of $ref, allOf, anyOf and oneOf."
+                "Use fewer number ranges, and fewer combinations of $ref, allOf, anyOf and oneOf."
             )
 
     def _check_ref(self, validator: Any, _: str, value: Any, schema: Schema) -> Iterator[Any]:
@@ -76,7 +78,9 @@ class Document:
     def _resolve(self, specification: Any, draft: Any) -> None:
         root = specification.create_resource(self.root)
         registry = referencing.Registry().with_resource(root.id() or "", root).crawl()
-        pending, seen, targets = [(root, registry.resolver(root.id() or ""))], set(), []
+        pending = [(root, registry.resolver(root.id() or ""))]
+        targets: list[tuple[Any, Any]] = []
+        seen = set()
         # References come last: a target not seen by then is under an unknown keyword, unchecked.
         while pending or targets:
             is_target = not pending
@@ -101,7 +105,7 @@ class Document:
 
 def _subschemas(schema: Schema) -> Iterator[Schema]:
     """Those that validation can reach without a `$ref`, in any draft."""
-    held = []
+    held: list[Any] = []
     for keyword in ("properties", "patternProperties", "dependencies", "dependentSchemas"):
         held += schema[keyword].values() if isinstance(schema.get(keyword), dict) else ()
     for keyword in (
@@ -124,25 +128,30 @@ def _lookup(resolver: Any, ref: Any) -> Any:
 
 
 def _loaded(text: str) -> Schema:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not a JSON number")
-
-    def finite(number: str) -> float | None:
-        return refuse(number) if abs(float(number)) == float("inf") else float(number)
-
     try:
-        root = json.loads(text, parse_constant=refuse, parse_float=finite)
+        root = json.loads(text, parse_constant=_finite, parse_float=_finite)
     except ValueError as error:
         raise ConstraintError(f"The JSON Schema is not valid JSON: {error}.") from None
-    level = [root]
+    level, num_objects = [root], 0
     for _ in range(MAX_NESTING + 1):
-        containers = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
-        level = [child for container in containers for child in container]
+        objects = [value.values() for value in level if isinstance(value, dict)]
+        arrays = [value for value in level if isinstance(value, list)]
+        level = [child for container in (*objects, *arrays) for child in container]
+        num_objects += len(objects)
     if level:
         raise too_deep()
+    if num_objects > MAX_OBJECTS:
+        raise ConstraintError(
+            f"The JSON Schema has {num_objects:,} objects; the limit is {MAX_OBJECTS:,}. "
+            "Leave out the parts that the model need not write."
+        )
     return root
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ValueError(f"{text} is not a JSON number")
+    return float(text)
 
 
 def too_deep() -> ConstraintError:

@@ -13,8 +13,10 @@ INTEGER_DIGITS = 18
 EXACT_DIGITS = 15
 
 _MOST_DIGITS = 40
+_MOST_HOLES = 100
 _MOST_NODES = 4_000
-_DIGIT = ex.Characters(((ord("0"), ord("9")),))
+_DIGIT = ex.Characters(ex.ranges_of("0123456789"))
+_NONZERO = ex.Characters(ex.ranges_of("123456789"))
 
 Bound = tuple[Fraction, bool]
 """A value, and whether it is itself excluded."""
@@ -29,7 +31,10 @@ def number_node(case: Case, *, integer: bool) -> ex.Node:
     holes = [(v, True) for v in excluded if (not low or v >= low[0]) and (not high or v <= high[0])]
     step = _step(case, integer)
     spans = itertools.pairwise([low, *holes, high])
-    return ex.Choice(*(_between(start, end, step) for start, end in spans))
+    if len(holes) > _MOST_HOLES:
+        raise unsupported("not", f"on more than {_MOST_HOLES} numbers")
+    nodes = [_between(start, end, step) for start, end in spans]
+    return ex.Choice(*nodes) if holes else nodes[0]
 
 
 def _exact(number: float) -> Fraction:
@@ -63,17 +68,21 @@ def _between(low: Bound | None, high: Bound | None, step: Fraction | None) -> ex
         return bound and (-bound[0], bound[1])
 
     zero = Fraction(0)
+    if low is None and high is None:  # The commonest case, kept small; it allows "-0" too.
+        unsigned = ex.Choice(*_magnitudes((zero, False), None, step))
+        return ex.Sequence(ex.optional(ex.Text("-")), unsigned)
     positive = _magnitudes(max(low or (zero, False), (zero, False)), high, step)
     negative = _magnitudes(max(negated(high) or (zero, True), (zero, True)), negated(low), step)
     return ex.Choice(*positive, *(ex.Sequence(ex.Text("-"), node) for node in negative))
 
 
 def _magnitudes(low: Bound, high: Bound | None, step: Fraction | None) -> list[ex.Node]:
-    """One node for each length of the whole part."""
+    """Split by the length of the whole part, which decides how many decimals may follow."""
     most = EXACT_DIGITS if step not in (None, 1) else INTEGER_DIGITS
     if step in (None, 1) and low[0] >= 10 ** (most - 1):
         most = min(len(str(int(low[0]))) + 1, _MOST_DIGITS)
     digits, found = _Digits(), []
+    whole_lengths = []  # Integers of these lengths are all allowed, and need just one node.
     for length in range(1, most + 1):
         decimals = max(EXACT_DIGITS - length, 0)
         if step is not None:  # A multiple of 1 / 2**n has n decimals.
@@ -87,7 +96,13 @@ def _magnitudes(low: Bound, high: Bound | None, step: Fraction | None) -> list[e
                 last, math.ceil(high[0] * scale) - 1 if high[1] else math.floor(high[0] * scale)
             )
         modulus = (step * scale).numerator if step else 1
-        found.append(digits.node(first, last, length + decimals, decimals, modulus, 0))
+        if (first, last, decimals, modulus) == (10 ** (length - 1), 10**length - 1, 0, 1):
+            whole_lengths.append(length)
+        else:
+            found.append(digits.node(first, last, length + decimals, decimals, modulus, 0))
+    if whole_lengths:
+        others = ex.Repeat(_DIGIT, whole_lengths[0] - 1, whole_lengths[-1] - 1)
+        found.append(ex.Sequence(_NONZERO, others))
     return [node for node in found if node]
 
 

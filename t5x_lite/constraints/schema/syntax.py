@@ -16,7 +16,7 @@ def bracketed(brackets: str, content: ex.Node | None, *, may_be_empty: bool) -> 
     """`content` is None if nothing may stand between the brackets."""
     if content is None and not may_be_empty:
         return ex.NOTHING
-    inside = ex.EMPTY if content is None else ex.Sequence(content, _SPACE)
+    inside: ex.Node = ex.EMPTY if content is None else ex.Sequence(content, _SPACE)
     inside = ex.optional(inside) if may_be_empty else inside
     return ex.Sequence(ex.Text(brackets[0]), _SPACE, inside, ex.Text(brackets[1]))
 

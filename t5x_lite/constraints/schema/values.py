@@ -44,6 +44,7 @@ class _Values:
         # The schemas are kept with their rule, so that their ids are not reused.
         self._rules: dict[frozenset[int], tuple[ex.Rule, Sequence[Schema]]] = {}
         self._required: list[tuple[str, ex.Node]] = []
+        self._numbers: set[ex.Node] = set()
         self._depth = 0
 
     def node(self, schemas: Sequence[Schema]) -> ex.Node:
@@ -93,7 +94,10 @@ class _Values:
         if "string" in types:
             ways.append(ex.Lexeme(string_node(case)))
         if types & {"number", "integer"}:
-            ways.append(ex.Lexeme(number_node(case, integer="number" not in types)))
+            number = number_node(case, integer="number" not in types)
+            self._document.count_step(0 if number in self._numbers else len(ex.bottom_up(number)))
+            self._numbers.add(number)
+            ways.append(ex.Lexeme(number))
         words = [True, False] * ("boolean" in types) + [None] * ("null" in types)
         if words := [word for word in words if not any(word is v for v in case.excluded)]:
             ways.append(syntax.literals(words))

@@ -1,4 +1,4 @@
-"""Lark's notation: an outline of a user's grammar, and our own grammars written in it."""
+"""Reads a user's Lark grammar, to check it before llguidance sees it."""
 
 import json
 import re
@@ -62,7 +62,7 @@ def _import(scanner: Scanner) -> None:
 def _alternatives(scanner: Scanner, depth: int) -> ex.Node:
     if depth > MAX_NESTING:
         raise scanner.error(f"groups are nested more than {MAX_NESTING} deep, which is the limit")
-    options = []
+    options: list[ex.Node] = []
     while not options or scanner.take(_BLANKS_AND_LINES + r"\|"):
         parts = []
         while (part := _atom(scanner, depth)) is not None:
@@ -122,46 +122,3 @@ def _repeated(scanner: Scanner, part: ex.Node) -> ex.Node:
         high = counts[3] if counts[2] else counts[1]
         return ex.Repeat(part, int(counts[1] or 0), int(high) if high else None)
     return part
-
-
-def write_lark(root: ex.Node, live: set[ex.Node]) -> str:
-    """The grammar for llguidance, without the branches that are not `live`.
-
-    Its lexer is greedy and never backs up, which would change the language. So outside a
-    `Lexeme`, every terminal is a single character.
-    """
-    names: dict[tuple[ex.Node, bool], str] = {}
-    queue: list[tuple[ex.Node, bool]] = []
-
-    def mention(node: ex.Node, in_lexeme: bool) -> str:
-        if isinstance(node, ex.Lexeme):
-            node, in_lexeme = node.body, True
-        if (node, in_lexeme) not in names:
-            names[node, in_lexeme] = f"{'T' if in_lexeme else 'r'}{len(names)}"
-            queue.append((node, in_lexeme))
-        return names[node, in_lexeme]
-
-    lines = [f"start: {mention(root, False)}"]
-    for node, in_lexeme in queue:
-        parts = [mention(child, in_lexeme) for child in node.children if child in live]
-        lines.append(f"{names[node, in_lexeme]}: " + (_body(node, parts, in_lexeme) or '""'))
-    return "\n".join(lines)
-
-
-def _body(node: ex.Node, parts: list[str], in_lexeme: bool) -> str:
-    if isinstance(node, ex.Text):
-        pieces = [node.text] if in_lexeme else node.text
-        return " ".join(_quoted(piece) for piece in pieces)
-    if isinstance(node, ex.Characters):
-        return "/[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in node.ranges) + "]/"
-    if isinstance(node, ex.Repeat | ex.Sized):
-        if not parts or (node.high == 0 and isinstance(node, ex.Repeat)):
-            return ""
-        counts = f"{{{node.low},{'' if node.high is None else node.high}}}"
-        is_sized = isinstance(node, ex.Sized)
-        return f"{parts[0]} & /(?s:.){counts}/" if is_sized else parts[0] + counts
-    return (" | " if isinstance(node, ex.Choice) else " ").join(parts)
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
