@@ -8,12 +8,9 @@ import seqio
 import tensorflow as tf
 
 from t5x_lite.types import FileError, InputError
-from t5x_lite.vocabulary import (
-    SPARE_CHARACTERS,
-    ByteVocabulary,
-    SentencePieceVocabulary,
-    Vocabulary,
-)
+from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
+
+_ASCII_CHARACTERS = 128
 
 
 class SeqioVocabulary(seqio.Vocabulary):
@@ -44,7 +41,7 @@ class SeqioVocabulary(seqio.Vocabulary):
 
     def decode(self, ids: Iterable[int]) -> str:
         """Reads spare characters too, as a constraint makes even a stock model write them."""
-        room = self.vocabulary.vocab_size + len(SPARE_CHARACTERS)
+        room = self.vocabulary.vocab_size + _ASCII_CHARACTERS
         return self.vocabulary.with_spare_characters(room).decode(ids)
 
     _decode = decode

@@ -61,9 +61,11 @@ def run(job: str, arguments: Sequence[str]) -> Any:
     flags = _parser(job).parse_args(_spelled_out(arguments))
     _join_processes(flags)
     function = _function(job)
+    from t5x_lite import compilation_cache
     from t5x_lite.data import runtime
     from t5x_lite.jobs import bindings
 
+    compilation_cache.configure(True)
     runtime.configure(
         tfds_data_dir=flags.tfds_data_dir, cache_dirs=flags.seqio_additional_cache_dirs
     )

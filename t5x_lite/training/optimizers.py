@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
@@ -45,9 +46,13 @@ class Adafactor:
             parts.append(optax.clip_by_block_rms(self.clipping_threshold))
         parts.append(optax.scale(learning_rate))
         if self.multiply_by_parameter_scale:
-            parts.append(optax.scale_by_param_block_rms(self.epsilon2))
+            parts.append(optax.stateless_with_tree_map(self._times_parameter_scale))
         if self.beta1 is not None:
             parts.append(optax.ema(self.beta1, debias=False))
         if self.weight_decay_rate is not None:
             parts.append(optax.add_decayed_weights(self.weight_decay_rate))
         return optax.chain(*parts, optax.scale(-1.0))
+
+    def _times_parameter_scale(self, update: Any, param: Any) -> Any:
+        # Optax's scale_by_param_block_rms copies each parameter, to be differentiable at zero.
+        return update * jnp.maximum(jnp.sqrt(jnp.mean(param * param)), self.epsilon2)

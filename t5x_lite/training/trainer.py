@@ -48,6 +48,11 @@ class Trainer:
     ) -> None:
         if num_microbatches is not None and num_microbatches < 0:
             raise InputError(f"num_microbatches is {num_microbatches}; it cannot be negative.")
+        if isinstance(model.loss_normalizing_factor, str):
+            raise InputError(
+                f"LOSS_NORMALIZING_FACTOR is {model.loss_normalizing_factor!r}; give a number or "
+                "None. Adafactor and AdamW take the same steps whatever the scale of the loss."
+            )
         self._model = model
         self._learning_rate_fn = learning_rate_fn
         self._num_microbatches = num_microbatches or 1
