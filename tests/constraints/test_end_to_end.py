@@ -1,0 +1,117 @@
+import json
+import re
+
+import jsonschema
+import pytest
+
+from benchmarks import schemas
+from t5x_lite import Predictor
+from t5x_lite.constraints import Choices, Gbnf, JsonSchema, Lark, Regex
+from t5x_lite.types import ConstraintError
+from tests.constraints.test_closing import ORDER, PERSON
+
+INPUT = "Ada is 36."
+
+
+@pytest.fixture(scope="module")
+def predictor(tiny_folder):
+    return Predictor.from_pretrained(tiny_folder, max_batch_size=8)
+
+
+def best_eight(predictor, constraint):
+    result = predictor.generate(
+        INPUT, constraint=constraint, num_beams=8, num_return_sequences=8, max_new_tokens=16
+    )
+    assert {hypothesis.finish_reason for hypothesis in result.hypotheses} == {"eos"}
+    return sorted(hypothesis.text for hypothesis in result.hypotheses)
+
+
+@pytest.mark.parametrize("strings", [["no", "yes"], ["New", "New York"], ["C++", "a.b"]])
+def test_eight_beams_over_two_choices_give_exactly_those_two(predictor, strings):
+    assert best_eight(predictor, Choices(strings)) == strings
+
+
+def test_sampling_reaches_every_string_of_a_regex(predictor):
+    regex = Regex("(x|xyz)(yw)?")
+    results = predictor.generate(
+        [INPUT] * 96, constraint=regex, temperature=50.0, seed=0, max_new_tokens=16
+    )
+    assert {result.text for result in results} == {"x", "xyz", "xyw", "xyzyw"}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.0, "seed": 0}, {"num_beams": 8}], ids=str
+)
+def test_a_model_without_braces_that_never_closes_writes_valid_json(predictor, options):
+    result = predictor.generate(INPUT, constraint=JsonSchema(ORDER), max_new_tokens=60, **options)
+    assert (result.finish_reason, result.forced_close) == ("eos", True)
+    assert len(result.tokens) <= 60
+    jsonschema.validate(json.loads(result.text), ORDER)
+
+
+def test_a_dead_end_is_reported_and_the_other_rows_go_on(predictor):
+    stuck = Lark(r'start: "a" /\p{Han}/')
+    results = predictor.generate([INPUT] * 2, constraint=[stuck, Regex("a{9}")], max_new_tokens=16)
+    assert [(r.text, r.finish_reason) for r in results] == [("a", "dead_end"), ("a" * 9, "eos")]
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [Regex("(a b ){9}"), Choices(["a b " * 9]), JsonSchema(PERSON)],
+    ids=["regex", "choices", "json"],
+)
+@pytest.mark.parametrize("num_beams", [1, 8])
+def test_a_limit_before_the_grammar_ends_is_reported_as_length(predictor, constraint, num_beams):
+    result = predictor.generate(INPUT, constraint=constraint, max_new_tokens=4, num_beams=num_beams)
+    assert result.finish_reason == "length"
+
+
+def test_constrained_and_free_requests_in_one_batch_match_their_solo_runs(predictor):
+    nested = Gbnf('root ::= "(" root ")" | [a-c]')
+    constraints = [
+        None,
+        Choices(["yes", "no"]),
+        Regex("[0-9]{3}"),
+        JsonSchema(PERSON),
+        nested,
+        None,
+    ]
+    inputs = [f"{INPUT} {index}" for index in range(len(constraints))]
+    together = predictor.generate(inputs, constraint=constraints, max_new_tokens=24)
+    for text, constraint, result in zip(inputs, constraints, together, strict=True):
+        solo = predictor.generate(text, constraint=constraint, max_new_tokens=24)
+        assert (result.tokens, result.finish_reason) == (solo.tokens, solo.finish_reason)
+
+
+@pytest.mark.parametrize("heal_prompt", [False, True])
+@pytest.mark.parametrize("prompt", ["SEL", "SELECT ", "SELECT na", "SELECT name WHERE age <"])
+def test_half_typed_text_is_finished_to_a_match(predictor, prompt, heal_prompt):
+    pattern = "SELECT (name|age) WHERE age [<>] [0-9]"
+    for constraint in (
+        Regex(pattern),
+        Choices(["SELECT name WHERE age < 3", "SELECT age WHERE age > 4"]),
+    ):
+        result = predictor.generate(
+            INPUT,
+            prompts=prompt,
+            constraint=constraint,
+            constrain_prompt=True,
+            heal_prompt=heal_prompt,
+            max_new_tokens=40,
+        )
+        assert result.finish_reason == "eos"
+        assert re.fullmatch(pattern, result.text)
+
+
+def test_a_refusal_names_the_input_and_the_character(predictor):
+    with pytest.raises(ConstraintError, match=r"Input 1 .*'東'"):
+        predictor.generate([INPUT] * 2, constraint=[None, Regex("東")])
+
+
+def test_the_schema_count_tells_valid_refused_and_cut_off_apart(predictor):
+    given = {"a": PERSON, "b": {"contains": {}}, "c": {"minItems": 99}}
+    records = [{"name": name, "schema": schema} for name, schema in given.items()]
+    outcomes = schemas.measure(predictor, records, max_new_tokens=24)
+    assert {o.name: o.verdict for o in outcomes} == {"a": "valid", "b": "refused", "c": "length"}
+    assert "valid: 1 of 3" in schemas.summary(outcomes)
+    assert not schemas.is_valid('{"name": "Ada"}', PERSON)
