@@ -115,3 +115,11 @@ def test_the_schema_count_tells_valid_refused_and_cut_off_apart(predictor):
     assert {o.name: o.verdict for o in outcomes} == {"a": "valid", "b": "refused", "c": "length"}
     assert "valid: 1 of 3" in schemas.summary(outcomes)
     assert not schemas.is_valid('{"name": "Ada"}', PERSON)
+
+
+def test_grammars_keep_their_place_when_the_batch_shrinks(predictor):
+    texts = ["a b " * count for count in (9, 8, 7, 1, 1, 1, 1, 1)]
+    results = predictor.generate(
+        [INPUT] * 8, constraint=[Regex(t) for t in texts], max_new_tokens=60
+    )
+    assert [(r.text, r.finish_reason) for r in results] == [(text, "eos") for text in texts]
