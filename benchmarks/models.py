@@ -3,10 +3,11 @@
 import dataclasses
 import hashlib
 import logging
-import os
 import subprocess
 import sys
 from pathlib import Path
+
+import platformdirs
 
 from benchmarks.processes import child_environment
 from benchmarks.protocol import EOS_ID, BenchmarkError
@@ -54,8 +55,7 @@ def converted_for_ctranslate2(model: Model, precision: str) -> Path:
     files = sorted(Path(model.source).resolve().glob("*"))
     stamp = repr([model.source, [(str(file), file.stat().st_mtime_ns) for file in files]])
     name = f"{Path(model.name).name}-{precision}-{hashlib.sha256(stamp.encode()).hexdigest()[:8]}"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "t5x_lite" / "benchmark" / name
+    folder = platformdirs.user_cache_path("t5x_lite") / "benchmark" / name
     if not folder.exists():
         logger.info("Converting %s to %s for CTranslate2", model.name, precision)
         command = [sys.executable, "-m", "benchmarks.tools.ctranslate"]

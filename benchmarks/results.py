@@ -21,7 +21,7 @@ PLACEHOLDERS = {"--data": "DATA", "--python": "PYTHON", "--output": "FILE"}
 
 def describe_run(arguments: Sequence[str], device: str, threads: int) -> Record:
     """The fields that every record of one invocation shares."""
-    hardware = f"{processor_name()}, {threads} threads"
+    hardware = f"{processor_name()}, {threads} {'core' if threads == 1 else 'cores'}"
     if device == "cuda":
         gpu = _output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", "--id=0"])
         hardware = f"{gpu or 'CUDA device'} (host: {hardware})"

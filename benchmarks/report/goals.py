@@ -19,6 +19,7 @@ from benchmarks.report.records import (
     version_numbers,
 )
 from benchmarks.results import Record
+from benchmarks.workloads.engine import SEARCHES
 
 Measure = Callable[[Record, Record], float | None]
 Filter = dict[str, Any]
@@ -131,7 +132,7 @@ def _against_ourselves() -> list[Goal]:
         reduced = _ours(precision, case="early-stopping")
         text = f"{precision}: sacreBLEU away from float32"
         goals.append(Goal("corpus", text, reduced, early, bleu_distance, at_most=0.3))
-    for search in ("greedy", "beam4"):
+    for search in SEARCHES:
         generous, tight = (_ours(case=f"{search}, limit {limit}") for limit in (1024, 32))
         text = f"{search}: time under a limit of 1,024 over 32"
         goals.append(Goal("limit", text, generous, tight, slow_down, at_most=1.25))

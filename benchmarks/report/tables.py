@@ -65,7 +65,7 @@ def engine_table(records: list[Record]) -> str:
             "tool": record["tool"],
             **_times(record),
             "first run s": figure(record["cold_seconds"]),
-            "new tokens": record.get("new_tokens") if record["workload"] == "limit" else None,
+            "steps": record["counts"]["decode_steps"] if record["workload"] == "limit" else None,
             "GB in the run": figure(record.get("run_peak_bytes"), 1e-9),
             "compilations, timed run": record.get("counts", {}).get("compilations"),
         }
@@ -77,14 +77,15 @@ def constraints_table(records: list[Record]) -> str:
     def row(record: Record) -> Row:
         case = record["case"].partition(",")[0]
         free = fastest(beside(records, record, tool=record["tool"], case=f"{case}, unconstrained"))
+        # Under beam search, the rows of the unconstrained run are longer than the best hypotheses.
+        constrained = beside(records, record, tool=record["tool"], case=case) or [record]
         counts = record["counts"]
         grammar = [counts.get(f"grammar_{name}", 0) for name in ("checks", "rejections", "masks")]
         return {
             "case": record["case"],
             "tool": record["tool"],
             **_times(record),
-            "new tokens": record["new_tokens"],
-            "ms a token": figure(seconds(record) / record["new_tokens"], 1e3),
+            "ms a token": figure(seconds(record) / constrained[0]["new_tokens"], 1e3),
             "steps": counts.get("decode_steps"),
             "time over unconstrained": time_ratio(record, free),
             "checks / rejections / masks": " / ".join(map(str, grammar)) if any(grammar) else "",

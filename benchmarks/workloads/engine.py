@@ -14,7 +14,8 @@ from benchmarks.workloads.forced import TASK
 
 TYPED_TOKENS = 100
 TIGHT_LIMIT, GENEROUS_LIMIT = 32, 1024
-SEARCHES = {"greedy": 1, "beam4": 4}
+# Each is a number of beams and whether to stop early.
+SEARCHES = {"greedy": (1, False), "beam4-early": (4, True), "beam4": (4, False)}
 SCALING_INPUTS = 128
 
 
@@ -52,7 +53,8 @@ def run_limit(bench: Bench) -> None:
     trials = []
     for worker in bench.start_workers():
         for search in filter(bench.wants, SEARCHES):
-            job = Job(candidates, num_beams=SEARCHES[search], early_stopping=False)
+            num_beams, early_stopping = SEARCHES[search]
+            job = Job(candidates, num_beams=num_beams, early_stopping=early_stopping)
             for limited in same_output_under_both_limits(worker, job):
                 trials.append(Trial(worker, [limited], f"{search}, limit {limited.limits[0]}"))
     bench.measure(trials)
@@ -74,9 +76,7 @@ def run_scaling(bench: Bench) -> None:
     pairs = read_pairs(bench)[:SCALING_INPUTS]
     inputs = [bench.model.encode_input(f"{TASK} {english}") for english, _ in pairs]
     once, ten_times = (Job(inputs, max_new_tokens=16, copies=copies) for copies in (1, 10))
-    # A stream that outlasts its first copy can meet shapes that a single copy does not.
-    warm_up = dataclasses.replace(once, copies=3)
     trials = []
     for worker in bench.start_workers():
-        trials += [Trial(worker, [once], "1x"), Trial(worker, [ten_times], "10x", warm_up)]
+        trials += [Trial(worker, [once], "1x"), Trial(worker, [ten_times], "10x")]
     bench.measure(trials)

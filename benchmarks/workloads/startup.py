@@ -93,12 +93,6 @@ def _arguments(bench: Bench, family: str, precision: str) -> list[str]:
 
 def _environment(bench: Bench, cache_folder: str) -> dict[str, str]:
     """An empty cache of compiled programs, the models already downloaded, and no network."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
     environment = child_environment(bench.options.device, bench.options.threads)
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-    return environment | {
-        "XDG_CACHE_HOME": cache_folder,
-        "HF_HUB_CACHE": HF_HUB_CACHE,
-        "HF_HUB_OFFLINE": "1",
-    }
+    return environment | {"T5X_LITE_COMPILATION_CACHE": cache_folder, "HF_HUB_OFFLINE": "1"}
