@@ -14,7 +14,7 @@ from benchmarks.processes import CHECKOUT
 
 Record = dict[str, Any]
 
-RESULTS_FOLDER = CHECKOUT / "benchmarks" / "results"
+RESULTS_FOLDER = CHECKOUT / "benchmarks" / "measurements"
 IDENTITY = ("hardware", "model", "workload", "variant", "case", "tool")
 PLACEHOLDERS = {"--data": "DATA", "--python": "PYTHON", "--output": "FILE"}
 

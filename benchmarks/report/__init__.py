@@ -45,7 +45,7 @@ def with_figures(page: str, figures: str) -> str:
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="scripts/benchmark report", description=__doc__)
     parser.add_argument(
-        "files", nargs="*", type=Path, help="by default, benchmarks/results/*.jsonl"
+        "files", nargs="*", type=Path, help="by default, benchmarks/measurements/*.jsonl"
     )
     parser.add_argument("--page", type=Path, default=CHECKOUT / "docs" / "performance.md")
     parser.add_argument("--print", action="store_true", help="show the tables and write nothing")
