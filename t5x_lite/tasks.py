@@ -181,7 +181,7 @@ class TaskMaker:
         if needed > room:
             raise InputError(
                 f"has a prompt of {prompt_length:,} tokens and asks for {needed:,} more; the limit "
-                f"on both together is {self.limits.max_length:,}. Raise max_length, or ask for less."
+                f"on both together is {self.limits.max_length:,}. Raise max_length."
             )
         return options.max_new_tokens or min(max(DEFAULT_NEW_TOKENS, needed), room)
 

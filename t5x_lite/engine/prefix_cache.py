@@ -6,7 +6,6 @@ block's bytes count for as long as any entry points at it.
 
 import collections
 import dataclasses
-import os.path
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +30,8 @@ class Hit(NamedTuple):
 
 
 def _shared_length(first: Ids, second: Ids) -> int:
-    return len(os.path.commonprefix([first, second]))
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 class PrefixCache:

@@ -171,7 +171,7 @@ class Transformer(nn.Module):
         """Reads the input, and returns a cache that has no room for outputs yet."""
         visible = mask[:, None]
         if segment_ids is not None:
-            visible &= _same_segment(segment_ids, segment_ids)
+            visible = visible & _same_segment(segment_ids, segment_ids)
         encoded = self.encoder(self.token_embedder(tokens), visible, enable_dropout)
         inputs = self.decoder.memorise(encoded)
         return Cache(mask, inputs, outputs=inputs).with_capacity(0)

@@ -1,0 +1,145 @@
+"""Constrained searches on the byte model, against enumeration and against masking first."""
+
+import collections
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from t5x_lite import decoding
+from t5x_lite.constraints import Choices, JsonSchema, Regex
+from t5x_lite.decoding import grammar
+from tests import tiny
+from tests.decoding.test_functions import cut
+
+CONFIG = tiny.make_config()
+SOURCE = [40, 90, 77, 1]
+WORDS = ["a", "ab", "abc", "b", "ba", "bd", "ca", "cb", "d", "ec"]
+SAME_LANGUAGE = [Choices(WORDS), Regex("|".join(WORDS))]
+SEQUENCES = [[*(byte + 3 for byte in word.encode()), 1] for word in WORDS]
+each_engine = pytest.mark.parametrize("constraint", SAME_LANGUAGE, ids=["device", "host"])
+
+
+def allowed(tokens):
+    return sorted({each[len(tokens)] for each in SEQUENCES if each[: len(tokens)] == tokens})
+
+
+@pytest.fixture(scope="module")
+def predictor(byte_predictor):
+    return byte_predictor(max_length=32)
+
+
+@each_engine
+@pytest.mark.parametrize("cuts", [{}, {"top_k": 2}, {"top_p": 0.7}])
+def test_sampled_frequencies_match_the_masked_distribution(predictor, constraint, cuts):
+    def probability(sequence):
+        product, rows = 1.0, tiny.log_probs(CONFIG, SOURCE, sequence)
+        for step, token in enumerate(sequence):
+            ids = allowed(sequence[:step])
+            chances = cut(rows[step, ids], 3.0, cuts.get("top_k", 0), cuts.get("top_p", 0))
+            product *= chances[ids.index(token)]
+        return product
+
+    result = predictor.generate(
+        SOURCE, constraint=constraint, temperature=3.0, seed=0, num_return_sequences=2048, **cuts
+    )
+    counts = collections.Counter(each.text for each in result.hypotheses)
+    assert counts.keys() <= set(WORDS)
+    expected = [probability(sequence) for sequence in SEQUENCES]
+    np.testing.assert_allclose([counts[word] / 2048 for word in WORDS], expected, atol=0.035)
+
+
+@each_engine
+@pytest.mark.parametrize("prompt", [[], [50, 60]])
+def test_constrained_beams_equal_a_plain_search_that_masks_every_step(
+    predictor, constraint, prompt
+):
+    result = predictor.generate(
+        SOURCE, prompts=prompt, constraint=constraint, num_beams=3, num_return_sequences=3
+    )
+    # After a prompt, a grammar allows one space that it does not see.
+    spaced = [[35, *each] for each in SEQUENCES] if prompt and isinstance(constraint, Regex) else []
+
+    def next_ids(tokens):
+        return {s[len(tokens)] for s in SEQUENCES + spaced if s[: len(tokens)] == tokens}
+
+    expected, _ = tiny.beam_search(CONFIG, SOURCE, prompt, 6, 3, next_ids)
+    assert [each.tokens for each in result.hypotheses] == [tokens for _, tokens in expected]
+    np.testing.assert_allclose([h.score for h in result.hypotheses], [s for s, _ in expected], 1e-4)
+
+
+@pytest.mark.parametrize("search", [{}, {"temperature": 1.0, "seed": 5}, {"num_beams": 3}])
+def test_masks_are_computed_only_on_rejection_and_change_nothing(predictor, search):
+    def run():
+        before = predictor.stats
+        inputs = [[token, 1] for token in range(10, 18)]
+        results = predictor.generate(inputs, constraint=Regex("[ -~é]{4,12}"), **search)
+        after = predictor.stats
+        masks = after.grammar_masks - before.grammar_masks
+        rejections = after.grammar_rejections - before.grammar_rejections
+        return [result.tokens for result in results], masks, rejections
+
+    tokens, masks, rejections = run()
+    with grammar.masking_first():
+        expected, every_step, _ = run()
+    assert tokens == expected
+    assert 0 < masks == rejections < 0.9 * every_step
+
+
+def test_a_model_that_obeys_anyway_costs_no_mask(flan_predictor):
+    before = flan_predictor.stats
+    source = "translate English to German: The house is small."
+    result = flan_predictor.generate(source, constraint=Regex(r"[A-Za-z ]+\."))
+    after = flan_predictor.stats
+    assert result.finish_reason == "eos"
+    assert after.grammar_checks - before.grammar_checks == len(result.tokens)
+    assert after.grammar_masks == before.grammar_masks
+
+
+@pytest.mark.parametrize("num_beams", [1, 3])
+def test_mixed_constraints_dead_ends_and_limits_leave_each_other_alone(predictor, num_beams):
+    schema = JsonSchema({"type": "array", "items": {"type": "integer"}})
+    options = {
+        "constraint": [
+            None,
+            *SAME_LANGUAGE,
+            Choices(["xyz"]),
+            schema,
+            *SAME_LANGUAGE,
+            Regex("x+y"),
+        ],
+        "min_new_tokens": [0, 0, 0, 0, 0, 5, 5, 0],
+        "max_new_tokens": [9, 9, 9, 2, 12, 9, 9, 2],
+    }
+    together = predictor.generate([SOURCE] * 8, num_beams=num_beams, **options)
+    reasons = [result.finish_reason for result in together[1:]]
+    assert reasons == ["eos", "eos", "length", "eos", "dead_end", "dead_end", "length"]
+    assert isinstance(json.loads(together[4].text), list)
+    for row, result in enumerate(together):
+        own = {name: values[row] for name, values in options.items()}
+        alone = predictor.generate([SOURCE] * 8, num_beams=num_beams, **own)[0]
+        assert (alone.tokens, alone.finish_reason) == (result.tokens, result.finish_reason)
+    assert not grammar._runs
+
+
+@each_engine
+@pytest.mark.parametrize("search", [decoding.beam_search, decoding.temperature_sample])
+def test_constraints_work_on_arrays_under_jit(constraint, search):
+    predict = functools.partial(
+        tiny.make_model(CONFIG, decode_fn=search).predict_batch_with_aux,
+        decoder_params={"constraint": constraint},
+        prompt_with_targets=True,
+    )
+    jitted = jax.jit(predict)
+    for prompts in ([[], [50, 60]], [[70], []]):
+        tokens, _ = jitted(tiny.random_params(CONFIG), tiny.make_batch([SOURCE] * 2, prompts, 8))
+        for row, prompt in zip(tokens.tolist(), prompts, strict=True):
+            new = row[len(prompt) : row.index(1) + 1]
+            assert row[: len(prompt)] == prompt
+            assert new in SEQUENCES or (prompt and new[0] == 35 and new[1:] in SEQUENCES)
+            if not prompt and search is decoding.beam_search:
+                assert new == tiny.beam_search(CONFIG, SOURCE, [], 8, 1, allowed)[0][0][1]
+    jax.effects_barrier()
+    assert not grammar._runs

@@ -1,0 +1,224 @@
+"""The whole engine on the byte model, against the NumPy network and against solo runs."""
+
+import concurrent.futures
+import contextlib
+import gc
+import itertools
+import os
+import random
+import subprocess
+import sys
+import weakref
+
+import jax.monitoring
+import numpy as np
+import pytest
+
+from t5x_lite.engine import programs
+from tests import tiny
+
+CONFIG = tiny.make_config()
+NUM_IDS = 259
+
+
+def random_requests(rng, count):
+    sources = [[*rng.choices(range(3, NUM_IDS), k=rng.choice([1, 9, 39])), 1] for _ in range(4)]
+    stem = rng.choices(range(3, NUM_IDS), k=20)
+    prompts = [
+        stem[: rng.choice([0, 1, 6, 7, 8, 20])] + rng.choice([[], [9]]) for _ in range(count)
+    ]
+    return rng.choices(sources, k=count), prompts, rng.choices([1, 4, 14], k=count)
+
+
+@contextlib.contextmanager
+def compiled_programs():
+    names = []
+
+    def note(event, duration, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_batch_size": 3, "prefill_chunk_size": 7, "decode_buckets": [10]},
+        {"max_batch_size": 8, "prefill_buckets": [6], "prefix_cache_bytes": 60_000},
+    ],
+)
+def test_any_mix_gives_each_request_its_solo_result(byte_predictor, settings):
+    predictor = byte_predictor(max_input_tokens=40, max_length=40, **settings)
+    solo = byte_predictor(max_input_tokens=40, max_length=40, prefix_cache_bytes=0)
+    for seed in range(3):
+        rng = random.Random(seed)
+        sources, prompts, limits = random_requests(rng, 14)
+        sampling = {
+            "temperature": [rng.choice([0, 0.7, 1.5]) for _ in sources],
+            "min_new_tokens": [rng.choice([0, limit]) for limit in limits],
+            "seed": rng.sample(range(2**40), 14),
+        }
+        sampling["top_k"] = [rng.choice([None, 5]) if t else None for t in sampling["temperature"]]
+        shared = {"prompts": prompts, "max_new_tokens": limits}
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            samples = threads.submit(predictor.generate, sources, **shared, **sampling)
+            beams = predictor.generate(sources, num_beams=3, num_return_sequences=2, **shared)
+        for row, (source, prompt, limit) in enumerate(zip(sources, prompts, limits, strict=True)):
+            own = {name: values[row] for name, values in sampling.items()}
+            sample = samples.result()[row]
+            alone = solo.generate(source, prompts=prompt, max_new_tokens=limit, **own)
+            assert (sample.tokens, sample.finish_reason) == (alone.tokens, alone.finish_reason)
+
+            finished, live = tiny.beam_search(
+                CONFIG, source, prompt, limit, 3, lambda _: range(259)
+            )
+            live = [(score / tiny.penalty(len(prompt) + limit), new) for score, new in live]
+            expected = sorted(finished + live, reverse=True)[:2]
+            assert [each.tokens for each in beams[row].hypotheses] == [new for _, new in expected]
+            np.testing.assert_allclose(beams[row].score, expected[0][0], rtol=1e-4)
+            for result in (sample, beams[row]):
+                plain = tiny.token_log_probs(CONFIG, source, prompt, result.tokens)
+                np.testing.assert_allclose(result.token_log_probs, plain, atol=1e-4)
+    assert predictor.stats.prefix_cache_tokens > 0
+
+
+def test_a_shrinking_batch_keeps_its_requests(byte_predictor):
+    sources = [[token, 1] for token in range(10, 74)]
+    limits = [40 if index % 9 == 0 else 2 for index in range(64)]
+    results = byte_predictor().generate(sources, max_new_tokens=limits)
+    for source, limit, result in zip(sources, limits, results, strict=True):
+        assert result.tokens == tiny.greedy(CONFIG, source, [], limit, NUM_IDS)
+
+
+@pytest.mark.parametrize(("length", "calls"), [(6, 1), (7, 1), (8, 2), (150, 22)])
+def test_a_prompt_costs_its_chunks_once_and_nothing_the_second_time(byte_predictor, length, calls):
+    predictor, prompt = byte_predictor(prefill_chunk_size=7), list(range(5, 5 + length))
+    for repeat in (1, 2):
+        result = predictor.generate([9, 1], prompts=prompt, max_new_tokens=1)
+        assert result.tokens == tiny.greedy(CONFIG, [9, 1], prompt, 1, NUM_IDS)
+        assert (predictor.stats.prefill_calls, predictor.stats.decode_steps) == (calls, repeat)
+    assert predictor.stats.prefix_cache_tokens == length
+
+
+def test_nothing_compiles_after_a_warm_up(byte_predictor):
+    predictor = byte_predictor(max_length=99)
+    with compiled_programs() as names:
+        predictor.warm_up(temperature=1.0)
+    network = [name for name in names if name in ("jit(encode)", "jit(prefill)", "jit(run)")]
+    assert 0 < len(network) <= predictor.stats.compilations
+    before = predictor.stats.compilations
+    with compiled_programs() as names:
+        for size, length in itertools.product((3, 30, 50), (0, 2, 3, 5, 28)):
+            predictor.generate(
+                [size] * size, prompts=[7] * length, temperature=size / 9, max_new_tokens=size
+            )
+    assert names == [] and predictor.stats.compilations == before
+
+
+def test_admitting_sixteen_takes_as_many_device_calls_as_two(byte_predictor, monkeypatch):
+    calls = []
+    for name in ("encode", "prefill", "with_capacity", "take_rows", "reshape", "admit", "run"):
+
+        def counted(*args, name=name, program=getattr(programs, name)):  # noqa: B008
+            calls.append(name)
+            return program(*args)
+
+        monkeypatch.setattr(programs, name, counted)
+    for count in (2, 16):
+        prompts = [[8] * (n + 1) for n in range(count)]
+        byte_predictor().generate(
+            [[n + 3] for n in range(count)], prompts=prompts, max_new_tokens=1
+        )
+    assert calls == ["encode", "prefill", "admit", "run"] * 2
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"temperature": 2.0, "seed": 4}])
+def test_a_streams_pieces_join_to_the_completion(byte_predictor, options):
+    predictor, options = byte_predictor(), {"min_new_tokens": 25, "max_new_tokens": 30, **options}
+    for source in ("a", "bc", "def"):
+        pieces = list(predictor.stream(source, prompts="é", **options))
+        assert len(pieces) > 2 and all(pieces)
+        assert "".join(pieces) == predictor.generate(source, prompts="é", **options).completion
+
+
+def test_dropping_a_stream_frees_its_slot(byte_predictor):
+    predictor = byte_predictor(max_batch_size=1)
+    stream = predictor.stream("a", min_new_tokens=100)
+    next(stream)
+    del stream
+    predictor.generate("b", max_new_tokens=1)
+    assert predictor.stats.decode_steps < 10
+
+
+def test_generate_iter_reads_a_bounded_way_ahead_and_keeps_nothing_behind(byte_predictor):
+    predictor, read = byte_predictor(prefix_cache_bytes=0), itertools.count()
+    endless = (([next(read) % 200 + 3, 1], [5]) for _ in itertools.count())
+    results = predictor.generate_iter(endless, max_new_tokens=1)
+    first = weakref.ref(next(results))
+    expected = [tiny.greedy(CONFIG, [token + 3, 1], [5], 1, NUM_IDS) for token in range(200)]
+    for index, result in enumerate(itertools.islice(results, 5000), 1):
+        assert result.tokens == expected[index % 200]
+    assert next(read) <= 5001 + 2048
+    gc.collect()
+    assert first() is None
+    assert sum(type(each).__name__ == "Request" for each in gc.get_objects()) <= 3100
+
+
+def test_generate_iter_gives_the_results_before_a_bad_item(byte_predictor):
+    results = byte_predictor().generate_iter(["a", "b", None, "c"], max_new_tokens=1)
+    assert len(list(itertools.islice(results, 2))) == 2
+    with pytest.raises(ValueError, match="Input 2 is None"):
+        next(results)
+
+
+def test_ctrl_c_after_the_state_was_donated_leaves_the_predictor_usable(
+    byte_predictor, monkeypatch
+):
+    predictor, run = byte_predictor(), programs.run
+
+    def interrupted(*args):
+        run(*args)
+        raise KeyboardInterrupt
+
+    other = predictor.stream([9, 1], min_new_tokens=20, max_new_tokens=20)
+    pieces = [next(other)]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(programs, "run", interrupted)
+        predictor.generate("a")
+    pieces += other
+    again = predictor.generate([9, 1], min_new_tokens=20, max_new_tokens=20)
+    assert "".join(pieces) == again.completion
+
+
+SHARDED = """
+import sys, jax, numpy as np, t5x_lite
+from t5x_lite.constraints import Regex
+from t5x_lite.vocabulary import ByteVocabulary
+
+for precision, options in [("float32", {"num_beams": 2}), ("int8", {"constraint": Regex("[a-z]+")})]:
+    whole, split = (
+        t5x_lite.Predictor.from_pretrained(
+            sys.argv[1], vocabulary=ByteVocabulary(), precision=precision, num_partitions=count
+        )
+        for count in (None, 2)
+    )
+    for leaf in jax.tree.leaves(split._network.params):
+        assert len(leaf.addressable_shards) == 4
+        assert leaf.ndim < 2 or leaf.addressable_shards[0].data.size * 2 == leaf.size
+    first, second = (
+        each.generate(["a", "bc", "def"], prompts=["x", "", "yz"], max_new_tokens=6, **options)
+        for each in (whole, split)
+    )
+    assert [r.tokens for r in first] == [r.tokens for r in second]
+np.testing.assert_allclose(whole.score("a", ["b", "cd"]), split.score("a", ["b", "cd"]), 1e-4)
+"""
+
+
+def test_four_devices_give_the_results_of_one(byte_folder):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", SHARDED, byte_folder]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
