@@ -47,8 +47,9 @@ class SeqioVocabulary(seqio.Vocabulary):
     _decode = decode
 
     def _encode_tf(self, s: tf.Tensor) -> tf.Tensor:
-        def encode(text: bytes) -> np.ndarray:
-            return np.array(self.vocabulary.encode(text.decode(errors="replace")), np.int32)
+        def encode(scalar: bytes | np.ndarray) -> np.ndarray:
+            text = np.asarray(scalar, object).item().decode(errors="replace")
+            return np.array(self.vocabulary.encode(text), np.int32)
 
         s = tf.convert_to_tensor(s)
         if s.shape.rank:

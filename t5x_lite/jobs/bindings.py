@@ -131,7 +131,7 @@ def _parse(parse: Callable[[], Any], source: str) -> None:
             "t5x_lite/configs/runs/finetune.gin; --gin_search_paths adds folders."
         ) from None
     except ImportError as error:
-        moved = (error.name or "").partition(".")[0] == "t5x"
+        moved = "No module named 't5x'" in str(error)
         hint = " Import from t5x_lite instead of t5x." if moved else ""
         raise InputError(f"In {source}: {_one_line(error)}{hint}") from None
     except (ValueError, SyntaxError, NameError, AttributeError, KeyError) as error:

@@ -55,7 +55,7 @@ def evaluate(
         folder,
         evaluator_cls=inference_evaluator_cls,
         precision=chosen_precision(precision, restore_checkpoint_cfg),
-        seed=random_seed or 0,
+        seed=setup.checked_seed(random_seed),
     )
     setup.describe(folder, model, mesh)
     return {each.step: evaluation.run(each.params, each.step) for each in checkpoints}

@@ -48,7 +48,7 @@ def infer(
     _check(mode, checkpoint_period, shard_id, num_shards)
     folder = setup.local_folder("INFER_OUTPUT_DIR", output_dir)
     mesh = setup.checked_mesh(model, partitioner)
-    seed = random_seed or 0
+    seed = setup.checked_seed(random_seed)
     config = setup.seeded(dataset_cfg, seed)
     provider = setup.load_task(model, config, needs_targets=mode == "score")
     source = restore_checkpoint_cfg.only_source()

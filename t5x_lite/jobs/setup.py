@@ -21,6 +21,7 @@ from t5x_lite.jobs.options import PjitPartitioner
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network.shapes import param_axes, param_shapes
 from t5x_lite.types import FileError, InputError
+from t5x_lite.validation import check_int
 
 
 def checked_mesh(model: EncoderDecoderModel, partitioner: PjitPartitioner | None) -> Mesh:
@@ -43,6 +44,11 @@ def load_task(model: EncoderDecoderModel, config: DatasetConfig, **options: bool
     provider, vocabulary = tasks.load_task(config, vocabulary, size, **options)
     model.input_vocabulary = model.output_vocabulary = vocabulary
     return provider
+
+
+def checked_seed(seed: int | None) -> int:
+    """A job is always seeded, so that it can resume."""
+    return 0 if seed is None else check_int("RANDOM_SEED", seed, minimum=0)
 
 
 def seeded(config: DatasetConfig, seed: int) -> DatasetConfig:

@@ -48,7 +48,7 @@ def train(
     """Trains up to the last step, and returns the state. `precision` is that of the metrics."""
     _check_steps(total_steps, relative_steps, eval_steps, eval_period, stats_period)
     folder = setup.local_folder("MODEL_DIR", model_dir)
-    mesh, seed = setup.checked_mesh(model, partitioner), random_seed or 0
+    mesh, seed = setup.checked_mesh(model, partitioner), setup.checked_seed(random_seed)
     trainer = trainer_cls(model=model, mesh=mesh)
     trainer.check_batch_size(train_dataset_cfg.batch_size)
     data = _TrainingData(model, setup.seeded(train_dataset_cfg, seed), mesh)

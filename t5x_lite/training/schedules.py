@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from t5x_lite.types import InputError
+from t5x_lite.validation import check_float, check_int
 
 Schedule = Callable[[ArrayLike], Float[Array, ""]]
 
@@ -22,7 +23,10 @@ def create_learning_rate_scheduler(
     min_learning_rate: float = 1e-8,
 ) -> Schedule:
     """The product of the named `factors`, as a function of the step less `step_offset`."""
-    warmup = max(warmup_steps, 1)
+    check_float("base_learning_rate", base_learning_rate, minimum=0, maximum=float("inf"))
+    check_int("steps_per_decay", steps_per_decay, minimum=1)
+    check_int("steps_per_cycle", steps_per_cycle, minimum=1)
+    warmup = max(check_int("warmup_steps", warmup_steps, minimum=0), 1)
 
     def linear_warmup(step: Array) -> ArrayLike:
         return jnp.minimum(1.0, step / warmup) if warmup_steps else 1.0

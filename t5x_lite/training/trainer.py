@@ -15,6 +15,7 @@ from t5x_lite.training import placement
 from t5x_lite.training.optimizers import Adafactor, Optimizer
 from t5x_lite.training.schedules import Schedule
 from t5x_lite.types import Batch, InputError, Params, PyTree
+from t5x_lite.validation import check_float, check_int
 
 if TYPE_CHECKING:
     from t5x_lite.models import EncoderDecoderModel
@@ -46,16 +47,10 @@ class Trainer:
         num_microbatches: int | None = None,
         mesh: Mesh | None = None,
     ) -> None:
-        if num_microbatches is not None and num_microbatches < 0:
-            raise InputError(f"num_microbatches is {num_microbatches}; it cannot be negative.")
-        if isinstance(model.loss_normalizing_factor, str):
-            raise InputError(
-                f"LOSS_NORMALIZING_FACTOR is {model.loss_normalizing_factor!r}; give a number or "
-                "None. Adafactor and AdamW take the same steps whatever the scale of the loss."
-            )
+        _check(model)
         self._model = model
         self._learning_rate_fn = learning_rate_fn
-        self._num_microbatches = num_microbatches or 1
+        self._num_microbatches = check_int("num_microbatches", num_microbatches or 1, minimum=1)
         self._mesh = sharding.make_mesh(1) if mesh is None else mesh
         self._optimizer: Optimizer = model.optimizer_def or Adafactor()
         sharding.check_partitions(model.module.config, self._mesh.shape["model"])
@@ -134,3 +129,19 @@ class Trainer:
 
         zeros = jax.tree.map(jnp.zeros_like, shapes)
         return jax.lax.scan(add, zeros, (split, jax.random.split(key, count)))[0]
+
+
+def _check(model: "EncoderDecoderModel") -> None:
+    check_float("dropout_rate", model.module.config.dropout_rate, minimum=0, maximum=1)
+    check_float("z_loss", model.z_loss, minimum=0, maximum=float("inf"))
+    if isinstance(model.loss_normalizing_factor, str):
+        raise InputError(
+            f"LOSS_NORMALIZING_FACTOR is {model.loss_normalizing_factor!r}; give a number or "
+            "None. Adafactor and AdamW take the same steps whatever the scale of the loss."
+        )
+    optimizer = model.optimizer_def
+    if optimizer is not None and (not callable(optimizer) or isinstance(optimizer, type)):
+        raise InputError(
+            f"OPTIMIZER is {optimizer!r}. Give a function from a learning rate to an Optax "
+            "transformation; in gin, @adafactor.Adafactor() or @optax.adamw (without brackets)."
+        )

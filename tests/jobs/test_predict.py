@@ -1,0 +1,168 @@
+"""The eval and infer jobs."""
+
+import json
+import re
+import signal
+
+import numpy as np
+import pytest
+
+from t5x_lite import load
+from t5x_lite.decoding.callbacks import ModelDecoder
+from t5x_lite.decoding.loops import run_on_shared_cache
+from t5x_lite.jobs import inference
+from t5x_lite.types import FileError
+from t5x_lite.vocabulary import ByteVocabulary
+from tests import tiny
+from tests.jobs.running import WORDS, finish, read_lines, run, scalars, start, write_rows
+
+BYTES = ByteVocabulary()
+TARGETS = [word[:4].upper() for word in WORDS]
+BEAMS = {"EncoderDecoderModel.predict_batch_with_aux.num_decodes": 3, "beam_search.alpha": 0.9}
+
+
+def infer(jobs, folder, bindings=()):
+    (path,) = run(jobs.infer(folder, bindings))
+    return read_lines(path)
+
+
+def direct(jobs, prompts):
+    """The model's own results for WORDS, in one padded batch."""
+    model, params = load(jobs.model, vocabulary=BYTES)
+    inputs = [[*BYTES.encode(word), 1] for word in WORDS]
+    batch = tiny.make_batch(inputs, map(BYTES.encode, prompts), 12, 32)
+    options = {"decoder_params": {"alpha": 0.9}, "num_decodes": 3, "prompt_with_targets": True}
+    return model.predict_batch_with_aux(params, batch, **options)
+
+
+def test_infer_continues_the_targets_as_the_model_does(jobs, tmp_path):
+    bindings = BEAMS | {
+        "infer.mode": "predict_with_aux",
+        "infer.output_ids": True,
+        "EncoderDecoderModel.predict_batch_with_aux.prompt_with_targets": True,
+        "EncoderDecoderModel.prefill_chunk_size": 3,
+        "EncoderDecoderModel.decode_buckets": [8],
+    }
+    lines = infer(jobs, tmp_path, bindings)
+    tokens, aux = direct(jobs, TARGETS)
+    assert (tmp_path / "files-predict_with_aux.jsonl-00000-of-00001.COMPLETED").exists()
+    assert [line["inputs"]["inputs_pretokenized"] for line in lines] == WORDS
+    assert [line["prediction_tokens"] for line in lines] == tokens.tolist()
+    assert [line["prediction"] for line in lines] == list(map(BYTES.decode, tokens))
+    np.testing.assert_allclose([line["aux"]["scores"] for line in lines], aux["scores"], rtol=1e-4)
+
+
+def test_eval_scores_only_what_follows_the_prompt(jobs, tmp_path):
+    prompts = [target[: index % 3] for index, target in enumerate(TARGETS)]
+    outputs = list(map(BYTES.decode, direct(jobs, prompts)[0]))
+    targets = outputs[:3] + [f"{prompt} wrong" for prompt in prompts[3:]]
+    rows = [
+        {"input": word, "start": prompt, "target": target}
+        for word, prompt, target in zip(WORDS, prompts, targets, strict=True)
+    ]
+    data = {"TEST_FILE": write_rows(tmp_path / "rows.jsonl", rows), "PROMPT_COLUMN": "start"}
+    assert run(jobs.eval(tmp_path, BEAMS | data))[0]["files"]["exact_match"] == 30
+    lines = read_lines(tmp_path / "inference_eval" / "files-000000.jsonl")
+    assert [line["output"] for line in lines] == outputs
+    assert [line["target"] for line in lines[3:]] == ["wrong"] * 7
+    assert scalars(tmp_path / "inference_eval" / "files", "eval/exact_match") == {0: 30}
+
+
+def test_scores_are_the_targets_log_probabilities_in_each_precision(jobs, tmp_path):
+    expected = []
+    for word, target in zip(WORDS, TARGETS, strict=True):
+        ids = BYTES.encode(target)
+        table = tiny.log_probs(tiny.make_config(), [*BYTES.encode(word), 1], ids)
+        expected.append(table[np.arange(len(ids) + 1), [*ids, 1]].sum())
+    errors = {}
+    for precision in ("float32", "bfloat16", "int8"):
+        lines = infer(jobs, tmp_path / precision, {"infer.mode": "score", "PRECISION": precision})
+        errors[precision] = np.abs(np.array([line["score"] for line in lines]) / expected - 1).max()
+    assert errors.pop("float32") < 1e-4 < min(errors.values()) < max(errors.values()) < 0.1
+
+
+def test_prediction_gets_the_fast_layout_and_little_padding(jobs, tmp_path, monkeypatch):
+    widths, decoders = [], []
+    place = inference.place_batch
+
+    def record_width(rows, mesh):
+        widths.append(rows["encoder_input_tokens"].shape[1])
+        return place(rows, mesh)
+
+    def shared_cache(*arguments):
+        decoders.extend(each for each in arguments if isinstance(each, ModelDecoder))
+        return run_on_shared_cache(*arguments)
+
+    monkeypatch.setattr(inference, "place_batch", record_width)
+    monkeypatch.setattr("t5x_lite.decoding.functions.run_on_shared_cache", shared_cache)
+    infer(jobs, tmp_path, {"TASK_FEATURE_LENGTHS": {"inputs": 512, "targets": 12}})
+    assert widths == [16, 16, 32]
+    assert len(decoders) == 2
+    assert "weight" in decoders[0].params["token_embedder"]
+
+
+def test_constraints_are_set_from_gin(jobs, tmp_path):
+    choices = tmp_path / "labels.json"
+    choices.write_text(json.dumps(["yes", "no", "süß"]))
+    texts = tmp_path / "plain.txt"
+    texts.write_text("one\ntwo\n")
+    every = {"EncoderDecoderModel.predict_batch_with_aux.return_all_decodes": True}
+    lines = infer(jobs, tmp_path, BEAMS | every | {"CHOICES_FILE": choices, "TEST_FILE": texts})
+    assert [sorted(line["prediction"]) for line in lines] == [["no", "süß", "yes"]] * 2
+    assert "süß" in next(tmp_path.glob("files-*00001")).read_text()
+    regex = {
+        "TEST_FILE": texts,
+        "EncoderDecoderModel.decode_fn": "@decoding.temperature_sample",
+        "CONSTRAINT": "@constraints.Regex()",
+        "Regex.pattern": "'[0-9]{3}'",
+    }
+    lines = infer(jobs, tmp_path / "regex", regex)
+    assert [bool(re.fullmatch("[0-9]{3}", line["prediction"])) for line in lines] == [True] * 2
+
+
+def test_eval_of_all_checkpoints_agrees_with_eval_in_training(jobs, trained, tmp_path):
+    bindings = {"CHECKPOINT_PATH": trained, "RestoreCheckpointConfig.mode": "all"}
+    assert list(run(jobs.eval(tmp_path, bindings | {"EVALUATOR_NUM_EXAMPLES": 4}))) == [2, 4, 6]
+    name = "inference_eval/files-000004.jsonl"
+    assert read_lines(tmp_path / name) == read_lines(trained / name)[:4]
+
+
+def test_shards_cover_the_examples_once(jobs, tmp_path):
+    shards = [
+        infer(jobs, tmp_path, {"infer.num_shards": 2, "infer.shard_id": n, "infer.mode": "score"})
+        for n in range(2)
+    ]
+    inputs = [line["inputs"]["inputs_pretokenized"] for shard in shards for line in shard]
+    assert inputs == WORDS[::2] + WORDS[1::2]
+    assert (tmp_path / "files-score.jsonl-00001-of-00002").exists()
+
+
+def test_infer_killed_midway_loses_and_doubles_nothing(jobs, tmp_path, caplog):
+    sampling = {
+        "infer.checkpoint_period": 1,
+        "EncoderDecoderModel.decode_fn": "@decoding.temperature_sample",
+        "temperature_sample.topk": 0,
+    }
+    killed = tmp_path / "killed"
+    child = start([jobs.infer(killed, sampling)], kill_before="-000001.jsonl")
+    finish(child)
+    assert child.returncode == -signal.SIGKILL
+    assert not list(killed.glob("files-*"))
+    with caplog.at_level("INFO", "t5x_lite"):
+        resumed = infer(jobs, killed, sampling)
+    assert caplog.text.count("Kept the results") == 1
+    assert resumed == infer(jobs, tmp_path / "unbroken", sampling)
+    assert [line["inputs"]["inputs_pretokenized"] for line in resumed] == WORDS
+    assert not list(killed.glob("tmp-*"))
+
+
+def test_finished_results_are_neither_redone_nor_overwritten(jobs, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"input": "a", "target": "b"}])
+    job = jobs.infer(tmp_path, {"infer.mode": "score", "TEST_FILE": data})
+    (path,) = run(job)
+    written = path.stat().st_mtime_ns
+    run(job)
+    write_rows(data, [{"input": "another", "target": "b"}])
+    with pytest.raises(FileError, match="results of another"):
+        run(job)
+    assert path.stat().st_mtime_ns == written
