@@ -78,7 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     source = options.data / "schemas.jsonl"
     if not source.is_file():
-        parser.error(f"{source} does not exist; docs/performance.md says where to get it")
+        parser.error(f"{source} does not exist; docs/constraints.md says where to get it")
     with source.open(encoding="utf-8") as lines:
         records = [json.loads(line) for line in lines][options.start : options.stop]
     predictor = t5x_lite.Predictor.from_pretrained(options.model)

@@ -20,7 +20,7 @@ from t5x_lite.constraints.spelling import LeadIn, Spelling, spelling_of
 
 logger = logging.getLogger(__name__)
 
-_MOST_PLACES = 10_000
+_MOST_PLACES = 5_000
 _NEVER = 2**30
 
 

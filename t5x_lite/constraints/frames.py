@@ -46,7 +46,7 @@ class Frames:
             moves: list[Move] = []
             reached, seen = [start], {start}
             for frame in reached:
-                for other in self._open(frame, moves) if frame else ():
+                for other in self._open(frame, moves, seen) if frame else ():
                     if other not in seen:
                         seen.add(other)
                         reached.append(other)
@@ -62,7 +62,7 @@ class Frames:
         key = (node, progress, parent)
         return self._frames.get(key) or self._frames.setdefault(key, Frame(*key))
 
-    def _open(self, frame: Frame, moves: list[Move]) -> list[Frame | None]:
+    def _open(self, frame: Frame, moves: list[Move], seen: set[Frame | None]) -> list[Frame | None]:
         """Adds the frame's own moves, and returns the frames it reaches without a character."""
         node, done, parent = frame.node, frame.progress, frame.parent
         if isinstance(node, ex.Characters):
@@ -78,6 +78,8 @@ class Frames:
             moves.append((((ord(node.text[done]), ord(node.text[done])),), after))
             return []
         if isinstance(node, ex.Repeat):
+            if done and self._frames.get((node, done - 1, parent), False) in seen:
+                return [parent]  # The body matched nothing, as every further round could.
             reached = [parent] if done >= node.low else []
             if done != node.high:
                 reached.append(self.enter(node.body, self._frame(node, _next(node, done), parent)))

@@ -13,6 +13,8 @@ import pydantic
 import pytest
 
 from t5x_lite.constraints import JsonSchema
+from t5x_lite.constraints.frames import Frames
+from t5x_lite.constraints.patterns import parse_pattern
 from t5x_lite.types import ConstraintError
 from tests.constraints.walking import BYTES, accepts, follows, make_start, walk
 
@@ -316,3 +318,26 @@ def test_a_remote_ref_is_refused_and_never_fetched():
         finally:
             server.shutdown()
     assert requests == []
+
+
+def test_a_pattern_with_a_million_empty_rounds_is_followed_in_a_few_steps():
+    frames = Frames()
+    frames.moves(frames.enter(parse_pattern("((a?){1000}){1000}b", "The pattern")))
+    assert len(frames) < 50
+    constraint = JsonSchema({"pattern": "^((a?){3}){2}b$", "minLength": 7})
+    assert set(random_texts(constraint, random.Random(0), count=2, limit=10)) == {'"aaaaaab"'}
+
+
+def test_a_damaged_schema_is_refused_or_works():
+    rng, worked = random.Random(0), 0
+    keywords = [*jsonschema.Draft202012Validator.VALIDATORS, "dependencies", "$id", "id", "then"]
+    values = [0, -1, 2.5, True, False, None, "", "#", "a", [], ["a"], [{}], {}, {"a": 1}, {"a": []}]
+    for _ in range(600):
+        damage = {key: rng.choice(values) for key in rng.sample(keywords, rng.randint(1, 2))}
+        schema = rng.choice([{}, DRAFT_4, DRAFT_7]) | rng.choice([damage, record(a=damage)])
+        try:
+            constraint = JsonSchema(schema)
+        except ConstraintError:
+            continue
+        worked += constraint.start(make_start(vocabulary=BYTES, limit=30)).mask().any()
+    assert 50 < worked < 550

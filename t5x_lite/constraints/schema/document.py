@@ -22,6 +22,11 @@ MAX_STEPS = 50_000
 Schema = Any
 """A dict or a bool. Dicts are told apart by identity."""
 
+_UNSUPPORTED = ("$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties")
+_LATER_KEYWORDS = (
+    *("if", "then", "else", "format", "propertyNames"),
+    *("dependentRequired", "dependentSchemas"),
+)
 _NEWEST_FIRST = (
     jsonschema.Draft202012Validator,
     jsonschema.Draft7Validator,
@@ -41,11 +46,15 @@ class Document:
         draft = _draft_of(self.root)
         self.keywords = frozenset(draft.VALIDATORS)
         self._refs_stand_alone = "dependentRequired" not in self.keywords
+        self._checked = _LATER_KEYWORDS if draft is _NEWEST_FIRST[0] else ()
         self._targets: dict[int, Schema] = {}
         self._steps = 0
-        self._resolve(
-            referencing.jsonschema.specification_with(draft.ID_OF(draft.META_SCHEMA)), draft
-        )
+        try:
+            self._resolve(draft)
+        except (AttributeError, TypeError, ValueError) as error:
+            if isinstance(error, ConstraintError):
+                raise
+            raise ConstraintError(f"The JSON Schema has a malformed id or part: {error}.") from None
         checks = {"$ref": self._check_ref, "pattern": _check_pattern}
         self._validator = jsonschema.validators.extend(draft, checks)(
             {}, registry=referencing.Registry()
@@ -71,11 +80,21 @@ class Document:
                 "Use fewer number ranges, and fewer combinations of $ref, allOf, anyOf and oneOf."
             )
 
+    def _check_keywords(self, schema: Schema) -> None:
+        for keyword in _UNSUPPORTED:
+            if schema.get(keyword, True) is not True:
+                raise unsupported(keyword, "while decoding")
+        # These are honoured in every draft, so the older ones' check of the schema is not enough.
+        later = {k: schema[k] for k in _LATER_KEYWORDS if k in schema and k not in self._checked}
+        if later and (problem := _problem(later, _NEWEST_FIRST[0])):
+            raise ConstraintError(f"A part of the JSON Schema is malformed{problem}.")
+
     def _check_ref(self, validator: Any, _: str, value: Any, schema: Schema) -> Iterator[Any]:
         self.count_step()
         yield from validator.descend(value, self.target(schema))
 
-    def _resolve(self, specification: Any, draft: Any) -> None:
+    def _resolve(self, draft: Any) -> None:
+        specification = referencing.jsonschema.specification_with(draft.ID_OF(draft.META_SCHEMA))
         root = specification.create_resource(self.root)
         registry = referencing.Registry().with_resource(root.id() or "", root).crawl()
         pending = [(root, registry.resolver(root.id() or ""))]
@@ -94,6 +113,7 @@ class Document:
             if not isinstance(schema, dict):
                 continue
             schema.pop("$schema", None)
+            self._check_keywords(schema)
             if "$ref" in schema:
                 found = _lookup(resolver, schema["$ref"])
                 self._targets[id(schema)] = found.contents
@@ -111,7 +131,6 @@ def _subschemas(schema: Schema) -> Iterator[Schema]:
     for keyword in (
         *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contains", "propertyNames"),
         *("items", "prefixItems", "additionalItems", "additionalProperties"),
-        *("unevaluatedItems", "unevaluatedProperties"),
     ):
         held += schema[keyword] if isinstance(schema.get(keyword), list) else [schema.get(keyword)]
     return (child for child in held if isinstance(child, dict))
@@ -152,6 +171,13 @@ def _finite(text: str) -> float:
     if not math.isfinite(float(text)):
         raise ValueError(f"{text} is not a JSON number")
     return float(text)
+
+
+def unsupported(keyword: str, why: str) -> ConstraintError:
+    return ConstraintError(
+        f"The JSON Schema's keyword {keyword!r} cannot be enforced {why}. Remove it, and check "
+        "that rule on the result."
+    )
 
 
 def too_deep() -> ConstraintError:

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from t5x_lite.constraints.schema.document import Document, Schema, too_deep
+from t5x_lite.constraints.schema.document import Document, Schema, too_deep, unsupported
 from t5x_lite.types import ConstraintError
 
 MAX_CASES = 256
@@ -26,13 +26,6 @@ TYPE_KEYWORDS = {
     "null": (),
 }
 ALL_TYPES = frozenset(TYPE_KEYWORDS)
-_UNSUPPORTED = (
-    "$dynamicRef",
-    "$recursiveRef",
-    "contains",
-    "unevaluatedItems",
-    "unevaluatedProperties",
-)
 _OPPOSITE_BOUNDS = {
     "minimum": ("number", "exclusiveMaximum", 0),
     "maximum": ("number", "exclusiveMinimum", 0),
@@ -91,13 +84,6 @@ def _type_set(names: str | list[str]) -> set[str]:
     return listed | {"integer"} if "number" in listed else listed
 
 
-def unsupported(keyword: str, why: str) -> ConstraintError:
-    return ConstraintError(
-        f"The JSON Schema's keyword {keyword!r} cannot be enforced {why}. Remove it, and check "
-        "that rule on the result."
-    )
-
-
 class Logic:
     """Expands the schemas of one document.
 
@@ -146,9 +132,8 @@ class Logic:
         if isinstance(schema, Derived) and "anyOf" in schema:
             yield from ((case, (way, *wanted), unwanted) for way in schema["anyOf"])
             return
-        for keyword in _UNSUPPORTED:
-            if keyword in schema and schema[keyword] is not True:
-                raise unsupported(keyword, "while decoding")
+        if "contains" in schema:
+            raise unsupported("contains", "while decoding")
         case = Case((*case.parts, schema), case.excluded)
         if "not" in schema:
             unwanted = (*unwanted, schema["not"])

@@ -6,7 +6,8 @@ import math
 from fractions import Fraction
 
 from t5x_lite.constraints import expressions as ex
-from t5x_lite.constraints.schema.logic import Case, unsupported
+from t5x_lite.constraints.schema.document import unsupported
+from t5x_lite.constraints.schema.logic import Case
 
 INTEGER_DIGITS = 18
 # A float keeps this many, so such a number is still within its bounds once it has been parsed.

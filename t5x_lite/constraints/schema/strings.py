@@ -7,8 +7,8 @@ from collections.abc import Collection
 
 from t5x_lite.constraints import expressions as ex
 from t5x_lite.constraints.patterns import parse_pattern
-from t5x_lite.constraints.schema.document import pattern_node
-from t5x_lite.constraints.schema.logic import Case, unsupported
+from t5x_lite.constraints.schema.document import pattern_node, unsupported
+from t5x_lite.constraints.schema.logic import Case
 
 _DAY = "((0[13578]|1[02])-31|(0[13-9]|1[0-2])-(29|30)|(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8]))"
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"

@@ -13,8 +13,9 @@ from t5x_lite.constraints.schema.document import (
     has_match,
     pattern_node,
     too_deep,
+    unsupported,
 )
-from t5x_lite.constraints.schema.logic import TYPE_KEYWORDS, Case, Logic, unsupported
+from t5x_lite.constraints.schema.logic import TYPE_KEYWORDS, Case, Logic
 from t5x_lite.constraints.schema.numbers import number_node
 from t5x_lite.constraints.schema.strings import string_literal, string_node, string_other_than
 from t5x_lite.types import ConstraintError
