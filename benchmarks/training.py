@@ -59,7 +59,8 @@ def our_step(workload: Workload) -> Step:
     config = dataclasses.replace(checkpoint.config, dropout_rate=workload.dropout)
     adamw = functools.partial(optax.adamw, weight_decay=WEIGHT_DECAY)
     optimizer = adamw if workload.optimizer == "adamw" else Adafactor()
-    model = EncoderDecoderModel(Transformer(config), *[checkpoint.vocabulary] * 2, optimizer)
+    vocabulary = checkpoint.vocabulary
+    model = EncoderDecoderModel(Transformer(config), vocabulary, vocabulary, optimizer)
     trainer = Trainer(model, create_learning_rate_scheduler("constant", LEARNING_RATE))
     state, key = trainer.state_from(checkpoint.params), jax.random.key(0)
     inputs, targets = workload.tokens(config.vocab_size)

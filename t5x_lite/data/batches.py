@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import seqio
@@ -13,7 +13,7 @@ from t5x_lite.data.tasks import Provider
 from t5x_lite.types import InputError
 
 Rows = dict[str, np.ndarray]
-Shard = seqio.ShardInfo
+Shard: TypeAlias = seqio.ShardInfo
 PROMPT_FEATURE = "decoder_prompt_tokens"
 
 

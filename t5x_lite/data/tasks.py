@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import importlib
-from typing import Any
+from typing import Any, TypeAlias
 
 import seqio
 
@@ -13,7 +13,7 @@ from t5x_lite.data.vocabularies import SeqioVocabulary, fitting_vocabulary
 from t5x_lite.types import InputError
 from t5x_lite.vocabulary import Vocabulary
 
-Provider = seqio.Task | seqio.Mixture
+Provider: TypeAlias = seqio.Task | seqio.Mixture
 
 
 def load_task(

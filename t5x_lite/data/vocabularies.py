@@ -100,10 +100,11 @@ def _from_sentencepiece(vocabulary: seqio.SentencePieceVocabulary) -> Vocabulary
     from sentencepiece import sentencepiece_model_pb2
 
     try:
-        model = sentencepiece_model_pb2.ModelProto.FromString(vocabulary.sp_model)
+        content = vocabulary.sp_model
     except tf.errors.OpError as error:
         path = vocabulary.sentencepiece_model_file
         raise FileError(f"The vocabulary {path} cannot be read: {error.message}") from None
+    model = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
     sentinels = 0
     while model.pieces[-1].piece == f"▁<extra_id_{sentinels}>":
         del model.pieces[-1]

@@ -15,7 +15,7 @@ class Adafactor:
     """Adafactor with T5X's parameter names and defaults.
 
     The second moments start afresh with each run's first step, which is what T5X users set
-    `step_offset` for. So any offset up to that step gives the same updates.
+    `step_offset` for. So it is accepted, and changes nothing.
     """
 
     factored: bool = True

@@ -1,15 +1,20 @@
 import pytest
 
-from tests.jobs.running import WORDS, Jobs, run, write_rows
+from tests import tiny
+from tests.jobs.running import CONFIG, WORDS, Jobs, run, write_rows
+from tests.training import conftest as training
+
+quick_compilation = pytest.fixture(scope="package", autouse=True)(training.compile_quickly)
 
 
 @pytest.fixture(scope="session")
-def jobs(byte_folder, tmp_path_factory):
+def jobs(tmp_path_factory):
     rows = [{"input": word, "target": word[:4].upper()} for word in WORDS]
-    return Jobs(byte_folder, write_rows(tmp_path_factory.mktemp("data") / "words.jsonl", rows))
+    model = tiny.write_folder(tmp_path_factory.mktemp("model"), CONFIG)
+    return Jobs(model, write_rows(tmp_path_factory.mktemp("data") / "words.jsonl", rows))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def trained(jobs, tmp_path_factory):
     """The folder of six unbroken steps, with dropout, packing and shuffling."""
     folder = tmp_path_factory.mktemp("trained")

@@ -12,8 +12,11 @@ import numpy as np
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.jobs import launch
 from t5x_lite.vocabulary import ByteVocabulary
+from tests import tiny
 
 CHECKOUT = Path(__file__).parents[2]
+CONFIG = tiny.make_config(num_decoder_layers=1)
+QUICK_COMPILATION = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 WORDS = ["a", "horse", "by", "the long way round it", "cat", "in", "orchard", "up", "seven", "ox"]
 
 
@@ -70,7 +73,11 @@ def run(job):
 
 def start(jobs, *, kill_before=None, devices=1):
     """A process that runs `jobs` in turn; see child.py."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment = (
+        os.environ
+        | QUICK_COMPILATION
+        | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    )
     command = [sys.executable, "-m", "tests.jobs.child", json.dumps([jobs, kill_before])]
     return subprocess.Popen(
         command, cwd=CHECKOUT, env=environment, stdout=subprocess.PIPE, text=True

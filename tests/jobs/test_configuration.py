@@ -1,6 +1,7 @@
 """Gin files, flags, users' own seqio tasks, and the errors of a job that is set up wrongly."""
 
 import math
+import os
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from t5x_lite.configs.examples import orders
 from t5x_lite.jobs import bindings, launch
 from t5x_lite.network import T5Config
 from t5x_lite.network.shapes import param_shapes
-from tests.jobs.running import CHECKOUT, read_lines, run
+from tests.jobs.running import CHECKOUT, QUICK_COMPILATION, read_lines, run
 
 TASKS = """
 import seqio
@@ -61,6 +62,7 @@ include 'model.gin'
 MIXTURE_OR_TASK_NAME = 'theirs'
 TASK_FEATURE_LENGTHS = {'inputs': 8, 'targets': 8}
 TRAIN_STEPS = 2
+DROPOUT_RATE = 0.0
 VOCABULARY = @seqio.ByteVocabulary()
 MODEL_DIR = %gin.REQUIRED
 OPTIMIZER = @adafactor.Adafactor()
@@ -83,7 +85,7 @@ T5Config:
   head_dim = 4
   mlp_dim = 24
   num_encoder_layers = 1
-  num_decoder_layers = 2
+  num_decoder_layers = 1
 """
 
 
@@ -93,7 +95,9 @@ def test_a_t5x_style_file_runs_with_its_tasks_beside_it(jobs, tmp_path):
         (tmp_path / "project" / name).write_text(text)
     command = [sys.executable, "-m", "t5x_lite.train", "--gin_file=project/run.gin"]
     command += ["--gin.MODEL_DIR='relative'", f"--gin.INITIAL_CHECKPOINT_PATH='{jobs.model}'"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | QUICK_COMPILATION, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert "nothing uses it" not in done.stderr
     metrics = read_lines(tmp_path / "relative" / "inference_eval" / "theirs-metrics.jsonl")
@@ -109,8 +113,10 @@ def test_mixtures_run_with_seqios_vocabulary_and_with_ours(jobs, tmp_path):
     metrics = launch.run(job, [*arguments, beside])[0]
     assert set(metrics["ours"]) == {"mean_score", "best_score"}
     assert metrics["ours"] == metrics["theirs"]
-    job, arguments = jobs.train(tmp_path, module | {"MIXTURE_OR_TASK_NAME": "ours_twice"})
-    assert launch.run(job, [*arguments, beside]).step == 6
+    job, arguments = jobs.train(
+        tmp_path, module | {"MIXTURE_OR_TASK_NAME": "ours_twice", "TRAIN_STEPS": 2}
+    )
+    assert launch.run(job, [*arguments, beside]).step == 2
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from t5x_lite.jobs import inference
 from t5x_lite.types import FileError
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
-from tests.jobs.running import WORDS, finish, read_lines, run, scalars, start, write_rows
+from tests.jobs.running import CONFIG, WORDS, finish, read_lines, run, scalars, start, write_rows
 
 BYTES = ByteVocabulary()
 TARGETS = [word[:4].upper() for word in WORDS]
@@ -72,7 +72,7 @@ def test_scores_are_the_targets_log_probabilities_in_each_precision(jobs, tmp_pa
     expected = []
     for word, target in zip(WORDS, TARGETS, strict=True):
         ids = BYTES.encode(target)
-        table = tiny.log_probs(tiny.make_config(), [*BYTES.encode(word), 1], ids)
+        table = tiny.log_probs(CONFIG, [*BYTES.encode(word), 1], ids)
         expected.append(table[np.arange(len(ids) + 1), [*ids, 1]].sum())
     errors = {}
     for precision in ("float32", "bfloat16", "int8"):
