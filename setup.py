@@ -7,5 +7,5 @@ config_packages = [f"t5x_lite.{name}" for name in find_packages(include=["config
 setup(
     packages=find_packages(include=["t5x_lite", "t5x_lite.*"]) + config_packages,
     package_dir={"t5x_lite": "t5x_lite", "t5x_lite.configs": "configs"},
-    package_data={"": ["*.gin", "py.typed"]},
+    package_data={"": ["*.gin", "*.h", "*.cc", "py.typed"]},
 )

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite.decoding import grammar
 from t5x_lite.decoding.search import Logits, Picks, Rules, Search, unfinished_reason
-from t5x_lite.decoding.selection import apply_mask, top_k
+from t5x_lite.decoding.selection import apply_mask, log_normaliser, top_k
 from t5x_lite.decoding.state import (
     Hypotheses,
     Options,
@@ -87,11 +87,11 @@ class BeamSearch(Search):
     def _best_extensions(self, state: SearchState, logits: Logits, rules: Rules) -> Picks:
         """Twice as many as there are beams, so that enough stay live whichever of them end."""
         count = 2 * self.num_lanes
-        normaliser = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        normaliser = log_normaliser(logits)
         allowed = self.restrict(state, logits, rules, zero=normaliser)
 
         def propose(allowed: Logits) -> tuple[Array, Array]:
-            values, tokens = top_k(allowed, count)
+            values, tokens = top_k(allowed, count, self.bans(state))
             scores = state.live.score[..., None] + (values - normaliser)
             return tokens, jnp.where(scores > -jnp.inf, scores, -jnp.inf)  # NaN too
 

@@ -149,12 +149,14 @@ def _review_on_host(message: Array, *, words: int, competing: bool) -> np.ndarra
             masks[:] = _ALL
             continue
         living = {lane: parent for lane, parent in enumerate(parents) if parent >= 0}
+        if not living:  # An idle slot may be a copy of a running one, handle and all.
+            continue
         run.follow(steps[0], living, last_tokens)
         tokens, scores = row[:, 4:-proposals], row[:, -proposals:].view(np.float32)
         if run.mask_first:
             for lane in living:
                 masks[lane] = run.mask(lane)
-        elif competing and living:
+        elif competing:
             run.review_beams(tokens, scores, masks)
         else:
             run.review_samples(tokens, masks)

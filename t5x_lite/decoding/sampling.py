@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from t5x_lite.decoding import grammar
 from t5x_lite.decoding.search import Logits, Picks, Rules, Search, unfinished_reason
-from t5x_lite.decoding.selection import apply_mask, keep_best, top_k
+from t5x_lite.decoding.selection import apply_mask, keep_best, log_normaliser, top_k
 from t5x_lite.decoding.state import (
     Hypotheses,
     Options,
@@ -71,20 +71,20 @@ class Sampler(Search):
     def _pick(self, state: SearchState, logits: Logits, rules: Rules) -> Picks:
         options = state.options
         vocab_size = logits.shape[-1]
-        scores = self.restrict(state, logits, rules)
+        scores, bans = self.restrict(state, logits, rules), self.bans(state)
         noise: Array | float = 0.0
         hot = (options.temperature > GREEDY_TEMPERATURE)[:, None, None]
         if self.random:
-            scores /= jnp.where(hot, options.temperature[:, None, None], 1.0)
+            scores = bans.apply(scores) / jnp.where(hot, options.temperature[:, None, None], 1.0)
             noise = jnp.where(hot, gumbel_noise(state, vocab_size), 0.0)
         closing = state.live.forced_close
         if rules.grammar:
             # The second pick has the same noise, so it is the one that masking first would make.
-            value, token = top_k(scores + noise, 1)
+            value, token = top_k(scores + noise, 1, bans)
             mask, closing = grammar.review(state, token, value, vocab_size, competing=False)
             scores = apply_mask(scores, mask)
         scores = self._cut(scores, options)
-        value, token = top_k(scores + noise, 1)
+        value, token = top_k(scores + noise, 1, bans)
         log_prob = gain = _log_prob(logits, token)
         if self.rescale_log_probs:
             gain = (
@@ -106,4 +106,4 @@ class Sampler(Search):
 
 
 def _log_prob(logits: Logits, token: Int[Array, "batch lanes 1"]) -> Float[Array, "batch lanes"]:
-    return jnp.take_along_axis(logits, token, -1)[..., 0] - jax.nn.logsumexp(logits, axis=-1)
+    return (jnp.take_along_axis(logits, token, -1) - log_normaliser(logits))[..., 0]

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite.decoding.automata import Automata
 from t5x_lite.decoding.repetition import discourage_repeats
-from t5x_lite.decoding.selection import apply_mask
+from t5x_lite.decoding.selection import Bans, apply_mask
 from t5x_lite.decoding.state import (
     Hypotheses,
     Lanes,
@@ -66,17 +66,19 @@ class Search(abc.ABC):
     def restrict(
         self, state: SearchState, logits: Logits, rules: Rules, zero: Array | float = 0.0
     ) -> Logits:
-        """The logits after every rule that runs on the device."""
-        options = state.options
+        """The logits after the costly rules that run on the device."""
         if rules.repetition:
             logits = discourage_repeats(state, logits, zero)
         if rules.automata is not None:
             wanted = state.running[:, None] & (state.live.score > -jnp.inf)
             mask = rules.automata.mask(state.lanes.node, wanted, logits.shape[-1])
             logits = apply_mask(logits, mask)
-        ids = jnp.arange(logits.shape[-1])
-        too_early = (ids == self.eos_id) & (state.position < options.min_length)[:, None, None]
-        return jnp.where(too_early | (ids >= options.num_ids[:, None, None]), -jnp.inf, logits)
+        return logits
+
+    def bans(self, state: SearchState) -> Bans:
+        """EOS before the minimum length, and the ids that have no text."""
+        eos = jnp.where(state.position < state.options.min_length, self.eos_id, -1)
+        return Bans(eos[:, None, None], state.options.num_ids[:, None, None])
 
     def extend(self, state: SearchState, picks: Picks, rules: Rules) -> tuple[Hypotheses, Lanes]:
         """Each pick's parent, one token longer. Its reason says whether that token ended it."""

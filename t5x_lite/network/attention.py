@@ -5,10 +5,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_lite.network import kernels
 from t5x_lite.network.cache import KeysValues
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.layers import Dense, Dropout, apply_together
-from t5x_lite.network.products import einsum
+from t5x_lite.network.products import attention_logits, einsum
 
 Bias = Float[Array, "#batch #heads #tokens entries"]
 
@@ -63,10 +64,16 @@ class Attention(nn.Module):
         return [y.astype(config.dtype).reshape(shape).swapaxes(1, 2) for y in outputs]
 
     def _attend(self, queries: Array, memory: KeysValues, bias: Bias, dropout: bool) -> Array:
-        logits = einsum("bhqd,bhkd->bhqk", queries, memory.keys) + bias
+        # The kernel has no gradient, and only the prediction layout is sure to need none.
+        if self.out.has_variable("params", "weight") and kernels.can_attend(memory.keys):
+            mixed = kernels.attend(queries.swapaxes(1, 2), memory.keys, memory.values, bias)
+        else:
+            mixed = self._mix(queries, memory, bias, dropout).swapaxes(1, 2)
+        return self.out(mixed.reshape(*mixed.shape[:2], -1))
+
+    def _mix(self, queries: Array, memory: KeysValues, bias: Bias, dropout: bool) -> Array:
+        logits = attention_logits(queries, memory.keys) + bias
         weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
         kept = self.dropout(weights, dropout).astype(memory.values.dtype)
         # Normalising the output, not the weights, saves a pass over the larger array.
-        mixed = einsum("bhqk,bhkd->bhqd", kept, memory.values) / weights.sum(-1, keepdims=True)
-        batch, _, tokens, _ = mixed.shape
-        return self.out(mixed.swapaxes(1, 2).reshape(batch, tokens, -1))
+        return einsum("bhqk,bhkd->bhqd", kept, memory.values) / weights.sum(-1, keepdims=True)

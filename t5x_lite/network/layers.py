@@ -72,10 +72,11 @@ class Embedder(nn.Module):
         return vectors
 
     def attend(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows vocab"]:
-        weight = self.table["weight"]
-        if weight.dtype == jnp.float32:
-            weight = weight.astype(self.config.dtype)
-        return project(x / math.sqrt(x.shape[-1]), weight, self.table.get("scale"))
+        x /= math.sqrt(x.shape[-1])
+        if self.has_variable("params", "weight"):
+            return project(x, **self.table)
+        dtype = self.config.dtype
+        return einsum("...i,oi->...o", x.astype(dtype), self.table["weight"].astype(dtype))
 
 
 class RMSNorm(nn.Module):

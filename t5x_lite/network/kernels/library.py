@@ -1,0 +1,75 @@
+"""Compiles the kernels on first use, against the installed JAX, and keeps the result."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+import platformdirs
+
+ENVIRONMENT_VARIABLE = "T5X_LITE_CPU_KERNELS"
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-std=c++17", "-O3", "-mavx2", "-mfma", "-ffp-contract=fast", "-shared", "-fPIC")
+_TARGETS = ("t5x_lite_project", "t5x_lite_project_int8", "t5x_lite_attend")
+
+_logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def processor_flags() -> frozenset[str]:
+    """What an x86 processor can do, on Linux; nothing anywhere else."""
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return frozenset(next((x for x in lines if x.startswith("flags")), "").split())
+    except OSError:
+        return frozenset()
+
+
+@functools.cache
+def available() -> bool:
+    """Whether the kernels are loaded. They cannot be sharded, so they need a single CPU device."""
+    if os.environ.get(ENVIRONMENT_VARIABLE) == "off" or not {"avx2", "fma"} <= processor_flags():
+        return False
+    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+        return False
+    try:
+        library = ctypes.CDLL(str(_built()))
+    except (OSError, subprocess.CalledProcessError) as error:
+        _logger.warning(
+            "The CPU kernels could not be built, so prediction will be slower: %s. Set %s=off to "
+            "stop trying.",
+            str(getattr(error, "stderr", None) or error).strip().splitlines()[0],
+            ENVIRONMENT_VARIABLE,
+        )
+        return False
+    for name in _TARGETS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return True
+
+
+def _built() -> Path:
+    sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")])
+    recipe = repr((_FLAGS, jaxlib.__version__, [source.read_bytes() for source in sources]))
+    folder = platformdirs.user_cache_path("t5x_lite") / "kernels"
+    path = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    if path.exists():
+        return path
+    compiler = shutil.which("g++") or shutil.which("clang++")
+    if compiler is None:
+        raise FileNotFoundError("they need g++ or clang++")
+    folder.mkdir(parents=True, exist_ok=True)
+    # Other processes may be building it too, or loading it.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        output = Path(scratch) / path.name
+        command = [compiler, *_FLAGS, "-pthread", "-w", "-I", jax.ffi.include_dir()]
+        command += [str(_SOURCES / "handlers.cc"), "-o", str(output)]
+        subprocess.run(command, check=True, capture_output=True, text=True)
+        output.replace(path)
+    return path
