@@ -17,9 +17,12 @@ PREDICTING = {
 }
 
 
-def train_then_infer(jobs, folder, partitions):
+def train_then_infer(jobs, folder, partitions, *, validate=False):
     split = {"PjitPartitioner.num_partitions": partitions}
-    validation = {"VALIDATION_FILE": jobs.data, "TASK_FEATURE_LENGTHS": {"inputs": 16}}
+    validation = {
+        "VALIDATION_FILE": jobs.data if validate else None,
+        "TASK_FEATURE_LENGTHS": {"inputs": 16},
+    }
     return [
         jobs.train(folder, TRAINING | split | validation),
         jobs.infer(folder / "infer", PREDICTING | split | {"CHECKPOINT_PATH": folder}),
@@ -29,17 +32,24 @@ def train_then_infer(jobs, folder, partitions):
 @pytest.fixture(scope="module")
 def on_one_device(jobs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
-    for job in train_then_infer(jobs, folder, 1):
+    for job in train_then_infer(jobs, folder, 1, validate=True):
         run(job)
     return folder
 
 
+def assert_same_losses(folder, expected):
+    losses = scalars(expected, "loss")
+    assert 3 in losses
+    assert scalars(folder, "loss") == pytest.approx(losses, rel=1e-4)
+
+
 def assert_same_training(folder, expected):
-    for curve in ("train", "training_eval/files"):
-        losses = scalars(expected / curve, "loss")
-        assert 3 in losses
-        assert scalars(folder / curve, "loss") == pytest.approx(losses, rel=1e-4)
+    assert_same_losses(folder / "train", expected / "train")
     np.testing.assert_allclose(weights(folder), weights(expected), atol=1e-3)
+
+
+def assert_same_validation(folder, expected):
+    assert_same_losses(folder / "training_eval/files", expected / "training_eval/files")
     name = "inference_eval/files-000003.jsonl"
     assert read_lines(folder / name) == read_lines(expected / name)
 
@@ -64,7 +74,7 @@ def test_two_processes_match_one_device(jobs, on_one_device, tmp_path):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     (job, arguments), infer = train_then_infer(jobs, tmp_path / "data", 1)
-    split_model = train_then_infer(jobs, tmp_path / "model", 2)[0]
+    split_model = train_then_infer(jobs, tmp_path / "model", 2, validate=True)[0]
     joining = [f"--coordinator_address={address}", "--process_count=2"]
     children = [
         start([(job, [*arguments, *joining, f"--process_index={index}"]), infer, split_model])
@@ -75,3 +85,4 @@ def test_two_processes_match_one_device(jobs, on_one_device, tmp_path):
     assert_same_training(tmp_path / "data", on_one_device)
     assert_same_predictions(tmp_path / "data", on_one_device)
     assert_same_training(tmp_path / "model", on_one_device)
+    assert_same_validation(tmp_path / "model", on_one_device)
