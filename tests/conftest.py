@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import shutil
 import tempfile
@@ -6,7 +7,14 @@ import pytest
 
 
 def pytest_configure(config):
-    """Gives the run a compilation cache of its own, which its workers and subprocesses share."""
+    """Nearly all of the tests' time is compilation, so it is made quick and is shared.
+
+    Set XLA_FLAGS to an empty string to test with the compiler's usual settings.
+    """
+    flags = "--xla_backend_optimization_level=0"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
     if not hasattr(config, "workerinput") and "T5X_LITE_COMPILATION_CACHE" not in os.environ:
         folder = os.environ["T5X_LITE_COMPILATION_CACHE"] = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -4,7 +4,8 @@ A kernel becomes `{"weight": [out, in]}`, with a `"scale"` for each output in in
 that read the same input become one. It is built leaf by leaf, and is never saved.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -17,11 +18,12 @@ from t5x_lite import sharding
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.layers import fused_name
 from t5x_lite.network.products import INT8_MAX
-from t5x_lite.network.shapes import Path, param_axes
+from t5x_lite.network.shapes import Path, param_axes, param_shapes
 from t5x_lite.types import InputError, Params
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 _QUANTISED_AT_ONCE = 512
+_ALIGNMENT = 64
 
 
 def check_precision(precision: str) -> None:
@@ -39,14 +41,20 @@ def prediction_params(
     # A fused kernel's shards would not line up with the heads.
     fuse = mesh is None or mesh.shape["model"] == 1
     derived = {}
+    allocate = _allocator(config, jnp.dtype(precision), mesh)
+    shapes = param_shapes(config)
     for target, sources in _matrices(config, fuse):
-        transposed = sources[0][-1] == "kernel"
-        parts = [np.asarray(leaves[path], np.float32) for path in sources]
-        parts = [part.T for part in parts] if transposed else parts
-        matrix_axes = axes[sources[0]][:: -1 if transposed else 1]
-        matrix = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        for name, array in _reduce(matrix, precision).items():
-            derived[*target, name] = _place(array, mesh, matrix_axes[: array.ndim])
+        order = -1 if sources[0][-1] == "kernel" else 1
+        rows, columns = shapes[sources[0]][::order]
+        weight = allocate(len(sources) * rows * columns).reshape(len(sources), rows, columns)
+        scales = [
+            _convert(np.asarray(leaves[path], np.float32).transpose((0, 1)[::order]), part)
+            for path, part in zip(sources, weight, strict=True)
+        ]
+        matrix_axes = axes[sources[0]][::order]
+        derived[*target, "weight"] = _place(weight.reshape(-1, columns), mesh, matrix_axes)
+        if precision == "int8":
+            derived[*target, "scale"] = _place(np.concatenate(scales), mesh, matrix_axes[:1])
     for path in axes:
         if path[-1] not in ("kernel", "embedding"):
             derived[path] = _place(np.asarray(leaves[path], np.float32), mesh, axes[path])
@@ -73,15 +81,35 @@ def _matrices(config: T5Config, fuse: bool) -> Iterator[tuple[Path, list[Path]]]
             yield (*block, fused_name(group)), [(*block, member, "kernel") for member in group]
 
 
-def _reduce(matrix: np.ndarray, precision: str) -> dict[str, np.ndarray]:
-    if precision != "int8":
-        return {"weight": np.ascontiguousarray(matrix, jnp.dtype(precision))}
+def _allocator(config: T5Config, dtype: np.dtype, mesh: Mesh | None) -> Callable[[int], np.ndarray]:
+    """On a CPU, all weights lie in one array, which JAX then uses in place.
+
+    NumPy asks for huge pages for an array that large, and a step reads those a quarter faster.
+    """
+    if mesh is not None or jax.default_backend() != "cpu":
+        return lambda size: np.empty(size, dtype)
+    sizes = [math.prod(shape) * dtype.itemsize for shape in param_shapes(config).values()]
+    free = np.empty(sum(sizes) + _ALIGNMENT * len(sizes), np.uint8)
+
+    def allocate(size: int) -> np.ndarray:
+        nonlocal free
+        start = -free.ctypes.data % _ALIGNMENT
+        _, taken, free = np.split(free, [start, start + size * dtype.itemsize])
+        return taken.view(dtype)
+
+    return allocate
+
+
+def _convert(matrix: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Fills `weight`, and returns the scale of each row."""
+    if weight.dtype != np.int8:
+        weight[...] = matrix
+        return np.ones(len(matrix), np.float32)
     scale = np.maximum(np.maximum(matrix.max(axis=1), -matrix.min(axis=1)), 1e-20) / INT8_MAX
-    weight = np.empty(matrix.shape, np.int8)
     for start in range(0, len(matrix), _QUANTISED_AT_ONCE):
         rows = slice(start, start + _QUANTISED_AT_ONCE)
         weight[rows] = np.rint(matrix[rows] / scale[rows, None])
-    return {"weight": weight, "scale": scale}
+    return scale
 
 
 def _place(array: np.ndarray, mesh: Mesh | None, axes: tuple[str, ...]) -> jax.Array:

@@ -11,6 +11,7 @@
 #define UNROLLED _Pragma("GCC unroll 16")
 
 using Bfloat16 = uint16_t;
+using Words = int32_t __attribute__((vector_size(32)));
 
 // A tile has this many rows of w.
 constexpr int kTile = 4;
@@ -34,8 +35,9 @@ inline __m128 Totals(const __m256 (&v)[kTile]) {
   return _mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1);
 }
 
-inline __m128 Totals(const __m256i (&v)[kTile]) {
-  __m256i both = _mm256_hadd_epi32(_mm256_hadd_epi32(v[0], v[1]), _mm256_hadd_epi32(v[2], v[3]));
+inline __m128 Totals(const Words (&v)[kTile]) {
+  __m256i both = _mm256_hadd_epi32(_mm256_hadd_epi32(__m256i(v[0]), __m256i(v[1])),
+                                   _mm256_hadd_epi32(__m256i(v[2]), __m256i(v[3])));
   __m128i totals = _mm_add_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
   return _mm_cvtepi32_ps(totals);
 }
@@ -78,18 +80,22 @@ inline void Tile(const float* x, int64_t x_stride, const Weight* w, int64_t dept
 template <int kRows>
 inline void Tile(const int8_t* x, int64_t x_stride, const int8_t* w, int64_t depth, float* y,
                  int64_t y_stride, Prefetcher& coming) {
-  __m256i sums[kRows][kTile] = {};
+  Words sums[kRows][kTile] = {};
   const __m256i ones = _mm256_set1_epi16(1);
   Prefetcher ahead = coming;
   for (int64_t k = 0; k < depth; k += 32) {
     ahead.Advance();
     if (kRows == 1) ahead.Advance();
+    __m256i inputs[kRows], sizes[kRows];
     UNROLLED for (int r = 0; r < kRows; ++r) {
-      __m256i input = Load(x + r * x_stride + k), size = _mm256_abs_epi8(input);
-      UNROLLED for (int c = 0; c < kTile; ++c) {
-        __m256i pairs = _mm256_maddubs_epi16(size, _mm256_sign_epi8(Load(w + c * depth + k), input));
-        sums[r][c] = _mm256_add_epi32(sums[r][c], _mm256_madd_epi16(pairs, ones));
-        asm("" : "+x"(sums[r][c]));  // Keeps the sum in one register.
+      inputs[r] = Load(x + r * x_stride + k);
+      sizes[r] = _mm256_abs_epi8(inputs[r]);
+    }
+    UNROLLED for (int c = 0; c < kTile; ++c) {
+      __m256i weights = Load(w + c * depth + k);
+      UNROLLED for (int r = 0; r < kRows; ++r) {
+        __m256i pairs = _mm256_maddubs_epi16(sizes[r], _mm256_sign_epi8(weights, inputs[r]));
+        sums[r][c] += Words(_mm256_madd_epi16(pairs, ones));
       }
     }
   }
