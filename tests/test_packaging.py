@@ -1,0 +1,72 @@
+"""What the sdist and the wheel hold. `scripts/check-install` installs and runs them."""
+
+import email
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import t5x_lite
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = ("t5x_lite", "configs", ".ci", "benchmarks", "docs", "notebooks", "scripts", "tests")
+FILES = ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py")
+
+
+def files_under(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy of the project, since what an earlier build left in the checkout can hide a gap."""
+    folder = tmp_path_factory.mktemp("source")
+    leftovers = shutil.ignore_patterns("__pycache__", ".ipynb_checkpoints", ".DS_Store")
+    for name in FOLDERS:
+        shutil.copytree(ROOT / name, folder / name, ignore=leftovers)
+    for name in FILES:
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dist(source, tmp_path_factory):
+    """The sdist, and the wheel that is built from it."""
+    folder = tmp_path_factory.mktemp("dist")
+    command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=folder)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(dist):
+    with zipfile.ZipFile(next(dist.glob("*-py3-none-any.whl"))) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def test_the_wheel_has_the_package_and_the_configs_and_nothing_else(source, wheel):
+    expected = {f"t5x_lite/{name}" for name in files_under(source / "t5x_lite")}
+    expected |= {f"t5x_lite/configs/{name}" for name in files_under(source / "configs")}
+    assert {Path(name).suffix for name in expected} >= {".py", ".gin", ".cc", ".h", ".typed"}
+    assert {name for name in wheel if ".dist-info/" not in name} == expected
+
+
+def test_the_wheel_declares_its_licence_command_and_extras(wheel):
+    info = f"t5x_lite-{t5x_lite.__version__}.dist-info"
+    metadata = email.message_from_bytes(wheel[f"{info}/METADATA"])
+    assert metadata["License-Expression"] == "Apache-2.0"
+    assert wheel[f"{info}/licenses/LICENSE"] == (ROOT / "LICENSE").read_bytes()
+    assert b"t5x-lite = t5x_lite.cli:main" in wheel[f"{info}/entry_points.txt"]
+    assert set(metadata.get_all("Provides-Extra")) >= {"cuda", "notebooks", "seqio", "tpu"}
+
+
+def test_the_sdist_has_the_whole_project(source, dist):
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as archive:
+        held = {name.partition("/")[2] for name in archive.getnames()}
+    expected = {f"{folder}/{name}" for folder in FOLDERS for name in files_under(source / folder)}
+    assert (expected | set(FILES)) - held == set()
