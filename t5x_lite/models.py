@@ -97,7 +97,7 @@ class EncoderDecoderModel:
         With `prompt_with_targets`, the tokens after column 0 of `decoder_input_tokens` are the
         prompts. Otherwise only its shape counts. With `return_all_decodes`, the best comes last.
         """
-        self._check(batch, _PREDICTION_FEATURES)
+        batch = self._checked(batch, _PREDICTION_FEATURES)
         defaults = self.default_decoder_params
         keywords = dict(decoder_params or {})
         if rng is not None:
@@ -152,6 +152,7 @@ class EncoderDecoderModel:
 
         The intermediates have them token by token, at `["decoder"]["token_scores"][0]`.
         """
+        batch = self._checked(batch, _SCORING_FEATURES)
         logits = self._logits(params, batch, None)
         targets = jnp.asarray(batch["decoder_target_tokens"])
         token_scores = losses.token_log_probs(logits, targets) * _weights(batch)
@@ -164,6 +165,7 @@ class EncoderDecoderModel:
         self, params: Params, batch: Batch, dropout_rng: Array | None
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
         """The loss summed over tokens, and metrics that can be summed over batches."""
+        batch = self._checked(batch, _SCORING_FEATURES)
         logits = self._logits(params, batch, dropout_rng)
         targets, weights = jnp.asarray(batch["decoder_target_tokens"]), _weights(batch)
         cross_entropy, z_loss = (
@@ -185,34 +187,41 @@ class EncoderDecoderModel:
     def _logits(
         self, params: Params, batch: Batch, dropout_rng: Array | None
     ) -> Float[Array, "batch tokens vocab"]:
-        self._check(batch, _SCORING_FEATURES)
+        shapes = {
+            k: v.shape for k, v in batch.items() if k.startswith("decoder_") and v is not None
+        }
+        if len(set(shapes.values())) > 1:
+            raise InputError(f"The decoder's features must have one shape, but have {shapes}.")
         segments = [batch.get(f"{stack}_segment_ids") for stack in ("encoder", "decoder")]
         if (segments[0] is None) != (segments[1] is None):
             raise InputError("A packed batch needs encoder_segment_ids and decoder_segment_ids.")
         features = [batch[name] for name in _SCORING_FEATURES]
         return _forward(self.module, params, (*features, *segments), dropout_rng)
 
-    def _check(self, batch: Batch, names: tuple[str, ...]) -> None:
+    def _checked(self, batch: Batch, names: tuple[str, ...]) -> Batch:
         """Checks shapes always, and ids when they are known: JAX would clamp a bad one silently."""
-        vocab_size = self.module.config.vocab_size
+        arrays = {k: np.asarray(v) if isinstance(v, list) else v for k, v in batch.items()}
         for name in names:
-            if name not in batch:
+            if name not in arrays:
                 raise InputError(f"The batch has no {name!r}; it needs {', '.join(names)}.")
-            tokens = batch[name]
-            shape, rows = np.shape(tokens), np.shape(batch[names[0]])[:1]
-            if len(shape) != 2 or shape[:1] != rows or 0 in shape:
+            tokens = arrays[name]
+            shape, rows = np.shape(tokens), np.shape(arrays[names[0]])[:1]
+            if len(shape) != 2 or shape[:1] != rows or 0 in shape or tokens.dtype.kind not in "iu":
                 raise InputError(
-                    f"{name} has shape {shape}; each feature must be [batch, length], with the "
-                    "same batch and neither 0."
+                    f"{name} has shape {shape}; each feature must be integers of shape "
+                    "[batch, length], with the same batch and neither 0."
                 )
-            if isinstance(tokens, jax.core.Tracer):
-                continue
-            low, high = int(tokens.min()), int(tokens.max())
-            if low < 0 or high >= vocab_size:
-                raise InputError(
-                    f"{name} has the id {low if low < 0 else high}; this model's ids run from 0 "
-                    f"to {vocab_size - 1}. Check the vocabulary."
-                )
+            if not isinstance(tokens, jax.core.Tracer):
+                self._check_ids(name, int(tokens.min()), int(tokens.max()))
+        return arrays
+
+    def _check_ids(self, name: str, low: int, high: int) -> None:
+        vocab_size = self.module.config.vocab_size
+        if low < 0 or high >= vocab_size:
+            raise InputError(
+                f"{name} has the id {low if low < 0 else high}; this model's ids run from 0 to "
+                f"{vocab_size - 1}. Check the vocabulary."
+            )
 
 
 def _weights(batch: Batch) -> Float[Array, "batch tokens"]:

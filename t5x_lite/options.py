@@ -44,6 +44,9 @@ class GenerateOptions:
     truncate: bool = False
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, np.generic):
+                object.__setattr__(self, name, value.item())
         self._check_values()
         self._check_stops()
         self._check_agreement()
@@ -82,7 +85,9 @@ class GenerateOptions:
         if len(self.stops) > MAX_STOPS:
             raise InputError(f"stop has {len(self.stops)} strings; the limit is {MAX_STOPS}.")
         for stop in self.stops:
-            if len(stop.encode(errors="replace")) > MAX_STOP_BYTES:
+            if stop != stop.encode(errors="replace").decode():
+                raise InputError(f"The stop {stop!a} is not valid Unicode.")
+            if len(stop.encode()) > MAX_STOP_BYTES:
                 raise InputError(f"The stop {stop!r} is over {MAX_STOP_BYTES} bytes; shorten it.")
 
     def _check_agreement(self) -> None:

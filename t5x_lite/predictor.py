@@ -31,6 +31,7 @@ from t5x_lite.tasks import Task, TaskMaker, TextOrIds, is_one_item
 from t5x_lite.types import InputError
 from t5x_lite.validation import check_flag, check_int
 from t5x_lite.vocabulary import Vocabulary
+from t5x_lite.warm_up import warm_up_calls
 
 __all__ = ["Predictor"]
 
@@ -247,31 +248,14 @@ class Predictor:
 
         It runs made-up requests of each compiled length, `batch_size` at a time.
         """
-        limits = self._limits
-        check_int("batch_size", batch_size, minimum=1)
-        input_tokens = check_int("input_tokens", input_tokens, minimum=1)
-        prompt_tokens = check_int("prompt_tokens", prompt_tokens, minimum=0)
-        new_tokens = options.get("max_new_tokens") or 256
-        sizes = itertools.product(
-            buckets.resolve(limits.input_lengths, min(input_tokens, limits.max_input_tokens)),
-            {
-                0,
-                *buckets.resolve(limits.prefill_lengths, min(prompt_tokens, limits.max_length - 1)),
-            },
-        )
-        for serial, (input_length, prompt_length) in enumerate(sizes):
-            # Each size has its own input, so that the prefix cache is met only the second time.
-            inputs = [[serial % self._maker.vocab_size] * input_length] * batch_size
-            steps = min(new_tokens, limits.max_length - prompt_length)
-            forced = {
-                **options,
-                "max_new_tokens": steps,
-                "min_new_tokens": steps,
-                "progress": False,
-            }
-            for token in (0, 2) if prompt_length > 1 else (0,):
-                prompt = [0] * (prompt_length - 2) + [token] * min(prompt_length, 2)
-                self.generate(inputs, prompts=[prompt] * batch_size, **forced)
+        for inputs, prompt, forced in warm_up_calls(
+            self._maker,
+            options,
+            check_int("input_tokens", input_tokens, minimum=1),
+            check_int("prompt_tokens", prompt_tokens, minimum=0),
+        ):
+            batch = [inputs] * check_int("batch_size", batch_size, minimum=1)
+            self.generate(batch, prompts=[prompt] * batch_size, **forced)
 
     def _task(self, index: int, source: Any, prompt: Any, table: OptionTable) -> Task:
         with _blaming(index, "has a bad option: "):

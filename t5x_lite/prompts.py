@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from t5x_lite.constraints.base import Start
+from t5x_lite.constraints.healing import can_heal
 from t5x_lite.vocabulary import Vocabulary
 
 # Bounds the re-spelling in scripts that have no spaces.
@@ -34,7 +35,7 @@ class Prompt:
                 break
             word, kept = pieces[token] + word, kept - 1
         pending = word.decode(errors="replace")
-        if not f" {self.text}".endswith(pending):
+        if not (f" {self.text}".endswith(pending) and can_heal(vocabulary, pending)):
             # The tokeniser rewrote the word, so no tokens spell what the user typed.
             return self
         return Prompt(self.text, self.ids[:kept], pending, len(self.ids) - kept)

@@ -10,7 +10,7 @@ from typing import Any
 from t5x_lite import buckets
 from t5x_lite.constraints.base import Automaton, Cursor, Start
 from t5x_lite.constraints.healing import healing_automaton
-from t5x_lite.decoding.stops import stop_table, tail_of
+from t5x_lite.decoding.stops import LEADING_SPACE, stop_table, tail_of
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.request import Kind, Output, Request
 from t5x_lite.options import GenerateOptions, is_listed
@@ -222,6 +222,12 @@ def _search_options(start: Start, prompt: Prompt, options: GenerateOptions) -> d
         if getattr(options, name) not in (None, off):
             row[name] = getattr(options, name)
     if options.stops:
-        given = prompt.text.removesuffix(prompt.pending.lstrip()).rstrip(" ")
-        row |= {"stops": stop_table(options.stops), "prompt_tail": tail_of(given.encode())}
+        given = prompt.text
+        if start.vocabulary.adds_leading_space:  # The next token brings the space again.
+            given = given.removesuffix(prompt.pending.lstrip()).rstrip(" ")
+        row |= {
+            "stops": stop_table(options.stops),
+            "prompt_tail": tail_of(given.encode()),
+            "unseen_bytes": LEADING_SPACE if start.drops_space else len(prompt.pending.encode()),
+        }
     return row

@@ -192,6 +192,12 @@ def test_defaults_apply_prompts_are_opt_in_and_arguments_are_left_alone():
     np.testing.assert_array_equal(prompted, bare)
 
 
+def test_decoder_features_of_different_widths_are_refused():
+    batch = {**tiny.make_batch(INPUTS[:1], [[]], 1), "decoder_target_tokens": [[5, 6, 1]]}
+    with pytest.raises(t5x_lite.Error, match="one shape"):
+        tiny.make_model(CONFIG).score_batch(PARAMS, batch)
+
+
 def test_scores_are_those_of_the_plain_network():
     targets = [[*prompt, 1] for prompt in RAGGED]
     batch = {**tiny.make_batch(INPUTS, RAGGED, 44), "decoder_target_tokens": tiny.pad(targets, 44)}
@@ -223,6 +229,7 @@ def test_prediction_lowers_for_accelerators_in_true_float32(platform, search):
         ({"encoder_input_tokens": np.array([[264]])}, {}, "id 264"),
         ({"decoder_input_tokens": np.array([[0, -1]])}, {}, "id -1"),
         ({"decoder_input_tokens": np.zeros((2, 4), int)}, {}, "same batch"),
+        ({"encoder_input_tokens": [[1.0]]}, {}, "integers"),
         ({}, {"num_decodes": 0}, "num_decodes is 0"),
         ({}, {"decoder_params": {"max_decode_len": 9}}, "max_decode_len is 9.*8 wide"),
         ({}, {"decoder_params": {"alpha": float("nan")}}, "alpha is nan"),

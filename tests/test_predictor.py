@@ -2,14 +2,19 @@
 
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
 import t5x_lite
+from t5x_lite.constraints import Regex
+from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
+from tests.checkpoints.helpers import edit_tensors
 
 HOUSE = "translate English to German: The house is small."
 WALK = "translate English to German: We walked along the river until the sun went down."
@@ -22,7 +27,9 @@ def transformers_tokens(model, sources, prompt=(), **options):
     rows = []
     for source in sources:
         start = torch.tensor([[0, *prompt]])
-        output = model.generate(torch.tensor([source]), decoder_input_ids=start, **options)
+        output = model.generate(
+            torch.tensor([source]), decoder_input_ids=start, use_cache=False, **options
+        )
         rows.append(output[0, start.shape[1] :].tolist())
     return rows
 
@@ -91,7 +98,8 @@ def test_the_prompt_is_kept_as_typed_with_no_doubled_space(flan_predictor, promp
         HOUSE, prompts=prompt, heal_prompt=heal_prompt, max_new_tokens=4
     )
     assert result.text == prompt + result.completion and result.completion
-    assert result.completion.startswith(" ") != prompt[-1].isspace()
+    if prompt[-1].isspace() or not heal_prompt:
+        assert result.completion.startswith(" ") != prompt[-1].isspace()
 
 
 @pytest.mark.parametrize(
@@ -173,9 +181,46 @@ def test_the_token_that_completes_a_stop_string_is_the_last(flan_predictor, stop
     assert (result.text, result.finish_reason) == (text, "stop")
 
 
+@pytest.mark.parametrize("prompt", [None, "Das ", "Das Ha", "Das 3.Ha"])
+def test_a_stop_string_cannot_end_in_what_the_completion_leaves_out(flan_predictor, prompt):
+    options = {"prompts": prompt, "heal_prompt": bool(prompt), "max_new_tokens": 8}
+    stopped = flan_predictor.generate(HOUSE, stop=[" ", "."], **options)
+    assert stopped.finish_reason == "stop" and set(stopped.completion) & set(" .")
+    assert flan_predictor.generate(HOUSE, **options).text.startswith(stopped.text)
+
+
+def test_a_warm_up_covers_healing_and_a_constrained_prompt(tiny_folder):
+    predictor = t5x_lite.Predictor.from_pretrained(tiny_folder)
+    constrained = {"constraint": Regex("SELECT [a-z]+"), "constrain_prompt": True}
+    for options in ({"heal_prompt": True}, constrained):
+        predictor.warm_up(input_tokens=32, max_new_tokens=2, **options)
+        before = predictor.stats.compilations
+        for prompt in ("SELECT na", "SELECT namely"):
+            predictor.generate("a", prompts=prompt, max_new_tokens=2, **options)
+        assert predictor.stats.compilations == before
+
+
+def test_numpy_numbers_and_64_bit_mode_change_nothing(tiny_folder):
+    predictor = t5x_lite.Predictor.from_pretrained(tiny_folder, prefix_cache_bytes=0)
+    expected = predictor.generate("a", num_beams=2, max_new_tokens=3)
+    with jax.enable_x64():
+        result = predictor.generate("a", num_beams=np.int64(2), max_new_tokens=np.int32(3))
+    assert result.tokens == expected.tokens
+
+
+def test_weights_that_are_not_finite_are_refused_by_name(byte_folder, tmp_path):
+    folder = shutil.copytree(byte_folder, tmp_path / "diverged")
+    edit_tensors(folder, {"encoder.final_layer_norm.weight": np.full(16, np.nan, "float32")})
+    with pytest.raises(t5x_lite.Error, match="encoder/encoder_norm/scale has NaN"):
+        t5x_lite.Predictor.from_pretrained(folder, vocabulary=ByteVocabulary())
+
+
 def test_a_stop_string_ends_beams_as_eos_does(byte_predictor):
-    predictor, options = byte_predictor(), {"num_beams": 3, "num_return_sequences": 3}
-    letters = [chr(t - 3) for t in predictor.generate("a", **options).tokens if 35 < t < 130]
+    predictor, options = (
+        byte_predictor(),
+        {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 20},
+    )
+    letters = [chr(t - 3) for t in predictor.generate("a", **options).tokens if 35 < t < 130][:4]
     result = predictor.generate("a", stop=letters, **options)
     assert any(each.finish_reason == "stop" for each in result.hypotheses)
     for each in result.hypotheses:
@@ -236,6 +281,7 @@ def test_the_progress_bar_counts_inputs_on_standard_error(byte_predictor, capsys
         (["a", 2.5], {}, "Input 1 is 2.5"),
         (b"a", {}, "inputs is a bytes"),
         ("\ud800", {}, "surrogate"),
+        ("a", {"stop": ["\ud800"]}, "not valid Unicode"),
         ("a", {"stop": [""]}, "not empty"),
         ("a", {"stop": "x" * 65}, "over 64 bytes"),
         ("a", {"constraint": "yes"}, "Choices"),
@@ -258,6 +304,7 @@ def test_bad_input_is_named_before_any_work(byte_predictor, inputs, options, mes
         {"max_batch_size": 0},
         {"prefix_cache_bytes": -1},
         {"num_partitions": 7},
+        {"compilation_cache": 1},
     ],
 )
 def test_bad_settings_are_named(byte_predictor, options):

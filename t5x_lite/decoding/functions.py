@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite.constraints.base import Constraint
 from t5x_lite.decoding.beam import BeamSearch
@@ -22,7 +22,7 @@ from t5x_lite.decoding.loops import (
 )
 from t5x_lite.decoding.sampling import GREEDY_TEMPERATURE, Sampler
 from t5x_lite.decoding.search import Rules, Search
-from t5x_lite.decoding.state import Hypotheses, Options, broadcast_options, take_lanes
+from t5x_lite.decoding.state import Hypotheses, Options, Reason, broadcast_options, take_lanes
 from t5x_lite.network.cache import Cache
 from t5x_lite.types import InputError, PyTree
 from t5x_lite.vocabulary import Vocabulary
@@ -196,7 +196,7 @@ def _run(
     else:
         results = loop.run(search, options, rules, inputs, cache)
     BatchConstraint.close(options, rules, results)
-    return _best_last(results)
+    return _best_last(results, options.finished_first)
 
 
 def _bind(
@@ -217,8 +217,9 @@ def _bind(
 
 
 @jax.jit
-def _best_last(results: Hypotheses) -> Decodes:
-    order = jnp.argsort(results.score, axis=1, descending=True)[:, ::-1]
+def _best_last(results: Hypotheses, finished_first: Bool[Array, " batch"]) -> Decodes:
+    behind = finished_first[:, None] & (results.reason != Reason.EOS)
+    order = jnp.lexsort((-results.score, behind | (results.score == -jnp.inf)))[:, ::-1]
     tokens, scores = take_lanes((results.tokens, results.score), order)
     filled = scores > -jnp.inf
     return jnp.where(filled[..., None], tokens, 0), jnp.where(filled, scores, EMPTY_SCORE)

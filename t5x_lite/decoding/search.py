@@ -16,6 +16,7 @@ from t5x_lite.decoding.state import (
     Options,
     Reason,
     SearchState,
+    replace,
     take_lanes,
 )
 from t5x_lite.decoding.stops import Spellings
@@ -84,12 +85,13 @@ class Search(abc.ABC):
         """Each pick's parent, one token longer. Its reason says whether that token ended it."""
         parents, lanes = take_lanes((state.live, state.lanes), picks.parent)
         here = jnp.arange(parents.tokens.shape[-1]) == state.position[:, None, None]
-        node, tail = lanes.node, lanes.tail
+        writers = jnp.where(here, picks.parent[..., None], lanes.writers)
+        lanes = replace(lanes, last_token=picks.token, parent=picks.parent, writers=writers)
         reason = jnp.zeros_like(parents.reason)
         if rules.automata is not None:
-            node = rules.automata.follow(node, picks.token)
+            lanes = replace(lanes, node=rules.automata.follow(lanes.node, picks.token))
         if rules.spellings is not None:
-            tail, stopped = rules.spellings.append(tail, picks.token, state.options.stops)
+            lanes, stopped = rules.spellings.append(lanes, state.options.stops)
             stopped &= (state.position + 1 >= state.options.min_length)[:, None]
             reason = jnp.where(stopped, int(Reason.STOP), reason)
         longer = Hypotheses(
@@ -100,8 +102,7 @@ class Search(abc.ABC):
             reason=jnp.where(picks.token == self.eos_id, int(Reason.EOS), reason),
             forced_close=picks.forced_close,
         )
-        writers = jnp.where(here, picks.parent[..., None], lanes.writers)
-        return longer, Lanes(picks.token, picks.parent, writers, node, tail)
+        return longer, lanes
 
 
 def unfinished_reason(state: SearchState) -> Int[Array, "batch 1"]:

@@ -54,7 +54,7 @@ def top_k(
     _, best = lax.top_k(maxima, searched)
     members = jnp.take_along_axis(blocks, best[..., None], axis=-2, mode="promise_in_bounds")
     members = members.reshape(*rows, -1)
-    ids = (best[..., None] * _BLOCK + jnp.arange(_BLOCK)).reshape(*rows, -1)
+    ids = (best[..., None] * _BLOCK + jnp.arange(_BLOCK, dtype=jnp.int32)).reshape(*rows, -1)
     values, index = lax.top_k(members if bans is None else bans.apply(members, ids), count)
     ids = jnp.take_along_axis(ids, index, axis=-1, mode="promise_in_bounds")
     return values, jnp.minimum(ids, vocab - 1)

@@ -56,6 +56,8 @@ class Options:
     """The handle of the row's grammar on the host, or 0."""
     stops: Int[Array, "batch stops bytes"]
     prompt_tail: UInt8[Array, "batch bytes"]
+    unseen_bytes: Int[Array, " batch"]
+    """The first new bytes that are not part of the completion, so no stop string ends in them."""
 
 
 _NEUTRAL = {
@@ -80,6 +82,7 @@ _NEUTRAL = {
     "grammar": 0,
     "stops": 0,
     "prompt_tail": 0,
+    "unseen_bytes": 0,
 }
 _DTYPES = {int: "int32", float: "float32", bool: "bool"}
 _VECTORS = {
@@ -131,6 +134,7 @@ class Lanes:
     """For each position, the lane whose cache entry belongs to this hypothesis."""
     node: Int[Array, "batch lanes"]
     tail: UInt8[Array, "batch lanes bytes"]
+    unseen_bytes: Int[Array, "batch lanes"]
 
 
 @struct.dataclass
@@ -188,6 +192,7 @@ def initial_state(
         writers=jnp.zeros((batch, num_lanes, width), jnp.int32),
         node=for_each_lane(options.first_node),
         tail=for_each_lane(options.prompt_tail),
+        unseen_bytes=for_each_lane(options.unseen_bytes),
     )
     return SearchState(options, length < options.max_length, length, live, lanes)
 

@@ -7,7 +7,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int, UInt8
 
-from t5x_lite.decoding.state import MAX_STOP_BYTES, MAX_STOPS
+from t5x_lite.decoding.state import MAX_STOP_BYTES, MAX_STOPS, Lanes, replace
+
+LEADING_SPACE = -1
+"""As `unseen_bytes`: the first byte, if it is a space."""
 
 
 def stop_table(stops: Sequence[str]) -> Int[np.ndarray, "stops bytes"]:
@@ -38,18 +41,19 @@ class Spellings:
         return cls(jnp.asarray(data), jnp.asarray(lengths))
 
     def append(
-        self,
-        tail: UInt8[Array, "batch lanes bytes"],
-        token: Int[Array, "batch lanes"],
-        stops: Int[Array, "batch stops bytes"],
-    ) -> tuple[UInt8[Array, "batch lanes bytes"], Bool[Array, "batch lanes"]]:
-        """The tail after `token`, and whether a stop string ends anywhere inside that token."""
-        length = self.length[token]
-        text = jnp.concatenate([tail, self.data[token]], axis=-1)
-        ends = jnp.arange(1, self.data.shape[1] + 1)
+        self, lanes: Lanes, stops: Int[Array, "batch stops bytes"]
+    ) -> tuple[Lanes, Bool[Array, "batch lanes"]]:
+        """Adds each last token to its tail, and says whether a stop string ends inside it."""
+        length, data = self.length[lanes.last_token], self.data[lanes.last_token]
+        unseen = lanes.unseen_bytes
+        unseen = jnp.where(unseen == LEADING_SPACE, data[..., 0] == ord(" "), unseen)
+        text = jnp.concatenate([lanes.tail, data], axis=-1)
+        ends = jnp.arange(1, data.shape[-1] + 1)
         window = jnp.arange(MAX_STOP_BYTES)
         tails = text[..., ends[:, None] + window].astype(stops.dtype)
         wanted = stops[:, None, None]
         matches = ((wanted == 0) | (wanted == tails[..., None, :] + 1)).all(axis=-1)
-        matches &= (wanted[..., -1] != 0) & (ends <= length[..., None])[..., None]
-        return jnp.take_along_axis(text, length[..., None] + window, -1), matches.any((-2, -1))
+        seen = (ends > unseen[..., None]) & (ends <= length[..., None])
+        stopped = (matches & (wanted[..., -1] != 0) & seen[..., None]).any(axis=(-2, -1))
+        tail = jnp.take_along_axis(text, length[..., None] + window, -1)
+        return replace(lanes, tail=tail, unseen_bytes=jnp.maximum(unseen - length, 0)), stopped

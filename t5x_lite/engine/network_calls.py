@@ -6,9 +6,11 @@ from collections.abc import Hashable, Sequence
 import jax
 import numpy as np
 
+from t5x_lite import buckets
 from t5x_lite.decoding.state import replace
 from t5x_lite.decoding.stops import Spellings
 from t5x_lite.engine import programs
+from t5x_lite.engine.limits import Shape
 from t5x_lite.network.cache import Cache
 from t5x_lite.stats import Stats
 from t5x_lite.types import Params
@@ -53,8 +55,26 @@ class NetworkCalls:
         lengths = padded([len(row) for row in inputs], rows)
         return programs.encode(self.model, self.params, padded_rows(inputs, rows, length), lengths)
 
-    def restore(self, block: Cache, source_rows: Sequence[int], rows: int) -> Cache:
-        return programs.take_rows(self.model, block, padded(source_rows, rows))
+    def restore(self, sources: Sequence[tuple[Cache, int]], rows: int) -> Cache:
+        """A cache whose rows are copies of the given rows of earlier ones."""
+        blocks = {id(block): block for block, _ in sources}.values()
+        input_length = max(block.input_mask.shape[1] for block in blocks)
+        shape = Shape(rows, input_length, max(block.capacity for block in blocks))
+        staged = None
+        for block in blocks:
+            moves = [(row, at) for at, (source, row) in enumerate(sources) if source is block]
+            count = rows if len(blocks) == 1 else buckets.power_of_two(len(moves))
+            origins, targets = zip(*moves, strict=True)
+            staged = programs.copy_rows(
+                self.model,
+                staged,
+                block,
+                padded(origins, count),
+                padded(targets, count, rows),
+                shape,
+            )
+        assert staged is not None
+        return staged
 
     def prefill(
         self, staged: Cache, chunks: Rows, starts: Sequence[int], size: int, capacity: int

@@ -118,20 +118,21 @@ def run(
         return steps + 1, *model.spread((cache.outputs, search.step(state, logits, rules)))
 
     steps, outputs, state = lax.while_loop(keep_going, step, (jnp.int32(0), outputs, state))
+    outputs, state = model.spread((outputs, state))
     progress = Progress(
         steps, state.running, search.finish(state), state.live.tokens[:, 0], _settled(state)
     )
-    return *model.spread((outputs, state)), progress
+    return outputs, state, progress
 
 
 def _settled(state: SearchState) -> Int[Array, " slots"]:
-    """The length of the prefix that all hypotheses share, which the winner must have too."""
+    """The length of the prefix that every hypothesis that may still win has."""
     leader = state.live.tokens[:, :1]
     disputed = jnp.arange(leader.shape[-1]) >= state.live.length[:, :1]
-    for rivals in (state.live, state.finished):
+    for rivals, count in ((state.live, None), (state.finished, 1)):
         if rivals is not None:
             differs = (rivals.tokens != leader) & (rivals.score > -jnp.inf)[..., None]
-            disputed |= differs.any(axis=1)
+            disputed |= differs[:, :count].any(axis=1)
     return jnp.where(disputed, jnp.arange(leader.shape[-1]), leader.shape[-1]).min(axis=-1)
 
 
@@ -140,9 +141,30 @@ def with_capacity(model: Model, outputs: Outputs, capacity: int) -> Outputs:
     return model.spread(jax.tree.map(lambda array: resize(array, capacity, 2), outputs))
 
 
-@functools.partial(jax.jit, static_argnames="model")
-def take_rows(model: Model, cache: Cache, rows: Int[Array, " rows"]) -> Cache:
-    return model.spread(jax.tree.map(lambda leaf: _rows_of(leaf, rows), cache))
+@functools.partial(jax.jit, static_argnames=("model", "shape"), donate_argnames="staged")
+def copy_rows(
+    model: Model,
+    staged: Cache | None,
+    block: Cache,
+    origins: Int[Array, " rows"],
+    targets: Int[Array, " rows"],
+    shape: Shape,
+) -> Cache:
+    if staged is None:
+        sized = block.with_input_length(shape.input_length).with_capacity(shape.capacity)
+        staged = jax.tree.map(lambda x: jnp.zeros((shape.slots, *x.shape[1:]), x.dtype), sized)
+    rows = jax.tree.map(lambda leaf: _rows_of(leaf, origins), block)
+    return model.spread(_write_rows(staged, rows, targets))
+
+
+def _write_rows(old: Tree, new: Tree, slots: Int[Array, " rows"]) -> Tree:
+    """A slot out of range is padding. What a row does not reach keeps its old content."""
+
+    def write(old: Array, new: Array) -> Array:
+        common = tuple(slice(min(a, b)) for a, b in zip(old.shape[1:], new.shape[1:], strict=True))
+        return old.at[slots, *common].set(new[:, *common], mode="drop") if new.size else old
+
+    return jax.tree.map(write, old, new)
 
 
 def _rows_of(leaf: Array, rows: Int[Array, " rows"]) -> Array:
@@ -175,16 +197,11 @@ def admit(
     slots: Int[Array, " rows"],
     shape: Shape,
 ) -> tuple[SearchState, Cache]:
-    """Writes each row into its slot; one out of range is padding. A new pool fills from slot 0."""
+    """Writes each row into its slot. A new pool fills from slot 0."""
     state = search.init(options, decoder_inputs)
     if pool is None:
         rows = _in_shape(state, staged, shape)
         return model.spread(jax.tree.map(lambda leaf: resize(leaf, shape.slots, 0), rows))
-
-    def write(old: Array, new: Array) -> Array:
-        # The rest of a slot keeps its last request's keys and values, which no mask lets through.
-        common = tuple(slice(min(a, b)) for a, b in zip(old.shape[1:], new.shape[1:], strict=True))
-        return old.at[slots, *common].set(new[:, *common], mode="drop") if new.size else old
-
+    # A slot keeps some of its last request's keys and values, so the whole mask must be new.
     staged = replace(staged, input_mask=resize(staged.input_mask, shape.input_length, 1))
-    return model.spread(jax.tree.map(write, pool, (state, staged)))
+    return model.spread(_write_rows(pool, (state, staged), slots))

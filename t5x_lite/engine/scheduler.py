@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from t5x_lite import buckets
 from t5x_lite.engine.limits import Limits, Shape
-from t5x_lite.engine.prefix_cache import Block, Hit, PrefixCache
+from t5x_lite.engine.prefix_cache import Block, PrefixCache
 from t5x_lite.engine.request import Kind, Request
 from t5x_lite.stats import Stats
 
@@ -18,11 +18,11 @@ _STEPS_BETWEEN_CHUNKS = 4
 
 
 class Device(Protocol):
-    """Each method is a fixed number of device calls, however many requests it is given."""
+    """Each method is a fixed number of device calls; `restore` is one for each block."""
 
     def encode(self, inputs: Sequence[Sequence[int]], rows: int, length: int) -> Any: ...
 
-    def restore(self, block: Any, source_rows: Sequence[int], rows: int) -> Any: ...
+    def restore(self, sources: Sequence[tuple[Any, int]], rows: int) -> Any: ...
 
     def prefill(
         self,
@@ -136,8 +136,8 @@ class Scheduler:
         largest = self._limits.shape(
             1,
             lanes,
-            max(len(r.input) for r in present),
-            max(r.entries_after(r.max_new_tokens) for r in present),
+            max((len(r.input) for r in present), default=1),
+            max((r.entries_after(r.max_new_tokens) for r in present), default=1),
         )
         return self._limits.max_slots(lanes, largest.input_length + largest.capacity)
 
@@ -159,9 +159,9 @@ class Scheduler:
         candidates = [(c, r, self._prefixes.find(r)) for c, r in self._waiting(self._admissible())]
         if not candidates:
             return None
-        # A group is either all encoded, or all restored from one block.
-        source = _block_of(candidates[0][2])
-        group = [each for each in candidates if _block_of(each[2]) is source]
+        # A group is either all encoded, or all restored from the prefix cache.
+        known = candidates[0][2] is not None
+        group = [each for each in candidates if (each[2] is not None) == known]
         length = buckets.fit(self._limits.input_lengths, max(len(r.input) for _, r, _ in group))
         longest_prompt = max(len(r.prompt) for _, r, _ in group)
         chunk = self._limits.chunk(longest_prompt, resumed=False)
@@ -174,15 +174,16 @@ class Scheduler:
                 self._queues[caller] = queue
         rows = min(buckets.power_of_two(len(group), smallest=self._refill_size()), max_rows)
         self._stats.admissions += 1
-        if source is None:
+        if not known:
             staged = self._device.encode([r.input for r in requests], rows, length)
             return _Admission(requests, staged, [0] * len(requests), resumed=False)
         hits = [hit for _, _, hit in group if hit is not None]
         for request, hit in zip(requests, hits, strict=True):
             self._prefixes.touch(request, hit)
             self._stats.prefix_cache_tokens += hit.reused
-        staged = self._device.restore(source.data, [hit.row for hit in hits], rows)
-        return _Admission(requests, staged, [hit.reused for hit in hits], resumed=True)
+        staged = self._device.restore([(hit.block.data, hit.row) for hit in hits], rows)
+        filled = [hit.reused for hit in hits]
+        return _Admission(requests, staged, filled, resumed=any(filled))
 
     def _prefill_chunk(self, admission: _Admission) -> None:
         size = self._limits.chunk(admission.remaining, resumed=admission.resumed)
@@ -241,8 +242,11 @@ class Scheduler:
             max(len(request.input) for request in self._steps),
             max(request.entries_after(steps + 1) for request, steps in self._steps.items()),
         )
-        if current and slots == current.slots and not self._queues:
-            shape = Shape(*map(max, shape, current))
+        if current and slots == current.slots:
+            # The next long request would soon need the last bucket back.
+            one_bucket = shape[:2] == current[:2] and current.capacity <= 2 * shape.capacity
+            if one_bucket or not self._queues:
+                shape = Shape(*map(max, shape, current))
         if shape != current:
             kept = [slot for slot, request in enumerate(self._slots) if request is not None]
             if current is not None:
@@ -250,7 +254,3 @@ class Scheduler:
             self._slots = [self._slots[slot] for slot in kept] + [None] * (slots - len(kept))
             self._shape = shape
         return shape
-
-
-def _block_of(hit: Hit | None) -> Block | None:
-    return None if hit is None else hit.block

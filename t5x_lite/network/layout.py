@@ -19,7 +19,7 @@ from t5x_lite.network.config import T5Config
 from t5x_lite.network.layers import fused_name
 from t5x_lite.network.products import INT8_MAX
 from t5x_lite.network.shapes import Path, param_axes, param_shapes
-from t5x_lite.types import InputError, Params
+from t5x_lite.types import CheckpointError, InputError, Params
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 _QUANTISED_AT_ONCE = 512
@@ -48,7 +48,7 @@ def prediction_params(
         rows, columns = shapes[sources[0]][::order]
         weight = allocate(len(sources) * rows * columns).reshape(len(sources), rows, columns)
         scales = [
-            _convert(np.asarray(leaves[path], np.float32).transpose((0, 1)[::order]), part)
+            _convert(_read(leaves, path).transpose((0, 1)[::order]), part)
             for path, part in zip(sources, weight, strict=True)
         ]
         matrix_axes = axes[sources[0]][::order]
@@ -57,7 +57,7 @@ def prediction_params(
             derived[*target, "scale"] = _place(np.concatenate(scales), mesh, matrix_axes[:1])
     for path in axes:
         if path[-1] not in ("kernel", "embedding"):
-            derived[path] = _place(np.asarray(leaves[path], np.float32), mesh, axes[path])
+            derived[path] = _place(_read(leaves, path), mesh, axes[path])
     return traverse_util.unflatten_dict(derived)
 
 
@@ -79,6 +79,16 @@ def _matrices(config: T5Config, fuse: bool) -> Iterator[tuple[Path, list[Path]]]
             yield path[:-1], [path]
         elif name == group[0]:
             yield (*block, fused_name(group)), [(*block, member, "kernel") for member in group]
+
+
+def _read(leaves: dict[Path, Any], path: Path) -> np.ndarray:
+    array = np.asarray(leaves[path], np.float32)
+    if not np.isfinite([array.min(), array.max()]).all():
+        raise CheckpointError(
+            f"The parameter {'/'.join(path)} has NaN or infinite values. If training diverged, "
+            "use an earlier checkpoint."
+        )
+    return array
 
 
 def _allocator(config: T5Config, dtype: np.dtype, mesh: Mesh | None) -> Callable[[int], np.ndarray]:

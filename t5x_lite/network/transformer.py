@@ -1,6 +1,7 @@
 """The encoder, the decoder and their layers, under T5X's parameter names."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -79,7 +80,8 @@ def _apply_layer(
     method: str,
     **options: Any,
 ) -> Any:
-    apply = functools.partial(kind(config, parent=None).apply, method=method, **options)
+    layer = kind(config, parent=None)
+    apply: Callable[..., Any] = functools.partial(layer.apply, method=method, **options)
     if config.remat:
         apply = jax.checkpoint(apply)
     return apply(variables, *args, rngs=rngs)

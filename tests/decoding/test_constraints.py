@@ -11,6 +11,7 @@ import pytest
 from t5x_lite import decoding
 from t5x_lite.constraints import Choices, JsonSchema, Regex
 from t5x_lite.decoding import grammar
+from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.decoding.test_functions import cut
 
@@ -143,3 +144,19 @@ def test_constraints_work_on_arrays_under_jit(constraint, search):
                 assert new == tiny.beam_search(CONFIG, SOURCE, [], 8, 1, allowed)[0][0][1]
     jax.effects_barrier()
     assert not grammar._runs
+
+
+def test_samples_that_ended_rank_above_those_that_were_cut_off():
+    tokens, _ = decoding.temperature_sample(
+        np.zeros((1, 2), int),
+        {},
+        lambda state: (np.zeros((16, 264), "float32") - 9 * (np.arange(264) == 1), {}),
+        1,
+        num_decodes=16,
+        topk=0,
+        rescale_log_probs=False,
+        constraint=Choices(["a", "bbb"]),
+        vocabulary=ByteVocabulary(),
+    )
+    ended = (tokens[0, :, 1] == 1).tolist()
+    assert ended == sorted(ended) and 0 < sum(ended) < 16

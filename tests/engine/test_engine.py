@@ -85,6 +85,17 @@ def test_any_mix_gives_each_request_its_solo_result(byte_predictor, settings):
     assert predictor.stats.prefix_cache_tokens > 0
 
 
+def test_rows_cached_at_different_shapes_are_restored_together(byte_predictor):
+    predictor, sources, prompts = byte_predictor(), [[7] * 40, [8], [9]], [[], [5] * 33, [6] * 4]
+    for source, prompt in zip(sources, prompts, strict=True):
+        predictor.generate(source, prompts=prompt, max_new_tokens=1)
+    prompts = [[*prompt, 4, 4] for prompt in prompts]
+    results = predictor.generate(sources, prompts=prompts, max_new_tokens=3)
+    assert (predictor.stats.admissions, predictor.stats.prefix_cache_tokens) == (4, 37)
+    for source, prompt, result in zip(sources, prompts, results, strict=True):
+        assert result.tokens == tiny.greedy(CONFIG, source, prompt, 3, NUM_IDS)
+
+
 def test_a_shrinking_batch_keeps_its_requests(byte_predictor):
     sources = [[token, 1] for token in range(10, 74)]
     limits = [40 if index % 9 == 0 else 2 for index in range(64)]
@@ -120,7 +131,7 @@ def test_nothing_compiles_after_a_warm_up(byte_predictor):
 
 def test_admitting_sixteen_takes_as_many_device_calls_as_two(byte_predictor, monkeypatch):
     calls = []
-    for name in ("encode", "prefill", "with_capacity", "take_rows", "reshape", "admit", "run"):
+    for name in ("encode", "prefill", "with_capacity", "copy_rows", "reshape", "admit", "run"):
 
         def counted(*args, name=name, program=getattr(programs, name)):  # noqa: B008
             calls.append(name)

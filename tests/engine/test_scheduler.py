@@ -14,6 +14,7 @@ from t5x_lite.engine.driver import Engine
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.prefix_cache import Block, PrefixCache
 from t5x_lite.engine.request import Kind, Output, Request
+from t5x_lite.engine.scheduler import Scheduler
 from t5x_lite.stats import Stats
 
 GREEDY, BEAMS = Kind(False, 1), Kind(True, 4)
@@ -30,9 +31,9 @@ class ListDevice:
         self.log.append(("encode", rows, length))
         return [(tuple(source), ()) for source in inputs]
 
-    def restore(self, block, source_rows, rows):
+    def restore(self, sources, rows):
         self.log.append(("restore", rows))
-        return [block[row] for row in source_rows]
+        return [block[row] for block, row in sources]
 
     def prefill(self, staged, chunks, starts, size, capacity):
         self.log.append(("prefill", sum(map(len, chunks)), capacity))
@@ -212,6 +213,26 @@ def test_only_what_is_not_cached_is_prefilled(prompt, prefilled):
     assert sum(count for count, _ in setup.logged("prefill")) == prefilled
     assert setup.stats.prefix_cache_tokens == len(prompt) - prefilled
     assert setup.run(request([6], prompt))["encode"] == 1
+
+
+def test_requests_cached_by_different_calls_are_prefilled_together():
+    setup = rig(cache_bytes=100)
+    for source in range(8):
+        setup.run(request([source], [1]))
+    calls = setup.run(*(request([source], [1, 2, 3]) for source in range(8)))
+    assert calls == {"restore": 1, "prefill": 1, "admit": 1, "run": 1}
+
+
+def test_a_cancellation_in_the_middle_of_a_tick_harms_nobody(monkeypatch):
+    setup, dropped, release = rig(), request(kind=BEAMS), Scheduler._release
+
+    def release_then_cancel(self):
+        release(self)
+        dropped.cancelled = True
+
+    monkeypatch.setattr(Scheduler, "_release", release_then_cancel)
+    setup.engine.submit("other", [dropped])
+    assert setup.run(request())["run"] == 1
 
 
 def test_the_prefix_cache_drops_the_least_recently_used():

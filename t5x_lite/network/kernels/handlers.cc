@@ -48,16 +48,18 @@ ffi::Error ProjectInt8(Floats x, ffi::Buffer<ffi::S8> w, Floats scales, ffi::Res
   constexpr int64_t kTaskRows = 16;
   int64_t rows = x.dimensions()[0], depth = x.dimensions()[1];
   int8_t* rounded = scratch->typed_data();
-  std::vector<float> row_scales(rows);
+  std::vector<Rounded> roundings(rows);
   Team::Run(Parts(rows, kTaskRows), [&](int64_t task) {
     for (int64_t row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
-      row_scales[row] = Quantise(x.typed_data() + row * depth, depth, rounded + row * depth);
+      roundings[row] = Quantise(x.typed_data() + row * depth, depth, rounded + row * depth);
     }
   });
   auto rescale = [&](float* out, int64_t row, int64_t column, int64_t width) {
     const float* column_scales = scales.typed_data() + column;
-    float row_scale = row_scales[row];
-    for (int64_t at = 0; at < width; ++at) out[at] *= row_scale * column_scales[at];
+    auto [scale, shortfall] = roundings[row];
+    for (int64_t at = 0; at < width; ++at) {
+      out[at] = (out[at] + shortfall) * scale * column_scales[at];
+    }
   };
   MultiplyInTasks(rounded, w.typed_data(), *y, depth, rescale);
   return ffi::Error::Success();

@@ -60,7 +60,7 @@ inline void Tile(const float* x, int64_t x_stride, const Weight* w, int64_t dept
   Prefetcher ahead = coming;
   for (int64_t k = 0; k < depth; k += 8) {
     ahead.Advance();
-    if (kRows == 1) ahead.Advance();
+    if (kRows < 3) ahead.Advance();
     __m256 inputs[kRows];
     UNROLLED for (int r = 0; r < kRows; ++r) inputs[r] = Load(x + r * x_stride + k);
     UNROLLED for (int c = 0; c < kTile; ++c) {
@@ -75,8 +75,9 @@ inline void Tile(const float* x, int64_t x_stride, const Weight* w, int64_t dept
   UNROLLED for (int r = 0; r < kRows; ++r) _mm_storeu_ps(y + r * y_stride, Totals(sums[r]));
 }
 
-// AVX2 multiplies unsigned bytes by signed ones, so the input's sign moves over to the weight.
-// With both within 127, the 16-bit sum of two products cannot saturate.
+// AVX2 multiplies unsigned bytes by signed ones, so the input's sign moves over to the weight, and
+// the 16-bit sum of two products cannot saturate. Flipping a weight's bits is cheaper than negating
+// it, and gives one less: the caller adds back the row's `Rounded::shortfall`.
 template <int kRows>
 inline void Tile(const int8_t* x, int64_t x_stride, const int8_t* w, int64_t depth, float* y,
                  int64_t y_stride, Prefetcher& coming) {
@@ -85,16 +86,17 @@ inline void Tile(const int8_t* x, int64_t x_stride, const int8_t* w, int64_t dep
   Prefetcher ahead = coming;
   for (int64_t k = 0; k < depth; k += 32) {
     ahead.Advance();
-    if (kRows == 1) ahead.Advance();
-    __m256i inputs[kRows], sizes[kRows];
+    if (kRows < 3) ahead.Advance();
+    __m256i negative[kRows], sizes[kRows];
     UNROLLED for (int r = 0; r < kRows; ++r) {
-      inputs[r] = Load(x + r * x_stride + k);
-      sizes[r] = _mm256_abs_epi8(inputs[r]);
+      __m256i input = Load(x + r * x_stride + k);
+      negative[r] = _mm256_cmpgt_epi8(_mm256_setzero_si256(), input);
+      sizes[r] = _mm256_abs_epi8(input);
     }
     UNROLLED for (int c = 0; c < kTile; ++c) {
       __m256i weights = Load(w + c * depth + k);
       UNROLLED for (int r = 0; r < kRows; ++r) {
-        __m256i pairs = _mm256_maddubs_epi16(sizes[r], _mm256_sign_epi8(weights, inputs[r]));
+        __m256i pairs = _mm256_maddubs_epi16(sizes[r], weights ^ negative[r]);
         sums[r][c] += Words(_mm256_madd_epi16(pairs, ones));
       }
     }
@@ -110,7 +112,9 @@ void Multiply(const Input* x, int64_t rows, int64_t x_stride, const Weight* w, i
               int64_t depth, float* y, int64_t y_stride) {
   constexpr int kRows = std::is_same_v<Input, float> ? 3 : 2;  // What 16 registers hold.
   constexpr int64_t kLookAhead = 4096;
-  int64_t advances = std::max<int64_t>(rows / kRows, rows == 1 ? 2 : 1);
+  auto height = [](int64_t left) { return left == 4 ? 2 : std::min<int64_t>(left, kRows); };
+  int64_t advances = 0;
+  for (int64_t left = rows; left > 0; left -= height(left)) advances += height(left) < 3 ? 2 : 1;
   int64_t stride = (kTile * 32 * sizeof(Weight) / sizeof(Input) + advances - 1) / advances;
   int64_t distance = std::max<int64_t>(kLookAhead, kTile * depth * sizeof(Weight));
   for (int64_t column = 0; column < columns; column += kTile, w += kTile * depth) {
@@ -121,10 +125,9 @@ void Multiply(const Input* x, int64_t rows, int64_t x_stride, const Weight* w, i
                     coming);
         row += count;
       };
-      int64_t left = rows - row;
-      if (left == 1) {
+      if (height(rows - row) == 1) {
         tile(std::integral_constant<int, 1>());
-      } else if (left == 2 || left == 4) {
+      } else if (height(rows - row) == 2) {
         tile(std::integral_constant<int, 2>());
       } else {
         tile(std::integral_constant<int, kRows>());
@@ -138,18 +141,25 @@ inline float Largest(__m256 v) {
   return std::max(std::max(half[0], half[1]), std::max(half[2], half[3]));
 }
 
-// Rounds a row to the range of -127 to 127, and returns its scale.
-inline float Quantise(const float* x, int64_t depth, int8_t* rounded) {
+struct Rounded {
+  float scale;
+  float shortfall;  // The sum of the sizes of the row's negative numbers.
+};
+
+// Rounds a row to the range of -127 to 127.
+inline Rounded Quantise(const float* x, int64_t depth, int8_t* rounded) {
   __m256 sizes = _mm256_setzero_ps();
   for (int64_t k = 0; k < depth; k += 8) {
     sizes = _mm256_max_ps(sizes, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), Load(x + k)));
   }
   float scale = std::max(Largest(sizes), 1e-20f) / 127;
+  Words negatives[kTile] = {};
   for (int64_t k = 0; k < depth; k += 8) {
     __m256i words = _mm256_cvtps_epi32(Load(x + k) / scale);
+    negatives[0] += Words(_mm256_min_epi32(words, _mm256_setzero_si256()));
     __m128i halves =
         _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
     _mm_storel_epi64(reinterpret_cast<__m128i*>(rounded + k), _mm_packs_epi16(halves, halves));
   }
-  return scale;
+  return {scale, -Totals(negatives)[0]};
 }
