@@ -69,11 +69,14 @@ def _locate(source: Source, *, needs_tokenizer: bool) -> Path:
 
 
 def _read(path: Path, *, needs_tokenizer: bool) -> Contents:
-    if (path / huggingface.CONFIG_FILE).is_file():
+    steps = list_checkpoints(path)
+    # Training may write into a Hugging Face folder, whose own weights are then the old ones.
+    is_trained = bool(steps) and own_format.is_checkpoint(steps[-1])
+    if (path / huggingface.CONFIG_FILE).is_file() and not is_trained:
         return huggingface.read(path, needs_tokenizer=needs_tokenizer)
     if own_format.is_checkpoint(path):
         return own_format.read(path)
-    if steps := list_checkpoints(path):
+    if steps:
         return _read(steps[-1], needs_tokenizer=needs_tokenizer)
     if path.is_file() and path.suffix in (".safetensors", ".bin", ".json"):
         raise CheckpointError(f"{path} is only one file of a model. Give its folder.")

@@ -75,6 +75,12 @@ def test_a_model_directory_needs_nothing_else_and_forgets_how_the_job_computed(t
     assert_trees_equal(read_params(checkpoint), params_at(5))
 
 
+def test_training_into_a_hugging_face_folder_gives_the_trained_model(tmp_path, byte_folder):
+    shutil.copytree(byte_folder, tmp_path, dirs_exist_ok=True)
+    save_step(checkpoints_in(tmp_path), 5)
+    assert_trees_equal(read_params(open_checkpoint(tmp_path)), params_at(5))
+
+
 def test_format_version_1_stays_readable(tmp_path):
     """The fixture is never written again: a new format version gets another beside it."""
     checkpoint = open_checkpoint(DATA / "format_1")
