@@ -1,4 +1,9 @@
-"""Python's regular expressions, as expressions."""
+"""Python's regular expressions, as expressions.
+
+Known risk: `re._parser` is private. No public module gives Python's own reading of a pattern, and
+a second parser would drift from it. It has been run on Python 3.11, 3.12 and 3.13. An operator
+that is not known here is refused, and `test_regexes_agree_with_python` shows any other change.
+"""
 
 import functools
 import re
