@@ -29,7 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _stop(141, "stopped: the program that was reading the output has ended.")
     except (Error, OSError) as error:
         return _stop(1, f"error: {error}")
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        # A device that runs out of memory raises JAX's kind of RuntimeError.
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
         return _stop(1, "error: out of memory. Lower --max-batch-size, or try --precision int8.")
     except KeyboardInterrupt:
         hint = " Run it again with --resume to finish." if getattr(args, "output", None) else ""

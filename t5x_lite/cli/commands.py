@@ -86,13 +86,12 @@ def score(args: argparse.Namespace) -> None:
     runner.output_format(args)
     input_column, target_column = args.input_column or "input", args.target_column or "target"
     source = _score_input(args, input_column, target_column)
+    shared = None if args.texts else args.target
     predictor = functools.cache(lambda: _load(args))
 
     def log_probs(rows: Sequence[Row]) -> Iterator[Answer]:
         texts = [args.prefix + row[input_column] for row in rows]
-        targets = [
-            row[target_column] if target_column in row.values else args.target[0] for row in rows
-        ]
+        targets = [shared[0] if shared else row[target_column] for row in rows]
         scores = predictor().score(texts, targets, truncate=bool(args.truncate))
         return ({"log_prob": float(each)} for each in scores)
 
@@ -103,8 +102,8 @@ def score(args: argparse.Namespace) -> None:
             try:
                 yield from log_probs(batch)
             except InputError as error:
-                if (index := getattr(error, "index", None)) is not None:
-                    error.index = start + index  # type: ignore[attr-defined]
+                if error.index is not None:
+                    error.index += start
                 raise
 
     runner.run(args, source, runner.Work(answer, {"log_prob": None}, ["log_prob"]))

@@ -1,34 +1,31 @@
 """Builds the constraint that the flags describe."""
 
 import argparse
-import json
 from pathlib import Path
 from typing import Any
 
-from t5x_lite.readers import read_text
+from t5x_lite.readers import read_choices, read_text
 from t5x_lite.types import ConstraintError
 
 
 def constraint_from(args: argparse.Namespace) -> Any:
     """None if no flag asks for one."""
-    path = args.choices_file or args.json_schema or args.grammar
-    if not (path or args.choices or args.regex is not None):
+    given = (args.choices, args.choices_file, args.regex, args.json_schema, args.grammar)
+    if all(value is None for value in given):
         return None
-    text = read_text(path) if path else ""
 
     from t5x_lite import constraints
 
-    if args.choices:
-        only = args.choices[0] if len(args.choices) == 1 else None
-        return constraints.Choices(_stripped(only.split(",")) if only else args.choices)
+    if args.choices is not None:
+        return constraints.Choices(_listed(args.choices))
+    if args.choices_file is not None:
+        return constraints.Choices(read_choices(args.choices_file))
     if args.regex is not None:
         return constraints.Regex(args.regex)
-    suffix = Path(path).suffix.lower()
+    path = args.grammar if args.json_schema is None else args.json_schema
+    text, suffix = read_text(path), Path(path).suffix.lower()
     try:
-        if args.choices_file:
-            choices = _json_strings(text) if suffix == ".json" else _stripped(text.split("\n"))
-            return constraints.Choices(choices)
-        if args.json_schema:
+        if args.json_schema is not None:
             return constraints.JsonSchema(text)
         is_gbnf = suffix == ".gbnf" or (suffix != ".lark" and "::=" in text)
         return constraints.Gbnf(text) if is_gbnf else constraints.Lark(text)
@@ -36,15 +33,7 @@ def constraint_from(args: argparse.Namespace) -> Any:
         raise ConstraintError(f"{path}: {error}") from error
 
 
-def _stripped(choices: list[str]) -> list[str]:
-    return [choice.strip() for choice in choices if choice.strip()]
-
-
-def _json_strings(text: str) -> list[str]:
-    try:
-        choices = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ConstraintError(f"not valid JSON ({error}).") from None
-    if not isinstance(choices, list) or not all(isinstance(each, str) for each in choices):
-        raise ConstraintError('expected an array of strings, such as ["yes", "no"].')
-    return choices
+def _listed(arguments: list[str]) -> list[str]:
+    if len(arguments) > 1:
+        return arguments
+    return [choice.strip() for choice in arguments[0].split(",") if choice.strip()]

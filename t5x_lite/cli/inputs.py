@@ -11,10 +11,9 @@ import stat
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from t5x_lite.cli.flags import UsageError
-from t5x_lite.readers import STANDARD_INPUT, Row, format_of, name_of, read_rows
+from t5x_lite.readers import STANDARD_INPUT, Row, format_of, name_of, path_of, read_rows
 from t5x_lite.types import FileError
 
 _READ_AHEAD_ROWS = 1024
@@ -97,7 +96,7 @@ def from_file(args: argparse.Namespace, required: Sequence[str], optional: Seque
 
 def _status(path: str) -> os.stat_result:
     try:
-        return os.fstat(0) if path == STANDARD_INPUT else Path(path).expanduser().stat()
+        return os.fstat(0) if path == STANDARD_INPUT else path_of(path).stat()
     except OSError as error:
         raise FileError(f"Cannot read {name_of(path)}: {error.strerror}.") from error
 

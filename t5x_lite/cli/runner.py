@@ -16,7 +16,7 @@ from t5x_lite.cli.inputs import Input
 from t5x_lite.cli.layouts import Answer, JsonLinesLayout, Layout, TableLayout, TextLayout
 from t5x_lite.cli.options import keywords_as_flags
 from t5x_lite.cli.output import Output
-from t5x_lite.readers import Row, format_of
+from t5x_lite.readers import Row, format_of, path_of
 from t5x_lite.types import InputError
 
 _NOT_WRITABLE = (".json", ".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip")
@@ -93,8 +93,7 @@ def _paired(
             yield from blank_lines()
             yield waiting.popleft()[1], answer
     except InputError as error:
-        index = getattr(error, "index", None)
-        if index is None or (row := dict(waiting).get(index)) is None:
+        if error.index is None or (row := dict(waiting).get(error.index)) is None:
             raise
         message = re.sub(r"^(\w+) \d+\b", lambda match: f"the {match[1].lower()}", str(error))
         raise InputError(f"{source.place(row)}: {keywords_as_flags(message)}") from error
@@ -102,7 +101,7 @@ def _paired(
 
 
 def _output_path(args: argparse.Namespace) -> Path | None:
-    return None if args.output in (None, "-") else Path(args.output).expanduser()
+    return None if args.output in (None, "-") else path_of(args.output)
 
 
 def _layout(kind: str, source: Input, work: Work) -> Layout:

@@ -1,7 +1,18 @@
 """Users' text, JSON Lines, CSV and TSV files, read one row at a time."""
 
+from t5x_lite.readers.choices import read_choices
 from t5x_lite.readers.formats import FORMATS, format_of, read_rows
-from t5x_lite.readers.lines import STANDARD_INPUT, name_of, read_text
+from t5x_lite.readers.lines import STANDARD_INPUT, name_of, path_of, read_text
 from t5x_lite.readers.rows import Row
 
-__all__ = ["FORMATS", "STANDARD_INPUT", "Row", "format_of", "name_of", "read_rows", "read_text"]
+__all__ = [
+    "FORMATS",
+    "STANDARD_INPUT",
+    "Row",
+    "format_of",
+    "name_of",
+    "path_of",
+    "read_choices",
+    "read_rows",
+    "read_text",
+]

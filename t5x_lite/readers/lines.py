@@ -29,6 +29,11 @@ def name_of(source: Source) -> str:
     return "standard input" if source == STANDARD_INPUT else os.fspath(source)
 
 
+def path_of(source: Source) -> Path:
+    """`Path.expanduser` would raise on a name such as `~draft.csv`."""
+    return Path(os.path.expanduser(source))  # noqa: PTH111
+
+
 def read_text(source: Source, *, encoding: str | None = None) -> str:
     """Reads a whole file, decoded as `read_rows` decodes it."""
     return "".join(line for _, line in read_lines(source, encoding=encoding))
@@ -60,7 +65,7 @@ def read_lines(source: Source, *, encoding: str | None, any_line_end: bool = Tru
 def _open(source: Source) -> io.BufferedReader:
     if source == STANDARD_INPUT:
         return open(sys.stdin.fileno(), "rb", _BLOCK_BYTES, closefd=False)  # type: ignore[return-value]
-    return Path(source).expanduser().open("rb", _BLOCK_BYTES)  # type: ignore[return-value]
+    return path_of(source).open("rb", _BLOCK_BYTES)  # type: ignore[return-value]
 
 
 def _sample(file: io.BufferedReader) -> bytes:

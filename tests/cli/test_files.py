@@ -183,3 +183,26 @@ def test_progress_goes_to_standard_error(cli):
     outcome = cli("predict a b --progress")
     assert outcome.out == "A\nB\n"
     assert "2/2" in outcome.err
+
+
+def test_one_target_serves_inputs_in_a_column_named_target(cli):
+    Path("in.csv").write_text("target\nabc\n")
+    assert cli("score -i in.csv --input-column target --target x").out == "-3.1\n"
+
+
+def test_a_files_name_may_start_with_a_tilde(cli):
+    Path("~$in.txt").write_text("a\n")
+    assert cli("predict -i ~$in.txt -o ~$out.txt").status == 0
+    assert Path("~$out.txt").read_text() == "A\n"
+
+
+def test_a_device_out_of_memory_is_one_line_and_a_bug_is_not_hidden(cli, fake, monkeypatch):
+    reasons = ["RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.", "INTERNAL: a bug"]
+
+    def fail(*arguments, **options):
+        raise RuntimeError(reasons.pop(0))
+
+    monkeypatch.setattr(fake, "generate_iter", fail)
+    assert "--max-batch-size" in cli("predict a").error
+    with pytest.raises(RuntimeError, match="a bug"):
+        cli("predict a")

@@ -51,6 +51,8 @@ def test_a_text_may_start_with_a_dash(cli):
         ("predict a --output absent/a.txt", "no folder absent"),
         ("predict a --output .", "is a folder"),
         ("predict a --grammar absent.gbnf", "absent.gbnf"),
+        ("predict a --json-schema ''", "Cannot read"),
+        ("predict a --choices-file ''", "Cannot read"),
         ("predict --input absent.txt", "absent.txt"),
         ("predict --input .", "Is a directory"),
         ("predict --input in.txt --input-column text", "--input-format"),

@@ -1,0 +1,24 @@
+"""Files that list the answers allowed."""
+
+import json
+from pathlib import Path
+
+from t5x_lite.readers.lines import Source, name_of, read_text
+from t5x_lite.types import InputError
+
+
+def read_choices(path: Source) -> list[str]:
+    """The strings of a .json array, or else the lines that are not blank, trimmed."""
+    text, name = read_text(path), name_of(path)
+    if Path(path).suffix.lower() == ".json":
+        try:
+            choices = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{name}: not valid JSON ({error}).") from None
+        if not isinstance(choices, list) or not all(isinstance(each, str) for each in choices):
+            raise InputError(f'{name}: expected an array of strings, such as ["yes", "no"].')
+    else:
+        choices = [line.strip() for line in text.split("\n") if line.strip()]
+    if not choices:
+        raise InputError(f"{name}: it has no choices. List at least one.")
+    return choices
