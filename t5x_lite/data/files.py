@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import seqio
@@ -10,11 +10,17 @@ import tensorflow as tf
 
 from t5x_lite.data import metrics
 from t5x_lite.data.vocabularies import SeqioVocabulary
-from t5x_lite.readers import read_rows
+from t5x_lite.readers import Row, read_rows
 from t5x_lite.types import InputError
 from t5x_lite.vocabulary import Vocabulary
 
 Columns = dict[str, list[str]]
+# The readers' advice names the flags of the t5x-lite command.
+_JOB_FLAGS = {
+    "--encoding ": "--gin.FileTask.encoding=",
+    "--no-quotes": "--gin.FileTask.quotes=False",
+    ", or pass --input-format": "",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +34,8 @@ class FileTask:
         files: The file of each split. A split whose file is None does not exist.
         input_prefix: Put before each input, such as "summarize: ".
         metric_fns: seqio metrics. By default, exact match and sacreBLEU.
+        encoding: By default UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
+        quotes: False if the quotes in a table are plain text.
     """
 
     files: Mapping[str, str | None]
@@ -37,6 +45,16 @@ class FileTask:
     prompt_column: str | None = None
     input_prefix: str = ""
     metric_fns: Sequence[Callable[..., Mapping[str, Any]]] = (metrics.exact_match, metrics.bleu)
+    encoding: str | None = None
+    quotes: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.files, Mapping):
+            raise InputError(f"FileTask.files is {self.files!r}; write it as {{'train': 'a.csv'}}.")
+        for name in ("input_column", "target_column", "prompt_column", "input_prefix"):
+            value = getattr(self, name)
+            if not isinstance(value, str) and (name, value) != ("prompt_column", None):
+                raise InputError(f"{name.upper()} is {value!r}; give a string, in quotes.")
 
     @property
     def splits(self) -> list[str]:
@@ -48,12 +66,15 @@ class FileTask:
         columns = {"inputs": self.input_column, "targets": self.target_column}
         if self.prompt_column is not None:
             columns["prompts"] = self.prompt_column
-        optional = [] if needs_targets else [self.target_column]
-        required = [column for column in columns.values() if column not in optional]
+        required = [self.input_column, self.target_column] if needs_targets else [self.input_column]
+        optional = [column for column in columns.values() if column not in required]
         texts: Columns = {feature: [] for feature in columns}
-        for row in read_rows(path, required=required, optional=optional):
+        found: set[str] = set()
+        for row in self._rows(path, required, optional):
+            found.update(row.columns)
             values = {feature: row[column] for feature, column in columns.items()}
-            if needs_targets and not values["targets"].startswith(values.get("prompts", "")):
+            prompt = values.get("prompts", "").strip()
+            if needs_targets and not values["targets"].lstrip().startswith(prompt):
                 raise InputError(
                     f"{path}, line {row.line}: the target does not start with the prompt. "
                     "A target is the whole output, prompt included."
@@ -63,7 +84,27 @@ class FileTask:
                 texts[feature].append(text)
         if not texts["inputs"]:
             raise InputError(f"{path} has no rows.")
+        if self.prompt_column is not None and self.prompt_column not in found:
+            raise InputError(
+                f"{path}: no column is named {self.prompt_column!r}; found "
+                f"{', '.join(map(repr, sorted(found)))}. Correct PROMPT_COLUMN."
+            )
         return texts
+
+    def _rows(self, path: str, required: list[str], optional: list[str]) -> Iterator[Row]:
+        try:
+            yield from read_rows(
+                path,
+                required=required,
+                optional=optional,
+                encoding=self.encoding,
+                quotes=self.quotes,
+            )
+        except InputError as error:
+            message = str(error)
+            for flag, ours in _JOB_FLAGS.items():
+                message = message.replace(flag, ours)
+            raise InputError(message) from None
 
     def vocabulary_to_train(self, split: str, base: Vocabulary, vocab_size: int) -> Vocabulary:
         """`base`, with spare characters if the split has any. Untrained, they would only harm."""
@@ -144,4 +185,4 @@ def _after_prompt(
     # A prediction spells the prompt as the vocabulary does.
     written = example["prompts_pretokenized"].decode()
     prompt = written if is_target else vocabulary.decode(example["prompts"].tolist())
-    return best.removeprefix(prompt).lstrip()
+    return best.lstrip().removeprefix(prompt.strip()).lstrip()

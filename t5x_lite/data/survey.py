@@ -10,12 +10,13 @@ from typing import Any
 import seqio
 
 from t5x_lite.data.config import DatasetConfig
+from t5x_lite.data.files import FileTask
 from t5x_lite.types import InputError
 
 logger = logging.getLogger(__name__)
 
 TRAINING_SAMPLE = 50_000
-"""How many examples of each task training looks at first, as its data may have no end."""
+"""How many examples of a seqio task training looks at first, as its data may have no end."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,25 +41,33 @@ def survey(
     limit: int | None = None,
     shard: seqio.ShardInfo | None = None,
 ) -> Survey:
-    """Reads up to `limit` examples of each task, and logs how many of them are cut."""
+    """Reads up to `limit` examples of each task, or all of a file, and logs what they lose."""
+    limit = None if isinstance(config.mixture_or_task_name, FileTask) else limit
     asked = dict(config.task_feature_lengths or {})
     longest: dict[str, int] = collections.defaultdict(lambda: 1)
     digest = hashlib.sha256()
     examples = {}
     for task in tasks:
         cut: collections.Counter[str] = collections.Counter()
-        count = 0
+        count = unknown = 0
         for count, example in enumerate(_examples(task, config, limit, shard), start=1):
             for name in (*task.output_features, "prompts"):
                 if name in example:
                     longest[name] = max(longest[name], len(example[name]))
                     digest.update(example[name].tobytes() + b"|")
             cut.update(name for name in asked if _is_cut(task, example, name, asked[name]))
+            unknown += _has_unknown_id(task, example)
             _check_prompt(task, example, count, asked.get("targets"))
         if not count and shard is None:
             raise InputError(f"The {config.split} split of task {task.name!r} has no examples.")
         examples[task.name] = count
         _report(f"{task.name}/{config.split}", count, count == limit, cut, asked)
+        if unknown:
+            logger.warning(
+                "%s/%s: %d example(s) have characters that the vocabulary lacks, which become the "
+                "unknown id.",
+                *(task.name, config.split, unknown),
+            )
     measured = {name: longest[name] for name in tasks[0].output_features}
     measured["targets"] = max(measured["targets"], longest["prompts"] + 1)
     return Survey(measured | asked, examples, digest.hexdigest())
@@ -87,6 +96,11 @@ def _is_cut(task: seqio.Task, example: Mapping[str, Any], name: str, length: int
     # A preprocessor may have cut it already, to make room for EOS.
     feature = task.output_features[name]
     return len(feature.vocabulary.encode(text.decode(errors="replace"))) + feature.add_eos > length
+
+
+def _has_unknown_id(task: seqio.Task, example: Mapping[str, Any]) -> bool:
+    features = task.output_features.items()
+    return any(each.vocabulary.unk_id in example.get(name, ()) for name, each in features)
 
 
 def _check_prompt(

@@ -83,13 +83,15 @@ def _registered(name: Any, module: str | None) -> Provider:
     return seqio.get_mixture_or_task(name)
 
 
-def _import(module: str) -> None:
+def _import(module: Any) -> None:
+    advice = "Give the name, without .py, of a module in the current folder or beside a gin file."
+    if not isinstance(module, str) or not all(module.split(".")):
+        raise InputError(f"MIXTURE_OR_TASK_MODULE is {module!r}. {advice}")
     try:
         importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"MIXTURE_OR_TASK_MODULE is {module!r}, which cannot be imported: {error}. Give a "
-            "module's name, without .py; it may be in the current folder or beside a gin file."
+            f"MIXTURE_OR_TASK_MODULE is {module!r}, which cannot be imported: {error}. {advice}"
         ) from None
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from t5x_lite.types import FileError, InputError
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
+from t5x_lite.vocabulary.pieces import parse_model
 
 _ASCII_CHARACTERS = 128
 
@@ -97,14 +98,12 @@ def _converted(vocabulary: Any) -> Vocabulary | None:
 
 def _from_sentencepiece(vocabulary: seqio.SentencePieceVocabulary) -> Vocabulary:
     """seqio appends the sentinels to the model as pieces; ours counts them as `extra_ids`."""
-    from sentencepiece import sentencepiece_model_pb2
-
     try:
         content = vocabulary.sp_model
     except tf.errors.OpError as error:
         path = vocabulary.sentencepiece_model_file
         raise FileError(f"The vocabulary {path} cannot be read: {error.message}") from None
-    model = sentencepiece_model_pb2.ModelProto.FromString(content)  # type: ignore[attr-defined]
+    model = parse_model(content)
     sentinels = 0
     while model.pieces[-1].piece == f"▁<extra_id_{sentinels}>":
         del model.pieces[-1]

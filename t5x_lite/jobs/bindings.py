@@ -46,7 +46,12 @@ NAMES = [
     @utils.create_learning_rate_scheduler,
 ]
 """
-_LITERAL = re.compile(r"""[\[({'"@%].*|True|False|None|[-+]?[\d_]*\.?\d*(e[-+]?\d+)?""", re.S)
+_LITERAL = re.compile(
+    r"""[\[({'"@%].*|True|False|None|[-+]?(\d[\d_]*\.?|\.\d)\d*(e[-+]?\d+)?""", re.S
+)
+_UNBOUND = re.compile(
+    r"No values supplied by Gin or caller for arguments: \['(\w+)'.*?configurable '(\w+)'", re.S
+)
 _search_folders: list[Path] = []
 
 
@@ -100,7 +105,21 @@ def configured(function: Callable[..., Any], job: str) -> Callable[[], Any]:
             f"No value is bound for {function.__name__}'s {', '.join(missing)}. Add a run file: "
             f"--gin_file=t5x_lite/configs/runs/{run_file}.gin"
         )
-    return gin.get_configurable(function)
+    return functools.partial(_call, gin.get_configurable(function))
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    """gin finds a parameter that nothing binds only when it makes the object that needs it."""
+    try:
+        return function()
+    except TypeError as error:
+        unbound = _UNBOUND.search(str(error))
+        if unbound is None:
+            raise
+        name = f"{unbound[2]}.{unbound[1]}"
+        raise InputError(
+            f"No value is bound for {name}. Set it in a gin file, or pass --gin.{name}=VALUE."
+        ) from None
 
 
 def config_text() -> str:
@@ -125,7 +144,7 @@ def _parse(parse: Callable[[], Any], source: str) -> None:
     except OSError as error:
         missing = re.search(r"Unable to open file: (.*?)\. Searched", str(error))
         if missing is None:
-            raise
+            raise FileError(f"In {source}: {_one_line(error)}") from None
         raise FileError(
             f"The gin file {missing[1]} was not found. Ours are named like "
             "t5x_lite/configs/runs/finetune.gin; --gin_search_paths adds folders."

@@ -47,6 +47,11 @@ def evaluate(
     if not sources:
         raise InputError("There is no checkpoint to evaluate. Set CHECKPOINT_PATH.")
     checkpoints = [setup.open_for(model, source) for source in sources]
+    if len({each.step for each in checkpoints}) < len(checkpoints):
+        raise InputError(
+            "Two of the checkpoints are at the same step, so one's results would replace the "
+            "other's. Evaluate each in an EVAL_OUTPUT_DIR of its own."
+        )
     evaluation = InferenceEval(
         model,
         mesh,

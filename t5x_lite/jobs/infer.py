@@ -14,7 +14,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from t5x_lite.data import batches, tasks
+from t5x_lite.checkpoints import Checkpoint
+from t5x_lite.data import SeqioVocabulary, batches, tasks
 from t5x_lite.data.config import DatasetConfig, check_count
 from t5x_lite.data.survey import survey
 from t5x_lite.jobs import bindings, setup
@@ -58,7 +59,7 @@ def infer(
     precision = chosen_precision(precision, restore_checkpoint_cfg)
     inference = Inference(model, mesh, batch_size=config.batch_size, precision=precision, seed=seed)
     shard = batches.Shard(shard_id, num_shards)
-    identity = f"{bindings.config_text()}{checkpoint.step}"
+    identity = f"{bindings.config_text()}{_fingerprint(checkpoint)}"
     outputs = [
         _plan(task, config, mode, shard, folder, identity)
         for task in tasks.require_split(provider, config)
@@ -73,7 +74,8 @@ def infer(
             shard=shard,
             size=checkpoint_period * config.batch_size,
         )
-        decode = output.task.output_features["targets"].vocabulary.decode
+        of_task = output.task.output_features["targets"].vocabulary
+        decode = functools.partial(_decode, of_task, SeqioVocabulary(model.output_vocabulary))
         output.write(chunks, run, functools.partial(_record, mode, decode, output_ids))
     return [output.path for output in outputs]
 
@@ -85,6 +87,14 @@ def _check(mode: str, checkpoint_period: int, shard_id: int, num_shards: int) ->
     check_count("infer.num_shards", num_shards)
     if shard_id not in range(num_shards):
         raise InputError(f"infer.shard_id is {shard_id!r}; it must be 0 to {num_shards - 1}.")
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    """A model that is trained again has the same path and step, so a few weights count too."""
+    rows = [
+        leaf[:1].tobytes() for leaf in jax.tree.leaves(checkpoint.params["decoder"]["layers_0"])
+    ]
+    return f"{checkpoint.step} {hashlib.sha256(b''.join(rows)).hexdigest()}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,8 +111,21 @@ class _Output:
     def marker(self) -> Path:
         return self.path.with_name(f"{self.path.name}.COMPLETED")
 
+    @property
+    def work(self) -> Path:
+        return self.path.with_name(f"tmp-{self.path.name}")
+
+    def part(self, index: int) -> Path:
+        return self.work / f"{self.digest[:16]}-{index:06}.jsonl"
+
     def check_nothing_is_overwritten(self) -> None:
-        if self.path.exists() and self.marker.exists() and self.marker.read_text() != self.digest:
+        if not self.path.exists():
+            return
+        if self.marker.exists():
+            is_ours = self.marker.read_bytes() == self.digest.encode()
+        else:  # A job that is killed just before it writes the marker leaves its parts too.
+            is_ours = self.part(0).exists() or not self.path.stat().st_size
+        if not is_ours:
             raise FileError(
                 f"{self.path} holds the results of another configuration, checkpoint or input. "
                 "Remove it, or choose another INFER_OUTPUT_DIR."
@@ -117,17 +140,16 @@ class _Output:
         if _agreed(self.path.exists() and self.marker.exists()):
             logger.info("%s is already complete.", self.path)
             return
-        work = self.path.with_name(f"tmp-{self.path.name}")
         parts, done = [], 0
         for index, (examples, rows) in enumerate(chunks):
-            parts.append(work / f"{self.digest[:16]}-{index:06}.jsonl")
+            parts.append(self.part(index))
             done += len(examples)
             if _agreed(parts[-1].exists()):
                 logger.info("Kept the results up to example %d from an earlier run.", done)
                 continue
             values, aux = run(rows, index)
             if jax.process_index() == 0:
-                setup.made(work)
+                setup.made(self.work)
                 with setup.written_whole(parts[-1]) as file:
                     for row, example in enumerate(examples):
                         line = record(example, values[row], {k: v[row] for k, v in aux.items()})
@@ -135,7 +157,7 @@ class _Output:
             logger.info("%s: %d of %d examples.", self.task.name, done, self.examples)
         if jax.process_index() == 0:
             self._join(parts)
-            shutil.rmtree(work, ignore_errors=True)
+            shutil.rmtree(self.work, ignore_errors=True)
 
     def _join(self, parts: list[Path]) -> None:
         self.marker.unlink(missing_ok=True)
@@ -168,6 +190,12 @@ def _plan(
 def _agreed(answer: bool) -> bool:
     """The first process's answer: all must run the same batches, whatever their disks hold."""
     return bool(multihost_utils.broadcast_one_to_all(answer)) if jax.process_count() > 1 else answer
+
+
+def _decode(of_task: Any, of_model: SeqioVocabulary, tokens: list[int]) -> str:
+    """seqio's own vocabularies do not know the spare characters that a constraint writes."""
+    has_spares = max(tokens) >= of_task.vocab_size
+    return (of_model if has_spares else of_task).decode(tokens)
 
 
 def _record(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from t5x_lite.jobs.options import RestoreCheckpointConfig
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network import layout
 from t5x_lite.types import Batch, InputError, Params
+
+logger = logging.getLogger(__name__)
 
 MODES = ("predict", "predict_with_aux", "score")
 Outputs = tuple[np.ndarray, dict[str, np.ndarray]]
@@ -49,6 +52,11 @@ class Inference:
     ) -> None:
         self._model, self._mesh, self._precision, self._seed = model, mesh, precision, seed
         self._batch_size = batch_size
+        if not callable(model.decode_fn):
+            raise InputError(
+                f"decode_fn is {model.decode_fn!r}; give @decoding.beam_search, "
+                "@decoding.temperature_sample or a function of your own."
+            )
         if batch_size % mesh.shape["data"]:
             raise InputError(
                 f"The batch size, {batch_size}, must be a multiple of the data-parallel devices "
@@ -88,13 +96,26 @@ class Inference:
                 outputs.append(jax.device_get(output))
                 progress.update(len(members))
         # The rows that fill the last batch come last, so they are never picked.
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[np.argsort(order)], *outputs)
+        values, aux = jax.tree.map(lambda *parts: np.concatenate(parts)[order.argsort()], *outputs)
+        if mode != "score":
+            _report_unfinished(values, self._model.output_vocabulary.eos_id)
+        return values, aux
 
     def _predict_batch(self, params: Params, batch: Batch, key: jax.Array) -> Any:
         if PROMPT_FEATURE not in batch:
             return self._model.predict_batch_with_aux(params, batch, key)
         batch = {**batch, "decoder_input_tokens": batch[PROMPT_FEATURE]}
         return self._model.predict_batch_with_aux(params, batch, key, prompt_with_targets=True)
+
+
+def _report_unfinished(tokens: np.ndarray, eos_id: int) -> None:
+    best = tokens if tokens.ndim == 2 else tokens[:, -1]
+    if count := int((best != eos_id).all(axis=1).sum()):
+        logger.warning(
+            "%d of %d predictions did not end: they reached the limit of %d tokens ('targets' in "
+            "TASK_FEATURE_LENGTHS), or a dead end under the constraint.",
+            *(count, *best.shape),
+        )
 
 
 def _lengths(rows: Rows, side: str) -> np.ndarray:

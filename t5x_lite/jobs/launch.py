@@ -50,6 +50,12 @@ def main(job: str, arguments: Sequence[str] | None = None) -> int:
         message = str(error).split("\n  In call to configurable")[0]
         sys.stderr.write(f"error: {message}\n")
         return 1
+    except (MemoryError, RuntimeError) as error:
+        # A device that runs out of memory raises JAX's kind of RuntimeError.
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        sys.stderr.write("error: out of memory. Lower BATCH_SIZE or TASK_FEATURE_LENGTHS.\n")
+        return 1
     except KeyboardInterrupt:
         sys.stderr.write("Interrupted. Run the same command to go on.\n")
         return 130

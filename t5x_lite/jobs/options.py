@@ -1,15 +1,12 @@
 """The option classes that gin files fill in, under T5X's names."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from jax.sharding import Mesh
 
-from t5x_lite import checkpoints, constraints, sharding
+from t5x_lite import checkpoints, constraints, readers, sharding
 from t5x_lite.data.config import check_count
-from t5x_lite.readers import read_text
 from t5x_lite.types import CheckpointError, InputError
 
 
@@ -97,22 +94,10 @@ class PjitPartitioner:
 
 
 def saved_checkpoints(model_dir: str | None) -> list[str]:
-    if model_dir is None or not Path(model_dir).expanduser().is_dir():
-        return []
-    return [str(path) for path in checkpoints.list_checkpoints(Path(model_dir).expanduser())]
+    found = [] if model_dir is None else checkpoints.list_checkpoints(str(model_dir))
+    return [str(path) for path in found]
 
 
 def read_choices(path: str | None) -> constraints.Constraint | None:
     """The choices in a file: a JSON list of strings, or else one on each line."""
-    if path is None:
-        return None
-    text = read_text(path)
-    if Path(path).suffix.lower() != ".json":
-        return constraints.Choices([line for line in text.splitlines() if line.strip()])
-    try:
-        choices = json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(choices, list):
-        raise InputError(f"{path} must hold a JSON list of strings.")
-    return constraints.Choices(choices)
+    return None if path is None else constraints.Choices(readers.read_choices(str(path)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import math
 import os
 from collections.abc import Iterator
@@ -78,10 +79,20 @@ def describe(folder: Path, model: EncoderDecoderModel, mesh: Mesh) -> None:
     made(folder)
     if jax.process_index() > 0:
         return
-    with written_whole(folder / "config.gin") as file:
-        file.write(bindings.config_text())
+    _write_config(folder / "config.gin", bindings.config_text())
     with written_whole(folder / "model-info.txt") as file:
         file.writelines(f"{line}\n" for line in _model_info(model, mesh))
+
+
+def _write_config(path: Path, text: str) -> None:
+    """Another job's config may be the only record of how a model was trained, so it is kept."""
+    earlier = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else text
+    if earlier != text:
+        digest = hashlib.sha256(earlier.encode()).hexdigest()[:8]
+        with written_whole(path.with_name(f"config-earlier-{digest}.gin")) as file:
+            file.write(earlier)
+    with written_whole(path) as file:
+        file.write(text)
 
 
 def _model_info(model: EncoderDecoderModel, mesh: Mesh) -> Iterator[str]:

@@ -70,6 +70,7 @@ def test_only_a_file_that_has_spare_characters_gets_them(tmp_path, tiny_folder):
         ("input,target,start\na,bc,b\na,bc,c\n", "line 3: the target does not start with"),
         ("input,target,start\n", "no rows"),
         ("input,start\na,b\n", "target"),
+        ("input,target,begin\na,b,b\n", "no column is named 'start'; found 'begin'"),
         ("input,target,start\na,bcdef,bcde\n", "prompt of example 1 .* 4 tokens"),
     ],
 )
@@ -77,6 +78,53 @@ def test_a_bad_file_is_refused_before_any_work(tmp_path, text, message):
     files = task_of(tmp_path, text, prompt_column="start")
     with pytest.raises(InputError, match=message):
         survey([files.register(BYTES)], DatasetConfig(files, {"targets": 4}))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("rows.csv", "input,target,Start\na,x y,x \nb,z,\nc,z\n"),
+        (
+            "rows.jsonl",
+            '{"input": "a", "target": "x y", "start": "x "}\n'
+            '{"input": "b", "target": "z", "start": null}\n{"input": "c", "target": "z"}\n',
+        ),
+    ],
+)
+def test_prompts_are_read_as_the_command_line_reads_them(tmp_path, caplog, name, text):
+    columns = task_of(tmp_path, text, name, prompt_column="start").read("train")
+    assert columns["prompts"] == ["x ", "", ""]
+    assert not caplog.messages
+
+
+def test_the_advice_for_an_ambiguous_file_works_in_a_job(tmp_path):
+    text = 'input\ttarget\n"a\tb\nc"\td\n'
+    with pytest.raises(InputError, match=r"line 2: .*--gin.FileTask.quotes=False"):
+        task_of(tmp_path, text, "rows.tsv").read("train")
+    assert task_of(tmp_path, text, "rows.tsv", quotes=False).read("train")["inputs"] == ['"a', 'c"']
+    (tmp_path / "wide.csv").write_text("input,target\né,b\n", encoding="utf-16-le")
+    files = {"train": str(tmp_path / "wide.csv")}
+    with pytest.raises(InputError, match=r"--gin.FileTask.encoding=utf-16-le"):
+        FileTask(files).read("train")
+    assert FileTask(files, encoding="utf-16-le").read("train")["inputs"] == ["é"]
+
+
+def test_a_long_example_at_the_end_of_a_file_is_not_cut_unseen(tmp_path):
+    files = task_of(tmp_path, "input,target\na,b\nabcdef,b\n")
+    assert survey([files.register(BYTES)], DatasetConfig(files), limit=1).lengths["inputs"] == 7
+
+
+def test_examples_with_characters_that_the_vocabulary_lacks_are_counted(
+    tmp_path, tiny_folder, caplog
+):
+    files = task_of(tmp_path, '{"input": "a", "target": "b"}\n', "rows.jsonl")
+    t5 = open_checkpoint(tiny_folder).vocabulary
+    survey([files.register(t5)], DatasetConfig(files))
+    assert "lacks" not in caplog.text
+    with (tmp_path / "rows.jsonl").open("a") as file:
+        file.write('{"input": "east", "target": "\\u6771"}\n')
+    survey([files.register(t5)], DatasetConfig(files))
+    assert "1 example(s) have characters that the vocabulary lacks" in caplog.text
 
 
 def test_metrics_run_from_0_to_100():

@@ -145,6 +145,9 @@ def compilations():
         ("train", {"TRAIN_FILE": "absent.csv"}, "absent.csv"),
         ("train", {"VALIDATION_FILE": "absent.csv"}, "absent.csv"),
         ("train", {"TARGET_COLUMN": "label"}, "label"),
+        ("train", {"TARGET_COLUMN": 2}, "TARGET_COLUMN is 2; give a string"),
+        ("train", {"INPUT_PREFIX": None}, "INPUT_PREFIX is None"),
+        ("train", {"MODEL_DIR": 2024}, "MODEL_DIR is 2024"),
         ("train", {"train.eval_perod": 3}, "parameter named 'eval_perod'"),
         ("train", {"Traner.num_microbatches": 3}, "No configurable matching 'Traner'"),
         ("train", {"Trainer.num_microbatches": 3}, "num_microbatches (3)"),
@@ -167,6 +170,11 @@ def compilations():
         ("eval", {"FileTask.metric_fns": []}, "has no metrics"),
         ("eval", {"PRECISION": "int4"}, "precision is 'int4'"),
         ("eval", {"CHOICES_FILE": "absent.txt"}, "absent.txt"),
+        ("eval", {"MIXTURE_OR_TASK_NAME": "x", "MIXTURE_OR_TASK_MODULE": "./t.py"}, "without .py"),
+        ("eval", {"CONSTRAINT": "@constraints.Regex()"}, "No value is bound for Regex.pattern"),
+        ("eval", {"Transformer.config": "@network.T5Config()"}, "--gin.T5Config.vocab_size=VALUE"),
+        ("eval", {"EncoderDecoderModel.decode_fn": "greedy"}, "decode_fn is 'greedy'"),
+        ("eval", {"FileTask.files": "a.csv"}, "FileTask.files is 'a.csv'"),
         ("infer", {"infer.mode": "guess"}, "infer.mode is 'guess'"),
         ("infer", {"infer.shard_id": 1}, "shard_id is 1"),
         ("infer", {"BATCH_SIZE": 0}, "BATCH_SIZE is 0"),
@@ -203,6 +211,22 @@ def test_mistakes_in_files_and_flags_are_named(tmp_path, capsys):
     ]:
         assert launch.main("eval", arguments) == 1
         assert message in capsys.readouterr().err
+
+
+def test_a_flags_value_is_a_number_only_if_it_has_digits():
+    values = {".": ".", "e5": "e5", "-": "-", "1e-3": 1e-3, ".5": 0.5, "-2.": -2.0, "1_000": 1000}
+    for written, meant in values.items():
+        with bindings.parsed([], [f"INPUT_PREFIX={written}"], []):
+            assert gin.query_parameter("%INPUT_PREFIX") == meant
+
+
+def test_running_out_of_memory_is_one_message(monkeypatch, capsys):
+    def exhaust(*arguments):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+    monkeypatch.setattr(launch, "run", exhaust)
+    assert launch.main("train", []) == 1
+    assert "Lower BATCH_SIZE" in capsys.readouterr().err
 
 
 def test_only_a_misspelt_macro_is_warned_of(jobs, tmp_path, caplog):

@@ -2,18 +2,23 @@
 
 import json
 import re
+import shutil
 import signal
 
 import numpy as np
 import pytest
+import safetensors.numpy
+import seqio
+import tensorflow as tf
 
 from t5x_lite import load
 from t5x_lite.decoding.callbacks import ModelDecoder
 from t5x_lite.decoding.loops import run_on_shared_cache
-from t5x_lite.jobs import inference
-from t5x_lite.types import FileError
+from t5x_lite.jobs import inference, setup
+from t5x_lite.types import FileError, InputError
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
+from tests.checkpoints.helpers import DATA
 from tests.jobs.running import CONFIG, WORDS, finish, read_lines, run, scalars, start, write_rows
 
 BYTES = ByteVocabulary()
@@ -35,7 +40,7 @@ def direct(jobs, prompts):
     return model.predict_batch_with_aux(params, batch, **options)
 
 
-def test_infer_continues_the_targets_as_the_model_does(jobs, tmp_path):
+def test_infer_continues_the_targets_as_the_model_does(jobs, tmp_path, caplog):
     bindings = BEAMS | {
         "infer.mode": "predict_with_aux",
         "infer.output_ids": True,
@@ -50,6 +55,8 @@ def test_infer_continues_the_targets_as_the_model_does(jobs, tmp_path):
     assert [line["prediction_tokens"] for line in lines] == tokens.tolist()
     assert [line["prediction"] for line in lines] == list(map(BYTES.decode, tokens))
     np.testing.assert_allclose([line["aux"]["scores"] for line in lines], aux["scores"], rtol=1e-4)
+    unfinished = sum(BYTES.eos_id not in row for row in tokens.tolist())
+    assert f"{unfinished} of {len(WORDS)} predictions did not end" in caplog.text
 
 
 def test_eval_scores_only_what_follows_the_prompt(jobs, tmp_path):
@@ -158,11 +165,81 @@ def test_infer_killed_midway_loses_and_doubles_nothing(jobs, tmp_path, caplog):
 
 def test_finished_results_are_neither_redone_nor_overwritten(jobs, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"input": "a", "target": "b"}])
-    job = jobs.infer(tmp_path, {"infer.mode": "score", "TEST_FILE": data})
+    model = shutil.copytree(jobs.model, tmp_path / "model")
+    job = jobs.infer(tmp_path, {"infer.mode": "score", "TEST_FILE": data, "CHECKPOINT_PATH": model})
+    (tmp_path / "config.gin").write_text("# Of training.\n")
     (path,) = run(job)
     written = path.stat().st_mtime_ns
     run(job)
+    assert [each.read_text() for each in tmp_path.glob("config-*.gin")] == ["# Of training.\n"]
+
+    def assert_refused():
+        with pytest.raises(FileError, match="results of another"):
+            run(job)
+        assert path.stat().st_mtime_ns == written
+
+    tensors = safetensors.numpy.load_file(jobs.model / "model.safetensors")
+    retrained = {name: values * 2 for name, values in tensors.items()}
+    safetensors.numpy.save_file(retrained, model / "model.safetensors")
+    assert_refused()
+    shutil.copy(jobs.model / "model.safetensors", model)
     write_rows(data, [{"input": "another", "target": "b"}])
-    with pytest.raises(FileError, match="results of another"):
-        run(job)
-    assert path.stat().st_mtime_ns == written
+    assert_refused()
+    next(tmp_path.glob("*.COMPLETED")).unlink()
+    assert_refused()
+
+
+def test_infer_stopped_just_before_its_marker_finishes(jobs, tmp_path, monkeypatch):
+    write = setup.written_whole
+
+    def stop_at_the_marker(path):
+        if path.suffix == ".COMPLETED":
+            raise KeyboardInterrupt
+        return write(path)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(setup, "written_whole", stop_at_the_marker)
+        infer(jobs, tmp_path, {"infer.mode": "score"})
+    assert len(infer(jobs, tmp_path, {"infer.mode": "score"})) == len(WORDS)
+
+
+def test_checkpoints_whose_results_would_share_a_file_are_refused(jobs, tmp_path):
+    with pytest.raises(InputError, match="same step"):
+        run(jobs.eval(tmp_path, {"CHECKPOINT_PATH": [str(jobs.model)] * 2}))
+
+
+def test_infer_gives_t5xs_scores_from_each_of_its_checkpoints(jobs, tmp_path):
+    expected = json.loads((DATA / "t5x" / "expected.json").read_text())
+    pairs = zip(
+        *map(expected["batch"].get, ("encoder_input_tokens", "decoder_target_tokens")), strict=True
+    )
+    rows = [{"input": BYTES.decode(text), "target": BYTES.decode(target)} for text, target in pairs]
+    bindings = {
+        "infer.mode": "score",
+        "TEST_FILE": write_rows(tmp_path / "rows.jsonl", rows),
+        "TASK_FEATURE_LENGTHS": ...,
+    }
+    assert len(expected["checkpoints"]) == 3
+    for name, checkpoint in expected["checkpoints"].items():
+        source = {"CHECKPOINT_PATH": DATA / "t5x" / checkpoint["path"]}
+        scores = [line["score"] for line in infer(jobs, tmp_path / name, bindings | source)]
+        np.testing.assert_allclose(scores, checkpoint["scores"], rtol=1e-5)
+
+
+def test_a_task_with_seqios_vocabulary_gets_the_braces_of_a_constraint(jobs, tiny_folder, tmp_path):
+    pieces = seqio.SentencePieceVocabulary(str(tiny_folder / "spiece.model"), extra_ids=100)
+    examples = tf.data.Dataset.from_tensors({"inputs": "a", "targets": "b"})
+    seqio.TaskRegistry.add(
+        "braces",
+        seqio.FunctionDataSource(lambda split, shuffle_files, seed=None: examples, ["test"]),
+        dict.fromkeys(("inputs", "targets"), seqio.Feature(pieces)),
+        [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
+    )
+    bindings = {
+        "CHECKPOINT_PATH": tiny_folder,
+        "VOCABULARY": ...,
+        "MIXTURE_OR_TASK_NAME": "braces",
+        "CONSTRAINT": "@constraints.Choices()",
+        "Choices.strings": ["{a}"],
+    }
+    assert [line["prediction"] for line in infer(jobs, tmp_path, bindings)] == ["{a}"]
