@@ -16,7 +16,7 @@ from t5x_lite.decoding.functions import prompt_lengths
 from t5x_lite.network import Transformer
 from t5x_lite.network.cache import Cache
 from t5x_lite.types import Batch, InputError, Params
-from t5x_lite.validation import check_int
+from t5x_lite.validation import check_float, check_int
 from t5x_lite.vocabulary import Vocabulary
 
 __all__ = ["DecoderParams", "EncoderDecoderModel"]
@@ -59,8 +59,7 @@ class EncoderDecoderModel:
         prefill_buckets: Iterable[int] | None = None,
         decode_buckets: Iterable[int] | None = None,
     ) -> None:
-        if not 0 <= label_smoothing <= 1:
-            raise InputError(f"label_smoothing is {label_smoothing}; it must be from 0 to 1.")
+        check_float("label_smoothing", label_smoothing, minimum=0, maximum=1)
         if prefill_chunk_size is not None:
             check_int("prefill_chunk_size", prefill_chunk_size, minimum=1)
         self.module = module

@@ -110,7 +110,6 @@ class TaskMaker:
             options.constrain_prompt,
             new_tokens + prefix.held_back,
             prefix.pending,
-            at_start=not prefix.ids,
         )
         guide = _guide(start, options)
         row = _search_options(start, prefix, options)

@@ -230,6 +230,7 @@ def test_prediction_lowers_for_accelerators_in_true_float32(platform, search):
         ({"decoder_input_tokens": np.array([[0, -1]])}, {}, "id -1"),
         ({"decoder_input_tokens": np.zeros((2, 4), int)}, {}, "same batch"),
         ({"encoder_input_tokens": [[1.0]]}, {}, "integers"),
+        ({}, {"decoder_params": {"alpha": "x"}}, "alpha is x"),
         ({}, {"num_decodes": 0}, "num_decodes is 0"),
         ({}, {"decoder_params": {"max_decode_len": 9}}, "max_decode_len is 9.*8 wide"),
         ({}, {"decoder_params": {"alpha": float("nan")}}, "alpha is nan"),

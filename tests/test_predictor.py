@@ -156,15 +156,20 @@ def test_repetition_rules_match_transformers(byte_predictor, byte_peer, num_beam
     assert unruled != expected
 
 
-def test_early_stopping_matches_transformers(byte_predictor, byte_peer):
-    sources = [[token, 1] for token in range(20, 250, 15)]
-    options = {"num_beams": 3, "early_stopping": True, "max_new_tokens": 40}
-    expected = transformers_tokens(
-        byte_peer, sources, length_penalty=0.0, suppress_tokens=list(range(259, 264)), **options
-    )
-    results = byte_predictor().generate(sources, alpha=0.0, **options)
-    assert [result.tokens for result in results] == expected
-    assert any(result.finish_reason == "eos" for result in results)
+def test_early_stopping_matches_transformers(flan_predictor):
+    import torch
+    import transformers
+
+    peer = transformers.T5ForConditionalGeneration.from_pretrained("google/flan-t5-small")
+    options = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 30}
+    source = [*flan_predictor.vocabulary.encode(HOUSE), 1]
+    rows = peer.generate(torch.tensor([source]), length_penalty=0.0, early_stopping=True, **options)
+    before = flan_predictor.stats.decode_steps
+    result = flan_predictor.generate(source, alpha=0.0, early_stopping=True, **options)
+    assert [each.tokens for each in result.hypotheses] == [
+        row[1 : row.index(1) + 1] for row in rows.tolist()
+    ]
+    assert flan_predictor.stats.decode_steps - before == rows.shape[1] - 1
 
 
 @pytest.mark.parametrize(

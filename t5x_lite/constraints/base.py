@@ -27,7 +27,6 @@ class Start:
         max_new_tokens: The most tokens that will be generated, EOS included.
         pending: The tail of the prompt that the decoder was not given. The new tokens spell it
             before the completion begins.
-        at_start: Whether the decoder was given no prompt token.
     """
 
     vocabulary: Vocabulary
@@ -36,7 +35,6 @@ class Start:
     constrain_prompt: bool
     max_new_tokens: int
     pending: str = ""
-    at_start: bool = True
 
     @property
     def drops_space(self) -> bool:

@@ -63,7 +63,6 @@ class BatchConstraint:
             prompt="a" if prompted else "",
             constrain_prompt=False,
             max_new_tokens=max_new_tokens,
-            at_start=not prompted,
         )
         return self.constraint.start(start)
 

@@ -136,12 +136,12 @@ def temperature_sample(
     """
     inputs = _checked_inputs(inputs, num_decodes)
     batch, width = inputs.shape
+    _check("topp", topp, lambda p: (p >= 0) & (p <= 1), "from 0 to 1")
     if topk is None:
         topk = jnp.where(topp > 0, 0, 1) if isinstance(topp, jax.Array) else 1 - np.greater(topp, 0)
     assert topk is not None
     _check("temperature", temperature, lambda t: np.isfinite(t) & (t >= 0), "a number from 0 up")
     _check("topk", topk, lambda k: k >= 0, "0 or more")
-    _check("topp", topp, lambda p: (p >= 0) & (p <= 1), "from 0 to 1")
     prompt_length = _prompt_lengths(inputs, initial_index)
     max_length = jnp.full(batch, width)
     for limit in (max_decode_steps, max_decode_steps_hard_limit):
@@ -261,5 +261,8 @@ def _may(value: Any, holds: Callable[[np.ndarray], Any]) -> bool:
 
 
 def _check(name: str, value: Any, valid: Callable[[np.ndarray], Any], wanted: str) -> None:
-    if not isinstance(value, jax.core.Tracer) and not np.all(valid(np.asarray(value))):
+    if isinstance(value, jax.core.Tracer):
+        return
+    array = np.asarray(value)
+    if array.dtype.kind in "OSU" or not np.all(valid(array)):
         raise InputError(f"{name} is {value}; it must be {wanted}.")

@@ -45,7 +45,7 @@ def create_learning_rate_scheduler(
         "decay_every": lambda step: decay_factor ** (step // steps_per_decay),
         "cosine_decay": lambda step: _cosine((step - warmup_steps) / steps_per_cycle),
     }
-    names = [name.strip() for name in factors.split("*")]
+    names = [name.strip() for name in str(factors).split("*")]
     for name in names:
         if name not in known:
             raise InputError(

@@ -23,7 +23,7 @@ def t5(vocab_size=32128):
 def make_start(prompt="", *, vocabulary=None, through=False, pending="", limit=10_000):
     vocabulary = vocabulary or t5()
     vocab_size = 32128 if vocabulary is t5() else vocabulary.vocab_size
-    return Start(vocabulary, vocab_size, prompt, through, limit, pending, not prompt)
+    return Start(vocabulary, vocab_size, prompt, through, limit, pending)
 
 
 def completion(start, tokens):
