@@ -209,7 +209,8 @@ import sys, jax, numpy as np, t5x_lite
 from t5x_lite.constraints import Regex
 from t5x_lite.vocabulary import ByteVocabulary
 
-for precision, options in [("float32", {"num_beams": 2}), ("int8", {"constraint": Regex("[a-z]+")})]:
+cases = {"float32": {"num_beams": 2}, "int8": {"constraint": Regex("[a-z]+")}}
+for precision, options in cases.items():
     whole, split = (
         t5x_lite.Predictor.from_pretrained(
             sys.argv[1], vocabulary=ByteVocabulary(), precision=precision, num_partitions=count
