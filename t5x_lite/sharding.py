@@ -1,16 +1,12 @@
 """The device mesh, and which of its axes each logical axis is spread over."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from t5x_lite.types import InputError
-
-if TYPE_CHECKING:
-    from t5x_lite.network.config import T5Config
 
 _MESH_AXES = {
     "batch": "data",
@@ -34,12 +30,3 @@ def make_mesh(num_partitions: int, devices: Sequence[jax.Device] | None = None) 
 
 def named_sharding(mesh: Mesh, logical_axes: Sequence[str | None]) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*(_MESH_AXES.get(a or "") for a in logical_axes)))
-
-
-def check_partitions(config: "T5Config", num_partitions: int) -> None:
-    for name in ("num_heads", "mlp_dim", "vocab_size"):
-        if getattr(config, name) % num_partitions:
-            raise InputError(
-                f"num_partitions is {num_partitions}, which does not divide the model's {name} "
-                f"({getattr(config, name)}). Choose a number that does."
-            )

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from t5x_lite import sharding
 from t5x_lite.engine.limits import ACCELERATOR, CPU, Limits
 from t5x_lite.network import T5Config
+from t5x_lite.network.shapes import check_partitions
 
 # The cache is briefly held twice while it moves to another shape.
 _CACHE_SHARE_OF_MEMORY = 0.2
@@ -26,7 +27,7 @@ def local_mesh(config: T5Config, num_partitions: int | None) -> Mesh | None:
     if num_partitions is None:
         return None
     mesh = sharding.make_mesh(num_partitions, jax.local_devices())
-    sharding.check_partitions(config, num_partitions)
+    check_partitions(config, num_partitions)
     return mesh if mesh.size > 1 else None
 
 

@@ -20,14 +20,14 @@ from t5x_lite.data.vocabularies import own_vocabulary
 from t5x_lite.jobs import bindings
 from t5x_lite.jobs.options import PjitPartitioner
 from t5x_lite.models import EncoderDecoderModel
-from t5x_lite.network.shapes import param_axes, param_shapes
+from t5x_lite.network.shapes import check_partitions, param_axes, param_shapes
 from t5x_lite.types import FileError, InputError
 from t5x_lite.validation import check_int
 
 
 def checked_mesh(model: EncoderDecoderModel, partitioner: PjitPartitioner | None) -> Mesh:
     mesh = (partitioner or PjitPartitioner()).mesh
-    sharding.check_partitions(model.module.config, mesh.shape["model"])
+    check_partitions(model.module.config, mesh.shape["model"])
     return mesh
 
 

@@ -1,6 +1,7 @@
 """The parameter tree of a config: each array's path, logical axes and shape."""
 
 from t5x_lite.network.config import T5Config
+from t5x_lite.types import InputError
 
 Path = tuple[str, ...]
 
@@ -46,3 +47,12 @@ def param_shapes(config: T5Config) -> dict[Path, tuple[int, ...]]:
         "relpos_buckets": config.relative_attention_num_buckets,
     }
     return {path: tuple(sizes[axis] for axis in axes) for path, axes in param_axes(config).items()}
+
+
+def check_partitions(config: T5Config, num_partitions: int) -> None:
+    for name in ("num_heads", "mlp_dim", "vocab_size"):
+        if getattr(config, name) % num_partitions:
+            raise InputError(
+                f"num_partitions is {num_partitions}, which does not divide the model's {name} "
+                f"({getattr(config, name)}). Choose a number that does."
+            )

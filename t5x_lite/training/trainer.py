@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from t5x_lite import sharding
+from t5x_lite.network.shapes import check_partitions
 from t5x_lite.training import placement
 from t5x_lite.training.optimizers import Adafactor, Optimizer
 from t5x_lite.training.schedules import Schedule
@@ -53,7 +54,7 @@ class Trainer:
         self._num_microbatches = check_int("num_microbatches", num_microbatches or 1, minimum=1)
         self._mesh = sharding.make_mesh(1) if mesh is None else mesh
         self._optimizer: Optimizer = model.optimizer_def or Adafactor()
-        sharding.check_partitions(model.module.config, self._mesh.shape["model"])
+        check_partitions(model.module.config, self._mesh.shape["model"])
         replicated = sharding.named_sharding(self._mesh, ())
         params = placement.abstract_params(model.module.config, self._mesh)
         slots = jax.eval_shape(self._optimizer(0.0).init, params)
