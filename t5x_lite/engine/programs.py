@@ -182,8 +182,8 @@ def _in_shape(state: SearchState, cache: Cache, shape: Shape) -> tuple[SearchSta
 def reshape(
     model: Model, state: SearchState, cache: Cache, slots: Int[Array, " slots"], shape: Shape
 ) -> tuple[SearchState, Cache]:
-    kept = jax.tree.map(lambda leaf: _rows_of(leaf, slots), (state, cache))
-    return model.spread(_in_shape(*kept, shape))
+    state, cache = jax.tree.map(lambda leaf: _rows_of(leaf, slots), (state, cache))
+    return model.spread(_in_shape(state, cache, shape))
 
 
 @functools.partial(jax.jit, static_argnames=("model", "search", "shape"), donate_argnames="pool")
