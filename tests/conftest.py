@@ -15,6 +15,8 @@ def pytest_configure(config):
     if importlib.metadata.version("jaxlib").startswith("0.10."):
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
+    # torch's threads spin while they wait, which is ruinous when workers share the cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     if not hasattr(config, "workerinput") and "T5X_LITE_COMPILATION_CACHE" not in os.environ:
         folder = os.environ["T5X_LITE_COMPILATION_CACHE"] = tempfile.mkdtemp()
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -45,6 +45,11 @@ def decoder_calls(batch, decoder_params, num_decodes=3, **model_options):
     return list(CALLS)
 
 
+def own_search(alpha=0.5, **keywords):
+    """Registering `beam_search` itself would take its name from the jobs' tests."""
+    return decoding.beam_search(alpha=alpha, **keywords)
+
+
 def assert_same(first, second):
     np.testing.assert_array_equal(first[0], second[0])
     np.testing.assert_allclose(first[1], second[1], rtol=1e-4)
@@ -62,7 +67,7 @@ def test_a_prompt_costs_one_call_for_each_chunk_and_no_steps(length):
     [
         functools.partial(decoding.beam_search, alpha=0.5),
         lambda **keywords: decoding.beam_search(**keywords),
-        gin.external_configurable(decoding.beam_search, "wrapped_search", module=__name__),
+        gin.configurable(own_search),
     ],
     ids=["partial", "lambda", "gin"],
 )

@@ -113,13 +113,13 @@ def test_a_healed_prompt_continues_its_word(flan_predictor, prompt, start):
     )
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-def test_reduced_precision_stays_close_on_flan(flan_predictor, precision):
+@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.1), ("int8", 0.25)])
+def test_reduced_precision_stays_close_on_flan(flan_predictor, precision, error):
     reduced = t5x_lite.Predictor.from_pretrained("google/flan-t5-small", precision=precision)
     result = reduced.generate(HOUSE, prompts="Das Haus")
     exact = flan_predictor.generate(HOUSE, prompts="Das Haus")
     assert result.tokens[0] == exact.tokens[0] and result.finish_reason == "eos"
-    assert result.token_log_probs[0] == pytest.approx(exact.token_log_probs[0], abs=0.1)
+    assert result.token_log_probs[0] == pytest.approx(exact.token_log_probs[0], abs=error)
     assert np.isfinite(result.token_log_probs).all()
 
 

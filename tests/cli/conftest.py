@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -58,6 +59,8 @@ def start(tmp_path):
         process = subprocess.Popen(
             [sys.executable, *program, *shlex.split(line)],
             cwd=tmp_path,
+            # A shell starts its background jobs with SIGINT ignored, and children inherit that.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             env={**os.environ, "PYTHONPATH": str(ROOT), **dict(env)},
             **dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE) | streams,
         )
