@@ -52,6 +52,8 @@ def cli(tmp_path, monkeypatch, capsys):
 def start(tmp_path):
     """Starts a command line as a process, with the fake predictor unless `real`."""
     processes = []
+    # A shell starts its background jobs with SIGINT ignored, which children would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def start(line, *, real=False, env=(), **streams):
         command = "import sys; from t5x_lite.cli import main; sys.exit(main())"
@@ -59,8 +61,6 @@ def start(tmp_path):
         process = subprocess.Popen(
             [sys.executable, *program, *shlex.split(line)],
             cwd=tmp_path,
-            # A shell starts its background jobs with SIGINT ignored, and children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             env={**os.environ, "PYTHONPATH": str(ROOT), **dict(env)},
             **dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE) | streams,
         )
