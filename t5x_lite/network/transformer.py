@@ -171,10 +171,13 @@ class Transformer(nn.Module):
         enable_dropout: bool = False,
     ) -> Cache:
         """Reads the input, and returns a cache that has no room for outputs yet."""
-        visible = mask[:, None]
+        # Padding starts at zero and sees nothing, so the CPU kernels can skip it in every layer.
+        visible = mask[:, None, :] & mask[:, :, None]
         if segment_ids is not None:
             visible = visible & _same_segment(segment_ids, segment_ids)
-        encoded = self.encoder(self.token_embedder(tokens), visible, enable_dropout)
+        encoded = self.encoder(
+            self.token_embedder(tokens) * mask[..., None], visible, enable_dropout
+        )
         inputs = self.decoder.memorise(encoded)
         return Cache(mask, inputs, outputs=inputs).with_capacity(0)
 

@@ -35,6 +35,7 @@ def test_products_match_numpy_for_any_number_of_rows(dtype, outputs):
         x = rng.integers(-127, 128, (rows, depth)).astype("float32")
         weight = rng.integers(-127, 128, (outputs, depth))
         x[:, :2], weight[0, :2] = -127, -127  # The largest pair of int8 products.
+        x[2::5] = x[3::10] = -0.0  # Padding.
         sizes = 2.0 ** rng.integers(-3, 3, (rows, 1)).astype("float32")
         scale = rng.uniform(1, 2, outputs).astype("float32") if dtype == "int8" else None
         actual = kernels.project(x * sizes, jnp.asarray(weight, dtype), scale)
@@ -55,7 +56,7 @@ def test_attention_matches_numpy_under_any_mask(tokens, shared):
     logits = np.einsum("bqhd,bhkd->bhqk", queries.astype("float64"), keys) + bias
     expected = np.einsum("bhqk,bhkd->bqhd", scipy.special.softmax(logits, axis=-1), values)
     np.testing.assert_allclose(kernels.attend(queries, keys, values, bias), expected, atol=2e-5)
-    assert np.isfinite(kernels.attend(queries, keys, values, np.full_like(bias, -1e10))).all()
+    assert not kernels.attend(queries, keys, values, np.full_like(bias, -1e10)).any()
 
 
 def test_callers_in_several_threads_get_their_own_products():

@@ -13,7 +13,7 @@ from t5x_lite.network.kernels.library import available, processor_flags
 
 # Up to this many rows, a product is bound by memory, and wider vectors would not help.
 _MEMORY_BOUND_ROWS = 8
-_MAX_FLOAT32_ROWS = 256
+_MAX_FLOAT32_ROWS = 512
 
 
 def can_project(rows: int, weight: Shaped[Array, "outputs inputs"]) -> bool:

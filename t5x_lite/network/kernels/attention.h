@@ -23,7 +23,8 @@ inline __m256 Exp(__m256 x) {
   return _mm256_andnot_ps(negligible, series * _mm256_castsi256_ps(_mm256_slli_epi32(exponent, 23)));
 }
 
-// Turns logits into weights in place, and returns their sum.
+// Turns logits into weights in place, and returns their sum. For a query that sees nothing it is
+// infinite, which makes the output zero.
 inline float Exponentiate(float* logits, const float* bias, int64_t count) {
   __m256 largest = _mm256_set1_ps(-INFINITY);
   for (int64_t at = 0; at < count; at += 8) {
@@ -38,7 +39,7 @@ inline float Exponentiate(float* logits, const float* bias, int64_t count) {
     _mm256_storeu_ps(logits + at, weights);
     sums[0] += weights;
   }
-  return Totals(sums)[0];
+  return shift < kHidden ? INFINITY : Totals(sums)[0];
 }
 
 // Mixes kVectors * 8 features of the values, for kRows queries.

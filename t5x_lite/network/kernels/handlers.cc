@@ -13,6 +13,31 @@ namespace {
 
 int64_t Parts(int64_t size, int64_t part) { return (size + part - 1) / part; }
 
+// The encoder keeps its padding at zero, so skipping rows of zeros makes padding nearly free.
+template <typename Input, typename Weight>
+void MultiplyNonZero(const Input* x, int64_t rows, const Weight* w, int64_t columns, int64_t depth,
+                     float* y, int64_t y_stride) {
+  auto is_zero = [&](int64_t row) {
+    // A float's sign does not count.
+    const __m256i bits = _mm256_set1_epi32(sizeof(Input) == 1 ? -1 : 0x7fffffff);
+    auto* start = reinterpret_cast<const int8_t*>(x + row * depth);
+    for (size_t at = 0; at < depth * sizeof(Input); at += 32) {
+      if (!_mm256_testz_si256(Load(start + at), bits)) return false;
+    }
+    return true;
+  };
+  for (int64_t first = 0; first < rows;) {
+    int64_t end = first;
+    while (end < rows && !is_zero(end)) ++end;
+    if (end > first) {
+      Multiply(x + first * depth, end - first, depth, w, columns, depth, y + first * y_stride,
+               y_stride);
+    }
+    if (end < rows) std::fill_n(y + end * y_stride, columns, 0.0f);
+    first = end + 1;
+  }
+}
+
 // A task's rows of x stay in the second-level cache while its weights stream past.
 template <typename Input, typename Weight, typename Finish>
 void MultiplyInTasks(const Input* x, const Weight* w, Floats& y, int64_t depth, Finish finish) {
@@ -26,7 +51,7 @@ void MultiplyInTasks(const Input* x, const Weight* w, Floats& y, int64_t depth, 
     int64_t height = std::min(task_rows, rows - row);
     int64_t width = std::min(task_columns, columns - column);
     float* out = y.typed_data() + row * columns + column;
-    Multiply(x + row * depth, height, depth, w + column * depth, width, depth, out, columns);
+    MultiplyNonZero(x + row * depth, height, w + column * depth, width, depth, out, columns);
     for (int64_t r = 0; r < height; ++r) finish(out + r * columns, row + r, column, width);
   });
 }
