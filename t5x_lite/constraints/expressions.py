@@ -6,6 +6,7 @@ recurses, because a grammar may be deeper than Python's stack.
 
 import bisect
 import collections
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 
@@ -37,6 +38,19 @@ class Characters(Node):
     """Any one character in `ranges`."""
 
     ranges: Ranges
+
+
+@dataclasses.dataclass(eq=False)
+class Reference(Node):
+    """One whole token, by its id or its name; if `negated`, any other one."""
+
+    token: int | str
+    negated: bool
+    position: int
+    """In the grammar's text. Only a vocabulary can show that a reference is wrong."""
+
+
+_Leaf = Text | Characters | Reference
 
 
 class _Group(Node):
@@ -149,14 +163,25 @@ def is_recursive(root: Node) -> bool:
     return any(place[child] >= place[node] for node in place for child in node.children)
 
 
+def with_leaves(root: Node, replaced: Callable[[Node], Node]) -> Node:
+    """A copy of the graph, in which each leaf is `replaced`."""
+    twins = {n: replaced(n) if isinstance(n, _Leaf) else copy.copy(n) for n in bottom_up(root)}
+    for node, twin in twins.items():
+        if isinstance(node, _Group) and isinstance(twin, _Group):
+            twin.members = tuple(twins[member] for member in node.members)
+        elif isinstance(node, _Wrapper) and isinstance(twin, _Wrapper):
+            twin.body = twins[node.body]
+    return twins[root]
+
+
 def productive(nodes: list[Node], is_writable: Callable[[Node], bool]) -> set[Node]:
-    """The nodes that match some text whose `Text` and `Characters` are all writable."""
+    """The nodes that match some text whose leaves are all writable."""
     parents = collections.defaultdict(list)
     waiting: dict[Node, int] = {}
     for node in nodes:
         for child in node.children:
             parents[child].append(node)
-        if isinstance(node, Text | Characters):
+        if isinstance(node, _Leaf):
             waiting[node] = 0 if is_writable(node) else 1
         elif isinstance(node, Sequence):
             waiting[node] = len(node.members)

@@ -32,9 +32,6 @@ class Frames:
         self._frames: dict[tuple[ex.Node, Any, Frame | None], Frame] = {}
         self._moves: dict[Frame | None, tuple[list[Move], bool]] = {}
 
-    def __len__(self) -> int:
-        return len(self._frames)
-
     def enter(self, node: ex.Node, parent: Frame | None = None) -> Frame:
         return self._frame(
             node, (self.enter(node.body), 0) if isinstance(node, ex.Sized) else 0, parent

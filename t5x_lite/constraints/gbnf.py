@@ -1,7 +1,7 @@
 """A parser for GBNF, the grammar format of llama.cpp."""
 
 from t5x_lite.constraints import expressions as ex
-from t5x_lite.constraints.scanner import Scanner
+from t5x_lite.constraints.scanner import QUANTIFIERS, Scanner
 
 MAX_NESTING = 100
 
@@ -9,7 +9,6 @@ _NAME = r"[A-Za-z0-9_-]+"
 _BLANKS = r"(?:[ \t]+|#[^\r\n]*)*+"
 _BLANKS_AND_LINES = r"(?:[ \t\r\n]+|#[^\r\n]*)*+"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {c: c for c in '\\"[]-'}
-_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def parse_gbnf(text: str) -> ex.Node:
@@ -28,8 +27,7 @@ def parse_gbnf(text: str) -> ex.Node:
 
 
 def _alternatives(scanner: Scanner, depth: int) -> ex.Node:
-    if depth > MAX_NESTING:
-        raise scanner.error(f"groups are nested more than {MAX_NESTING} deep, which is the limit")
+    scanner.check_nesting(depth, MAX_NESTING)
     options = [_sequence(scanner, depth)]
     while scanner.take(_BLANKS_AND_LINES + r"\|" + _BLANKS_AND_LINES):
         options.append(_sequence(scanner, depth))
@@ -69,11 +67,18 @@ def _atom(scanner: Scanner, depth: int) -> ex.Node | None:
         return group
     if opening[0] == ".":
         return ex.ANY
-    raise scanner.error(
-        "a token reference (<...>) is not supported, since a constraint is on text and never "
-        "allows a special token; write the text in quotes",
-        opening.start(),
-    )
+    return _reference(scanner, opening.start(), negated=opening[0] == "!<")
+
+
+def _reference(scanner: Scanner, opening: int, *, negated: bool) -> ex.Node:
+    if scanner.take(r"\["):
+        token = int(scanner.expect("[0-9]{1,18}", "a token's id")[0])
+        scanner.expect(r"\]>", "]>")
+        return ex.Reference(token, negated, opening)
+    name = scanner.take(r"[^>\r\n]*+>")
+    if name is None:
+        raise scanner.error("this < is never closed", opening)
+    return ex.Reference(f"<{name[0]}", negated, opening)
 
 
 def _character_class(scanner: Scanner, opening: int) -> ex.Node:
@@ -116,7 +121,7 @@ def _quantifier(scanner: Scanner, blanks: str) -> tuple[int, int | None] | None:
     if symbol is None:
         return None
     if symbol[0] != "{":
-        return _QUANTIFIERS[symbol[0]]
+        return QUANTIFIERS[symbol[0]]
     scanner.take(blanks)
     low = int(scanner.expect(rf"([0-9]{{1,18}}){blanks}", "a count")[1])
     high: int | None = low

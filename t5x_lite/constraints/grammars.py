@@ -10,8 +10,14 @@ from t5x_lite.constraints.lark_outline import outline_lark
 from t5x_lite.constraints.lark_writer import write_lark
 from t5x_lite.constraints.matcher import GrammarCursor, check_lark
 from t5x_lite.constraints.patterns import parse_pattern
-from t5x_lite.constraints.spelling import Spelling, missing_character, require_text, spelling_of
+from t5x_lite.constraints.references import ANY_ID, ReferenceCursor, resolver, with_marks
+from t5x_lite.constraints.scanner import Scanner
+from t5x_lite.constraints.spelling import missing_character, require_text, spelling_of
 from t5x_lite.types import ConstraintError
+from t5x_lite.vocabulary import Vocabulary
+
+_Model = tuple[Vocabulary, int]
+"""A vocabulary, and the number of logits."""
 
 
 class Grammar(Constraint):
@@ -28,18 +34,19 @@ class Grammar(Constraint):
     @abc.abstractmethod
     def _parse(cls, text: str) -> ex.Node: ...
 
-    @staticmethod
-    def _as_lark(text: str, root: ex.Node, live: set[ex.Node]) -> str:
+    @classmethod
+    def _as_lark(cls, text: str, root: ex.Node, live: set[ex.Node], model: _Model | None) -> str:
+        """With no `model`, the grammar is only being checked."""
         return write_lark(root, live)
 
     def start(self, start: Start) -> Cursor:
-        return self._grammar_cursor(start)
+        return GrammarCursor(self._lark(start), start, self._subject)
 
-    def _grammar_cursor(self, start: Start) -> GrammarCursor:
-        spelling = spelling_of(start.vocabulary)
+    def _lark(self, start: Start) -> str:
         # The prompt may supply characters that the model could not write itself.
-        supplied = frozenset(spelling.missing(start.prompt) if start.constrain_prompt else ())
-        return GrammarCursor(_writable_lark(self, spelling, supplied), start, self._subject)
+        prompt = start.prompt if start.constrain_prompt else ""
+        supplied = frozenset(spelling_of(start.vocabulary).missing(prompt))
+        return _writable_lark(self, (start.vocabulary, start.vocab_size), supplied)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self._source == other._source
@@ -72,14 +79,29 @@ class Regex(Grammar):
 
 
 class Gbnf(Grammar):
-    """The output matches the rule `root` of a grammar in llama.cpp's format."""
+    """The output matches the rule `root` of a grammar in llama.cpp's format.
+
+    `<extra_id_0>` and `<[32099]>` match that one token, and `!` before either any other one.
+    """
 
     _subject = "The GBNF grammar"
 
+    def start(self, start: Start) -> Cursor:
+        kind = ReferenceCursor if _has_references(self._root) else GrammarCursor
+        return kind(self._lark(start), start, self._subject)
+
     @classmethod
     def _parse(cls, text: str) -> ex.Node:
-        root = parse_gbnf(text)
-        return root if ex.is_recursive(root) else ex.Lexeme(root)
+        return parse_gbnf(text)
+
+    @classmethod
+    def _as_lark(cls, text: str, root: ex.Node, live: set[ex.Node], model: _Model | None) -> str:
+        if _has_references(root):
+            ids_of = resolver(Scanner(text, cls._subject), *model) if model else lambda _: ANY_ID
+            root = with_marks(root, live, ids_of)
+            ex.check_limits(root, cls._subject)
+            live = ex.satisfiable(root)
+        return write_lark(root if ex.is_recursive(root) else ex.Lexeme(root), live)
 
 
 class Lark(Grammar):
@@ -91,8 +113,8 @@ class Lark(Grammar):
     def _parse(cls, text: str) -> ex.Node:
         return outline_lark(text)
 
-    @staticmethod
-    def _as_lark(text: str, root: ex.Node, live: set[ex.Node]) -> str:
+    @classmethod
+    def _as_lark(cls, text: str, root: ex.Node, live: set[ex.Node], model: _Model | None) -> str:
         return text
 
 
@@ -106,13 +128,19 @@ def _parsed(kind: type[Grammar], text: str) -> ex.Node:
             f"{kind._subject} matches no text at all. Look for a rule that always needs itself, "
             "or an empty set of characters."
         )
-    check_lark(kind._as_lark(text, root, live), kind._subject)
+    check_lark(kind._as_lark(text, root, live, None), kind._subject)
     return root
 
 
 @functools.lru_cache(maxsize=128)
-def _writable_lark(grammar: Grammar, spelling: Spelling, supplied: frozenset[str]) -> str:
+def _has_references(root: ex.Node) -> bool:
+    return any(isinstance(node, ex.Reference) for node in ex.bottom_up(root))
+
+
+@functools.lru_cache(maxsize=128)
+def _writable_lark(grammar: Grammar, model: _Model, supplied: frozenset[str]) -> str:
     """The grammar less the branches that need a missing character, as they are dead ends."""
+    spelling = spelling_of(model[0])
     alphabet = sorted(map(ord, spelling.alphabet | supplied))
 
     def unwritable(leaf: ex.Node) -> list[str]:
@@ -129,7 +157,7 @@ def _writable_lark(grammar: Grammar, spelling: Spelling, supplied: frozenset[str
     possible = ex.satisfiable(root)
     live = ex.productive(ex.bottom_up(root), lambda leaf: leaf in possible and not unwritable(leaf))
     if root in live:
-        return grammar._as_lark(grammar._source, root, live)
+        return grammar._as_lark(grammar._source, root, live, model)
     blocked, unvisited = [root], possible - live - {root}
     for node in blocked:
         blocked += [child for child in dict.fromkeys(node.children) if child in unvisited]

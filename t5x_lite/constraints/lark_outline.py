@@ -5,7 +5,7 @@ import re
 
 from t5x_lite.constraints import expressions as ex
 from t5x_lite.constraints.patterns import MAX_PATTERN_LENGTH, parse_pattern
-from t5x_lite.constraints.scanner import Scanner
+from t5x_lite.constraints.scanner import QUANTIFIERS, Scanner
 from t5x_lite.types import ConstraintError
 
 MAX_NESTING = 25
@@ -15,7 +15,6 @@ _BLANKS = r"(?:[ \t]+|(?://|#)[^\n]*)*+"
 _BLANKS_AND_LINES = r"(?:\s+|(?://|#)[^\n]*)*+"
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _COUNT = r"[0-9]{1,18}"
-_QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def outline_lark(text: str) -> ex.Node:
@@ -45,7 +44,9 @@ def outline_lark(text: str) -> ex.Node:
 
 
 def _refuse_extensions(scanner: Scanner) -> None:
-    if found := scanner.peek(r"%\w*|<[^>\n]{0,40}>?|@\w*|[&~]"):
+    if scanner.peek("<"):
+        raise scanner.error("a token reference is not supported in Lark; use Gbnf")
+    if found := scanner.peek(r"%\w*|@\w*|[&~]"):
         advice = "; use JsonSchema" if found[0] == "%json" else ""
         raise scanner.error(f"{found[0]} is not supported{advice}")
 
@@ -60,8 +61,7 @@ def _import(scanner: Scanner) -> None:
 
 
 def _alternatives(scanner: Scanner, depth: int) -> ex.Node:
-    if depth > MAX_NESTING:
-        raise scanner.error(f"groups are nested more than {MAX_NESTING} deep, which is the limit")
+    scanner.check_nesting(depth, MAX_NESTING)
     options: list[ex.Node] = []
     while not options or scanner.take(_BLANKS_AND_LINES + r"\|"):
         parts = []
@@ -115,7 +115,7 @@ def _sketch(pattern: str) -> ex.Node:
 def _repeated(scanner: Scanner, part: ex.Node) -> ex.Node:
     scanner.take(_BLANKS)
     if symbol := scanner.take(r"[*+?]"):
-        return ex.Repeat(part, *_QUANTIFIERS[symbol[0]])
+        return ex.Repeat(part, *QUANTIFIERS[symbol[0]])
     if counts := scanner.take(rf"~ *({_COUNT})(?: *\.\. *({_COUNT}))?"):
         return ex.Repeat(part, int(counts[1]), int(counts[2] or counts[1]))
     if counts := scanner.take(rf"\{{ *({_COUNT})? *(, *({_COUNT})? *)?\}}"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def unpack_mask(mask: np.ndarray) -> np.ndarray:
 
 
 class _Tokens:
-    """A table of token texts for llguidance, in which an empty text is a special token.
+    """A table of token texts for llguidance, in which an empty text is a token never allowed.
 
     After the model's ids comes an id for each byte, by which any text can be fed to a matcher.
     """
@@ -51,7 +52,7 @@ class _Tokens:
         self._first_byte = self.num_words * 32
         self.texts = texts[:vocab_size]
         self.texts += [b""] * (self._first_byte - len(self.texts))
-        self.ordinary = pack_mask([n for n, t in enumerate(self.texts) if t], self.num_words)
+        self.readable = pack_mask([n for n, t in enumerate(self.texts) if t], self.num_words)
         self.eos_token_id = eos_id
         self.special_token_ids = [n for n, text in enumerate(self.texts) if not text]
         self.tokens = [text or b"<special %d>" % n for n, text in enumerate(self.texts)]
@@ -77,24 +78,30 @@ class _Tokens:
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
 
     def mask(self, matcher: LLMatcher) -> np.ndarray:
-        """The ordinary tokens that may come next. A negated set alone would let special ones in."""
+        """The readable tokens that may come next. A negated set alone would let others in."""
         words = np.frombuffer(matcher.compute_bitmask(), np.uint32, self.num_words)
         if matcher.is_error():
             if "NoExtension" not in matcher.get_error():
                 logger.warning("A constraint cannot be followed further: %s", matcher.get_error())
             return np.zeros_like(words)
-        return words & self.ordinary
+        return words & self.readable
+
+
+_Reading = Callable[[Vocabulary, int, bytes], bytes]
 
 
 @functools.lru_cache(maxsize=8)
-def _tokens(vocabulary: Vocabulary, vocab_size: int) -> _Tokens:
-    return _Tokens(spelling_of(vocabulary).texts, vocabulary.eos_id, vocab_size)
+def _tokens(reading: _Reading, vocabulary: Vocabulary, vocab_size: int) -> _Tokens:
+    pieces = enumerate(vocabulary.token_bytes)
+    texts = [reading(vocabulary, token, text) if text else b"" for token, text in pieces]
+    return _Tokens(texts, vocabulary.eos_id, vocab_size)
 
 
 @functools.lru_cache(maxsize=8)
-def _tokens_after_space(vocabulary: Vocabulary, vocab_size: int) -> _Tokens:
+def _tokens_after_space(reading: _Reading, vocabulary: Vocabulary, vocab_size: int) -> _Tokens:
     """Only the tokens that start with a space, each without it."""
-    texts = [text[1:] if text[:1] == b" " else b"" for text in spelling_of(vocabulary).texts]
+    pieces = enumerate(vocabulary.token_bytes)
+    texts = [reading(vocabulary, n, text[1:]) if text[:1] == b" " else b"" for n, text in pieces]
     return _Tokens(texts, vocabulary.eos_id, vocab_size)
 
 
@@ -108,7 +115,7 @@ def _mask_after_space(tokens: _Tokens, lark: str, typed: bytes) -> np.ndarray:
 def check_lark(lark: str, subject: str) -> None:
     """Raises what llguidance finds wrong with a grammar, whatever the vocabulary."""
     vocabulary = ByteVocabulary()
-    _compile(_tokens(vocabulary, vocabulary.vocab_size), lark, subject)
+    _compile(_tokens(GrammarCursor._reading, vocabulary, vocabulary.vocab_size), lark, subject)
 
 
 def _compile(tokens: _Tokens, lark: str, subject: str) -> LLMatcher:
@@ -122,24 +129,17 @@ class GrammarCursor(Cursor):
     """Follows a grammar in Lark's notation.
 
     Attributes:
-        texts: The bytes of each id; empty for one that is not ordinary text.
+        texts: What the matcher reads for each id; empty for one that is never allowed.
         lead_in: What is still to be spelled before the grammar sees anything.
-        typed: The part of the prompt that the grammar has matched.
+        typed: What the matcher has read of the prompt.
     """
 
     def __init__(self, lark: str, start: Start, subject: str) -> None:
-        self._lark, self._start = lark, start
-        self._tokens = _tokens(start.vocabulary, start.vocab_size)
+        self._lark, self._start, self._subject = lark, start, subject
+        self._tokens = _tokens(self._reading, start.vocabulary, start.vocab_size)
         self._matcher = _compile(self._tokens, lark, subject)
         self.texts, self.eos_id = self._tokens.texts, start.vocabulary.eos_id
-        self.typed = start.prompt.encode() if start.constrain_prompt else b""
-        matched = self._matcher.try_consume_tokens(self._tokens(self.typed)) if self.typed else 0
-        if matched < len(self.typed):
-            position = len(self.typed[:matched].decode(errors="ignore"))
-            raise ConstraintError(
-                f"{subject} does not allow {start.prompt[position]!r} at position {position} of "
-                "the prompt. Correct the prompt, or turn off constrain_prompt."
-            )
+        self.typed = self._match_prompt() if start.constrain_prompt and start.prompt else b""
         spelling_of(start.vocabulary).require(start.pending, "Healing the prompt")
         follows_word = bool(start.prompt[-1:].strip()) and not start.constrain_prompt
         skips_space = start.drops_space or (follows_word and not self._accepts(b" "))
@@ -152,7 +152,7 @@ class GrammarCursor(Cursor):
             return False
         if not self.lead_in:
             return self._matcher.validate_tokens([token]) == 1
-        read = self.lead_in.read(self.texts[token])
+        read = self._read(token)
         return read is not None and self._accepts(read[1])
 
     def mask(self) -> np.ndarray:
@@ -170,7 +170,7 @@ class GrammarCursor(Cursor):
             self._matcher.consume_token(token)
             return
         # After a token that was not allowed, 0xff leaves the matcher at a dead end.
-        self.lead_in, rest = self.lead_in.read(self.texts[token]) or (LeadIn(), b"\xff")
+        self.lead_in, rest = self._read(token) or (LeadIn(), b"\xff")
         if rest:
             self._matcher.consume_tokens(self._tokens(rest))
 
@@ -178,6 +178,33 @@ class GrammarCursor(Cursor):
         twin = copy.copy(self)
         twin._matcher = self._matcher.deep_copy()
         return twin
+
+    @staticmethod
+    def _reading(vocabulary: Vocabulary, token: int, text: bytes) -> bytes:
+        """What the matcher reads for `text`, which is the whole or the end of `token`."""
+        return b"" if token in vocabulary.special_ids else text
+
+    def _read(self, token: int) -> tuple[LeadIn, bytes] | None:
+        """What `token` leaves of the lead-in and gives the matcher, or None if it does not fit."""
+        return self.lead_in.read(self.texts[token])
+
+    def _match_prompt(self) -> bytes:
+        prompt = self._start.prompt
+        typed = prompt.encode()
+        matched = self._matcher.try_consume_tokens(self._tokens(typed))
+        if matched < len(typed):
+            position = len(typed[:matched].decode(errors="ignore"))
+            raise self._refusal(f"{prompt[position]!r} at position {position}")
+        return typed
+
+    def _refusal(self, what: str) -> ConstraintError:
+        return ConstraintError(
+            f"{self._subject} does not allow {what} of the prompt. Correct the prompt, or turn "
+            "off constrain_prompt."
+        )
+
+    def _spaced_tokens(self) -> _Tokens:
+        return _tokens_after_space(self._reading, self._start.vocabulary, self._start.vocab_size)
 
     def _may_end(self) -> bool:
         return not self.lead_in.pending and self._matcher.is_accepting()
@@ -187,16 +214,15 @@ class GrammarCursor(Cursor):
 
     def _lead_in_mask(self) -> np.ndarray:
         """Most tokens start with a space, so those get a mask; the few others are asked singly."""
-        vocabulary, vocab_size = self._start.vocabulary, self._start.vocab_size
-        spelling, pending = spelling_of(vocabulary), self.lead_in.pending
+        spelling, pending = spelling_of(self._start.vocabulary), self.lead_in.pending
         bulk = pending in (b"", b" ")
         singles = [token for token, _ in spelling.prefixes_of(pending or b" ")]
         singles += spelling.starting_with(b"  " if bulk else pending)
         mask = pack_mask([t for t in singles if self.allows(t)], self._tokens.num_words)
         if bulk:
-            spaced = _tokens_after_space(vocabulary, vocab_size)
-            asked = pack_mask([t for t in singles if t < vocab_size], self._tokens.num_words)
+            spaced = self._spaced_tokens()
+            asked = pack_mask([t for t in singles if t < len(self.texts)], self._tokens.num_words)
             mask |= _mask_after_space(spaced, self._lark, self.typed) & ~asked
             if not pending:
-                mask |= self._tokens.mask(self._matcher.deep_copy()) & ~spaced.ordinary & ~asked
+                mask |= self._tokens.mask(self._matcher.deep_copy()) & ~spaced.readable & ~asked
         return mask

@@ -7,6 +7,7 @@ from t5x_lite.constraints.spelling import require_text
 from t5x_lite.types import ConstraintError
 
 MAX_GRAMMAR_LENGTH = 100_000
+QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 class Scanner:
@@ -16,7 +17,7 @@ class Scanner:
         require_text(text, subject, MAX_GRAMMAR_LENGTH)
         self.text, self.subject, self.position = text, subject, 0
         self.rules: dict[str, ex.Rule] = {}
-        self.defined: set[str] = set()
+        self._defined: set[str] = set()
         self._first_use: dict[str, int] = {}
 
     @property
@@ -44,22 +45,26 @@ class Scanner:
         line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
         return ConstraintError(f"{self.subject}, line {line}, column {column}: {problem}.")
 
+    def check_nesting(self, depth: int, limit: int) -> None:
+        if depth > limit:
+            raise self.error(f"groups are nested more than {limit} deep, which is the limit")
+
     def rule(self, name: str, position: int) -> ex.Rule:
         self._first_use.setdefault(name, position)
         return self.rules.setdefault(name, ex.Rule(ex.NOTHING))
 
     def define(self, name: str, position: int, body: ex.Node) -> None:
-        if name in self.defined:
+        if name in self._defined:
             raise self.error(f"the rule {name} is defined twice", position)
-        self.defined.add(name)
+        self._defined.add(name)
         self.rule(name, position).body = body
 
     def finish(self, root: str) -> ex.Rule:
         """The rule named `root`, once every rule that is used has been defined."""
         for name, position in self._first_use.items():
-            if name not in self.defined:
+            if name not in self._defined:
                 raise self.error(f"the rule {name} is not defined", position)
-        if root not in self.defined:
+        if root not in self._defined:
             raise ConstraintError(
                 f"{self.subject} has no rule named {root}, where matching begins."
             )

@@ -7,6 +7,7 @@ import pytest
 from benchmarks import schemas
 from t5x_lite import Predictor
 from t5x_lite.constraints import Choices, Gbnf, JsonSchema, Lark, Regex
+from t5x_lite.decoding import grammar
 from t5x_lite.types import ConstraintError
 from tests.constraints.test_closing import ORDER, PERSON
 
@@ -101,6 +102,29 @@ def test_half_typed_text_is_finished_to_a_match(predictor, prompt, heal_prompt):
         )
         assert result.finish_reason == "eos"
         assert re.fullmatch(pattern, result.text)
+
+
+SPANS = Gbnf('root ::= <extra_id_0> " " [a-z]{1,6} <extra_id_1> !<extra_id_1> <[32097]>')
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.0, "seed": 0}, {"num_beams": 8}], ids=str
+)
+def test_spans_are_filled_between_sentinels_as_if_by_masking_first(predictor, options):
+    prompts = ["", "<extra_id_0>", "<extra_id_0> ", "<extra_id_0> do", "<extra_id_0> dog "]
+
+    def run(**more):
+        inputs = [INPUT] * len(prompts)
+        return predictor.generate(
+            inputs, prompts=prompts, constraint=SPANS, constrain_prompt=True, **options, **more
+        )
+
+    results = run(max_new_tokens=16)
+    for result in results + run(max_new_tokens=16, heal_prompt=True):
+        assert (result.finish_reason, result.tokens[-4], result.tokens[-2]) == ("eos", 32098, 32097)
+        assert re.fullmatch("<extra_id_0> [a-z]{1,6} <extra_id_1>.+ <extra_id_2>", result.text)
+    with grammar.masking_first():
+        assert [r.tokens for r in run(max_new_tokens=16)] == [r.tokens for r in results]
 
 
 def test_a_refusal_names_the_input_and_the_character(predictor):

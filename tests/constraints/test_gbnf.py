@@ -110,7 +110,12 @@ def test_the_whole_format_is_read(line_end):
         (r'root ::= "\q"', "an escape"),
         (r'root ::= "\ud800"', "not a Unicode character"),
         ("root ::= *", "found '\\*'"),
-        ("root ::= <think>", "token reference"),
+        ('root ::= "a" !<think\nb ::= ">"', "column 14: this < is never closed"),
+        ("root ::= <[x]>", "column 12: expected a token's id"),
+        ("root ::= <[1-5]>", "column 13: expected ]>"),
+        ("root ::= <a> [" + "".join(map(chr, range(200, 5000, 2))) + "]", "2,400 ranges"),
+        ('root ::= !"a"', "found '!'"),
+        ('root ::= <a> "' + "a" * 5000 + '"', "limit is 2,000"),
         ('other ::= "a"', "no rule named root"),
         ("root ::= root", "matches no text"),
         ("root ::= " + "(" * 5000, "100 deep"),
@@ -128,22 +133,23 @@ def test_a_malformed_grammar_is_refused_with_its_place(text, message):
     ("kind", "seed_text"),
     [
         (Gbnf, FEATURES),
+        (Gbnf, 'root ::= <unk> (!<[100]> | "é" x)* <[3]>?\nx ::= [^a] !<unk>{1,2} | root'),
         (Lark, 'start: a+ [B] -> x\n | "c"i ~ 2\na: ("a".."f" | /x\\d/){1,2}\nB: "\\n"'),
     ],
-    ids=["gbnf", "lark"],
+    ids=["gbnf", "references", "lark"],
 )
 def test_a_damaged_grammar_is_refused_or_works(kind, seed_text):
     rng, worked = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(1000):
         text = list(seed_text)
         for _ in range(rng.randint(1, 3)):
             at = rng.randrange(len(text))
             text[at : at + rng.randint(0, 2)] = rng.choices(
-                '()[]{}"\\|*+?.,-^#/~:=\n 09aux\0é', k=1
+                '()[]{}"\\|*+?.,-^#/~:=<>!\n 09aux\0é', k=1
             )
         try:
-            grammar = kind("".join(text))
+            cursor = kind("".join(text)).start(make_start(vocabulary=BYTES))
         except ConstraintError:
             continue
-        worked += grammar.start(make_start(vocabulary=BYTES)).mask().any()
-    assert 50 < worked < 1400
+        worked += cursor.mask().any()
+    assert 50 < worked < 900

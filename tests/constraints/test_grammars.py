@@ -150,7 +150,7 @@ def test_a_prompt_that_begins_no_match_is_refused_with_its_place():
         (Lark, 'a: "x"', "no rule named start"),
         (Lark, 'start: "x" a\na: /b(/', r"2\(4\).*invalid regex"),
         (Lark, 'start: %json {"$ref": "other.json"}', "use JsonSchema"),
-        (Lark, "start: <[3]>", "not supported"),
+        (Lark, "start: <[3]>", "column 8: a token reference .* use Gbnf"),
         (Lark, 'start: "a" start', "matches no text"),
         (Lark, "start: " + "(" * 3000, "25 deep"),
         (Lark, "start: " + '"a"? ' * 3000, "limit is 2,000"),

@@ -323,7 +323,7 @@ def test_a_remote_ref_is_refused_and_never_fetched():
 def test_a_pattern_with_a_million_empty_rounds_is_followed_in_a_few_steps():
     frames = Frames()
     frames.moves(frames.enter(parse_pattern("((a?){1000}){1000}b", "The pattern")))
-    assert len(frames) < 50
+    assert len(frames._frames) < 50
     constraint = JsonSchema({"pattern": "^((a?){3}){2}b$", "minLength": 7})
     assert set(random_texts(constraint, random.Random(0), count=2, limit=10)) == {'"aaaaaab"'}
 

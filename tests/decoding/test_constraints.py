@@ -11,6 +11,7 @@ import pytest
 from t5x_lite import decoding
 from t5x_lite.constraints import Choices, JsonSchema, Regex
 from t5x_lite.decoding import grammar
+from t5x_lite.types import ConstraintError
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.decoding.test_functions import cut
@@ -144,6 +145,29 @@ def test_constraints_work_on_arrays_under_jit(constraint, search):
                 assert new == tiny.beam_search(CONFIG, SOURCE, [], 8, 1, allowed)[0][0][1]
     jax.effects_barrier()
     assert not grammar._runs
+
+
+def sample_evenly(inputs, constraint):
+    def tokens_to_logits(state):
+        return np.zeros((len(state.cur_token), 264), "float32"), {}
+
+    return decoding.temperature_sample(
+        inputs, {}, tokens_to_logits, 1, constraint=constraint, vocabulary=ByteVocabulary()
+    )
+
+
+def test_several_processes_refuse_a_grammar_by_name_and_take_choices(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    with pytest.raises(ConstraintError, match=r"Regex .*several processes.*Choices"):
+        sample_evenly(np.zeros((1, 2), int), Regex("a"))
+    tokens, _ = sample_evenly(np.zeros((1, 2), int), Choices(["a"]))
+    assert tokens.tolist() == [[[100, 1]]]
+
+
+def test_exporting_a_grammar_fails_with_the_error_that_the_manual_quotes():
+    search = jax.jit(functools.partial(sample_evenly, constraint=Regex("a")))
+    with pytest.raises(NotImplementedError, match="serialization of host_callbacks"):
+        jax.export.export(search)(np.zeros((1, 2), "int32"))
 
 
 def test_samples_that_ended_rank_above_those_that_were_cut_off():

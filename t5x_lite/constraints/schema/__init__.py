@@ -8,6 +8,7 @@ from t5x_lite.constraints import expressions as ex
 from t5x_lite.constraints.base import Cursor, Start
 from t5x_lite.constraints.closing import ClosingCursor
 from t5x_lite.constraints.grammars import Grammar
+from t5x_lite.constraints.matcher import GrammarCursor
 from t5x_lite.constraints.spelling import require_text
 from t5x_lite.types import ConstraintError
 
@@ -37,7 +38,8 @@ class JsonSchema(Grammar):
         return translate(text)
 
     def start(self, start: Start) -> Cursor:
-        return ClosingCursor(self._grammar_cursor(start), self._root, start)
+        grammar = GrammarCursor(self._lark(start), start, self._subject)
+        return ClosingCursor(grammar, self._root, start)
 
 
 def _as_text(schema: Any) -> str:
