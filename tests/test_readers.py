@@ -154,12 +154,19 @@ def test_a_likely_mistake_gets_a_warning(read, caplog, name, content, warning):
         ("a.txt", "é\nb\n".encode() + b"caf\xe9\n", "line 3: the byte 0xE9.*--encoding"),
         ("a.txt", "Привет, как дела? Это дом.".encode("cp1251"), "line 1: .*--encoding"),
         ("a.txt", "hello\n".encode("utf-16-le"), "line 1: .*NUL.*utf-16-le"),
-        ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00", "line 1: .*workbook"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00", r"\.xlsx files are not read.*\.csv"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08\x00", "uncompressed"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line_and_cause(read, name, content, message):
     with pytest.raises(t5x_lite.Error, match=message):
         read(name, content)
+
+
+def test_no_flag_is_advised_for_a_file_that_it_does_not_apply_to(tmp_path):
+    (tmp_path / "labels.txt").write_text("yes\nno\n", encoding="utf-16-le")
+    with pytest.raises(t5x_lite.Error, match=r"Save the file as UTF-8 text\.$"):
+        read_text(tmp_path / "labels.txt")
 
 
 def test_bad_arguments_are_named(read, tmp_path):

@@ -16,24 +16,16 @@ from t5x_lite.cli.constraints import constraint_from
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.layouts import Answer
 from t5x_lite.readers import Row
+from t5x_lite.results import Result
 from t5x_lite.types import Error, InputError
 
 if TYPE_CHECKING:
     from t5x_lite.predictor import Predictor
 
-# The fields of `Result`, which a header needs before the first result exists.
-_EMPTY_RESULT: Answer = {
-    "text": "",
-    "completion": "",
-    "tokens": [],
-    "token_log_probs": [],
-    "log_prob": None,
-    "score": None,
-    "finish_reason": None,
-    "truncated": False,
-    "forced_close": False,
-    "hypotheses": [],
-}
+# The answer to a blank line. A header takes its fields from this, before any result exists.
+_EMPTY_RESULT: Answer = dataclasses.asdict(Result("", "", [], [], 0, 0, "")) | dict.fromkeys(
+    ["log_prob", "score", "finish_reason"]
+)
 _CUT_SHORT = {
     "length": "reached the token limit; see --max-new-tokens",
     "dead_end": "could not be completed under the constraint",
@@ -76,14 +68,15 @@ def predict(args: argparse.Namespace) -> None:
                 yield fields
 
     scalars = [name for name, value in _EMPTY_RESULT.items() if value != []]
-    runner.run(args, source, runner.Work(answer, _EMPTY_RESULT, scalars + runners_up))
+    work = runner.Work(answer, _EMPTY_RESULT, scalars + runners_up)
+    runner.run(args, source, work, output_format)
     for ending, remark in _CUT_SHORT.items():
         if endings[ending]:
             logger.warning("%s answer(s) %s.", f"{endings[ending]:,}", remark)
 
 
 def score(args: argparse.Namespace) -> None:
-    runner.output_format(args)
+    output_format = runner.output_format(args)
     input_column, target_column = args.input_column or "input", args.target_column or "target"
     source = _score_input(args, input_column, target_column)
     shared = None if args.texts else args.target
@@ -92,7 +85,8 @@ def score(args: argparse.Namespace) -> None:
     def log_probs(rows: Sequence[Row]) -> Iterator[Answer]:
         texts = [args.prefix + row[input_column] for row in rows]
         targets = [shared[0] if shared else row[target_column] for row in rows]
-        scores = predictor().score(texts, targets, truncate=bool(args.truncate))
+        with _errors_in_flags():
+            scores = predictor().score(texts, targets, truncate=bool(args.truncate))
         return ({"log_prob": float(each)} for each in scores)
 
     def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:
@@ -106,7 +100,7 @@ def score(args: argparse.Namespace) -> None:
                     error.index += start
                 raise
 
-    runner.run(args, source, runner.Work(answer, {"log_prob": None}, ["log_prob"]))
+    runner.run(args, source, runner.Work(answer, {"log_prob": None}, ["log_prob"]), output_format)
 
 
 def export(args: argparse.Namespace) -> None:
@@ -142,7 +136,8 @@ def _predict_input(args: argparse.Namespace, input_column: str, prompt_column: s
     if args.texts:
         source = inputs.from_arguments(args, [{"input": text} for text in args.texts])
     else:
-        source = inputs.from_file(args, [input_column], [prompt_column] if prompt_column else [])
+        optional = [prompt_column] if prompt_column else []
+        source = inputs.from_file(args, {input_column: "--input-column"}, optional)
     if args.prompt_column and prompt_column not in source.columns and source.total != 0:
         raise InputError(
             f"--prompt-column: the input has no separate column named {args.prompt_column!r}; "
@@ -158,8 +153,10 @@ def _score_input(args: argparse.Namespace, input_column: str, target_column: str
     if not texts:
         if len(targets) > 1:
             raise UsageError("With a file, give one --target for all rows, or a target column.")
-        columns = [input_column] if targets else [input_column, target_column]
-        return inputs.from_file(args, columns, [])
+        columns = {input_column: "--input-column"}
+        if not targets:
+            columns[target_column] = "--target-column"
+        return inputs.from_file(args, columns)
     if not targets or (len(texts) != len(targets) and 1 not in (len(texts), len(targets))):
         raise UsageError(
             f"There are {len(texts)} text(s) and {len(targets)} target(s). "
@@ -175,8 +172,7 @@ def _score_input(args: argparse.Namespace, input_column: str, target_column: str
 
 def _load(args: argparse.Namespace) -> "Predictor":
     keywords = options.given(args, options.MODEL_OPTIONS) | {"vocabulary": _vocabulary(args)}
-    with _errors_in_flags():
-        return t5x_lite.Predictor.from_pretrained(args.model, **keywords)
+    return t5x_lite.Predictor.from_pretrained(args.model, **keywords)
 
 
 def _vocabulary(args: argparse.Namespace) -> Any:

@@ -62,8 +62,13 @@ def from_arguments(args: argparse.Namespace, records: Sequence[Mapping[str, str]
     return Input(None, iter(rows), list(records[0]), len(rows))
 
 
-def from_file(args: argparse.Namespace, required: Sequence[str], optional: Sequence[str]) -> Input:
-    """Checks a whole file first, so that its last row cannot stop an hour's work."""
+def from_file(
+    args: argparse.Namespace, required: Mapping[str, str], optional: Sequence[str] = ()
+) -> Input:
+    """Checks a whole file first, so that its last row cannot stop an hour's work.
+
+    `required` has the flag that chooses each column that every row needs.
+    """
     path = STANDARD_INPUT if args.input is None else args.input
     name = name_of(path)
     is_plain_text = (args.input_format or format_of(path)) == "text"
@@ -72,8 +77,9 @@ def from_file(args: argparse.Namespace, required: Sequence[str], optional: Seque
     read = functools.partial(
         read_rows,
         path,
-        required=required,
+        required=list(required),
         optional=optional,
+        chosen_by=required,
         format=args.input_format,
         encoding=args.encoding,
         delimiter=args.delimiter,
@@ -91,7 +97,7 @@ def from_file(args: argparse.Namespace, required: Sequence[str], optional: Seque
         rows = itertools.chain(first, rows)
     if not columns:
         logger.warning("%s has no rows.", name)
-    return Input(name, rows, columns or required, total, is_plain_text, status)
+    return Input(name, rows, columns or list(required), total, is_plain_text, status)
 
 
 def _status(path: str) -> os.stat_result:

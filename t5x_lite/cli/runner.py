@@ -14,12 +14,9 @@ from tqdm import tqdm
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.inputs import Input
 from t5x_lite.cli.layouts import Answer, JsonLinesLayout, Layout, TableLayout, TextLayout
-from t5x_lite.cli.options import keywords_as_flags
 from t5x_lite.cli.output import Output
 from t5x_lite.readers import Row, format_of, path_of
 from t5x_lite.types import InputError
-
-_NOT_WRITABLE = (".json", ".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip")
 
 logger = logging.getLogger(__name__)
 
@@ -44,13 +41,13 @@ def output_format(args: argparse.Namespace) -> str:
     path = _output_path(args)
     if args.resume and path is None:
         raise UsageError("--resume needs the --output file that it should finish.")
-    if path and path.suffix.lower() in _NOT_WRITABLE and not args.output_format:
-        raise UsageError(f"Cannot write {path.suffix} files. Use .txt, .jsonl, .csv or .tsv.")
+    if path and path.suffix.lower() == ".json" and not args.output_format:
+        raise UsageError("The output has one object on each line. Name it .jsonl, not .json.")
     return args.output_format or (format_of(path) if path else "text")
 
 
-def run(args: argparse.Namespace, source: Input, work: Work) -> None:
-    with Output(_output_path(args), _layout(output_format(args), source, work)) as output:
+def run(args: argparse.Namespace, source: Input, work: Work, kind: str) -> None:
+    with Output(_output_path(args), _layout(kind, source, work)) as output:
         output.check(source, may_exist=args.resume or args.overwrite)
         written = answered = 0
         for row in output.resume(source) if args.resume else ():
@@ -96,7 +93,7 @@ def _paired(
         if error.index is None or (row := dict(waiting).get(error.index)) is None:
             raise
         message = re.sub(r"^(\w+) \d+\b", lambda match: f"the {match[1].lower()}", str(error))
-        raise InputError(f"{source.place(row)}: {keywords_as_flags(message)}") from error
+        raise InputError(f"{source.place(row)}: {message}") from error
     yield from blank_lines()
 
 

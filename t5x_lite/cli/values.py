@@ -1,12 +1,8 @@
-"""Parsers for the values of flags, so that a mistake is found before a model is loaded."""
+"""Parsers for the values of flags."""
 
 import argparse
-import math
+import contextlib
 import os
-from collections.abc import Callable
-from typing import TypeVar
-
-Number = TypeVar("Number", int, float)
 
 
 def text(value: str) -> str:
@@ -22,27 +18,16 @@ def delimiter(value: str) -> str:
 
 
 def lengths(value: str) -> list[int]:
-    return [positive_int(part) for part in value.split(",")]
+    return [size(part) for part in value.split(",")]
 
 
-def _number(
-    kind: type[Number], description: str, allowed: Callable[[Number], bool]
-) -> Callable[[str], Number]:
-    def parse(value: str) -> Number:
-        try:
-            number = kind(value)
-            if math.isfinite(number) and allowed(number):
-                return number
-        except (ValueError, OverflowError):
-            pass
-        raise argparse.ArgumentTypeError(f"must be {description}, not {value!r}")
-
-    return parse
+def size(value: str, minimum: int = 1) -> int:
+    """For the model's flags. The library would check them only once the input has been read."""
+    with contextlib.suppress(ValueError):
+        if int(value) >= minimum:
+            return int(value)
+    raise argparse.ArgumentTypeError(f"must be a whole number of {minimum} or more, not {value!r}")
 
 
-positive_int = _number(int, "a whole number of 1 or more", lambda number: number >= 1)
-count = _number(int, "a whole number of 0 or more", lambda number: number >= 0)
-finite_float = _number(float, "a finite number", lambda number: True)
-positive_float = _number(float, "a number above 0", lambda number: number > 0)
-non_negative_float = _number(float, "a number of 0 or more", lambda number: number >= 0)
-probability = _number(float, "a number above 0 and at most 1", lambda number: 0 < number <= 1)
+def size_or_zero(value: str) -> int:
+    return size(value, minimum=0)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from t5x_lite.readers.json_lines import read_json_lines
@@ -21,6 +21,7 @@ _SUFFIXES = {
     ".tsv": "tsv",
     ".tab": "tsv",
 }
+_BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip")
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,13 @@ logger = logging.getLogger(__name__)
 
 def format_of(path: Source) -> str:
     """The one of `FORMATS` that a file's extension stands for; "text" if it is unknown."""
-    return _SUFFIXES.get(Path(path).suffix.lower(), "text")
+    suffix = Path(path).suffix.lower()
+    if suffix in _BINARY_SUFFIXES:
+        raise InputError(
+            f"{name_of(path)}: {suffix} files are not read or written. "
+            "Use .csv, .tsv, .jsonl or .txt, uncompressed."
+        )
+    return _SUFFIXES.get(suffix, "text")
 
 
 def read_rows(
@@ -36,6 +43,7 @@ def read_rows(
     *,
     required: Sequence[str],
     optional: Sequence[str] = (),
+    chosen_by: Mapping[str, str] | None = None,
     format: str | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
@@ -48,19 +56,16 @@ def read_rows(
 
     Args:
         path: A file, or "-" for standard input.
-        required: Columns that every row must have. Case and surrounding spaces do not count.
+        required: One or more columns that every row must have, in any case.
         optional: Columns that are "" where they are absent.
+        chosen_by: The flag or macro that chooses each required column, for an error to name.
         format: One of `FORMATS`. By default, the extension's.
         encoding: By default UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
         delimiter: Of a table. By default the comma, semicolon, tab or bar that its header uses.
         quotes: False if the quotes in a table are plain text.
     """
-    name, wanted = name_of(path), Wanted(required, optional)
+    name, wanted = name_of(path), Wanted(required, optional, chosen_by or {})
     kind = format or format_of(path)
-    if kind not in FORMATS:
-        raise InputError(f"{kind!r} is not a file format. Choose from {', '.join(FORMATS)}.")
-    if not required:
-        raise InputError("Name at least one required column.")
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise InputError(f"The delimiter must be one character, such as ';', not {delimiter!r}.")
     lines = read_lines(path, encoding=encoding, any_line_end=kind in _DELIMITERS)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from t5x_lite.readers.lines import Lines
-from t5x_lite.readers.rows import Row, Wanted, no_such_column
+from t5x_lite.readers.rows import Row, Wanted
 from t5x_lite.types import InputError
 
 _ADVICE = "JSON Lines has one whole object on each line; `jq -c '.[]'` converts an array."
@@ -17,8 +17,8 @@ def read_json_lines(lines: Lines, name: str, wanted: Wanted) -> Iterator[Row]:
             continue
         place = f"{name}, line {number}"
         record = _parse(line.strip(), place)
-        if missing := wanted.missing_from(record):
-            raise no_such_column(place, missing, record)
+        if wanted.missing_from(record):
+            raise wanted.not_among(record, place)
         columns = dict(zip(wanted.respell(record, place), record.values(), strict=True))
         values = {
             key: _as_text(columns.get(key), f"{place}: {key!r}", required=key in wanted.required)

@@ -21,6 +21,10 @@ MAX_LINE_CHARACTERS = 1 << 24
 _BLOCK_BYTES = 1 << 16
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _NOT_ASCII = re.compile(rb"[\x80-\xff]+.?", re.DOTALL)
+_ENCODING_ADVICE = (
+    "Save the file as UTF-8 text or CSV, or name its encoding, "
+    "such as --encoding cp1252 or --encoding utf-16-le."
+)
 
 logger = logging.getLogger(__name__)
 
@@ -34,16 +38,22 @@ def path_of(source: Source) -> Path:
     return Path(os.path.expanduser(source))  # noqa: PTH111
 
 
-def read_text(source: Source, *, encoding: str | None = None) -> str:
-    """Reads a whole file, decoded as `read_rows` decodes it."""
-    return "".join(line for _, line in read_lines(source, encoding=encoding))
+def read_text(source: Source) -> str:
+    """Reads a whole file, decoded as `read_rows` decodes it. No flag names its encoding."""
+    return "".join(line for _, line in read_lines(source, advice="Save the file as UTF-8 text."))
 
 
-def read_lines(source: Source, *, encoding: str | None, any_line_end: bool = True) -> Lines:
+def read_lines(
+    source: Source,
+    *,
+    encoding: str | None = None,
+    any_line_end: bool = True,
+    advice: str = _ENCODING_ADVICE,
+) -> Lines:
     """Yields each line with its number, as soon as it has arrived.
 
     Without `any_line_end`, a stray carriage return in a file of line feeds ends no line, so the
-    numbers are those of `wc` and `paste`.
+    numbers are those of `wc` and `paste`. `advice` ends a message about the encoding.
     """
     name = name_of(source)
     try:
@@ -51,11 +61,11 @@ def read_lines(source: Source, *, encoding: str | None, any_line_end: bool = Tru
             has_line_feeds = b"\n" in file.peek()
             with io.TextIOWrapper(
                 file,
-                encoding=encoding or _encoding_of(_sample(file), name),
+                encoding=encoding or _encoding_of(_sample(file), name, advice),
                 errors="surrogateescape",  # Lets the error name the line of a bad byte.
                 newline="\n" if has_line_feeds and not any_line_end else None,
             ) as text:
-                yield from _checked_lines(text, name)
+                yield from _checked_lines(text, name, advice)
     except LookupError:
         raise InputError(f"{encoding!r} is not an encoding. Try utf-8 or cp1252.") from None
     except OSError as error:
@@ -80,7 +90,7 @@ def _sample(file: io.BufferedReader) -> bytes:
     return block
 
 
-def _encoding_of(sample: bytes, name: str) -> str:
+def _encoding_of(sample: bytes, name: str, advice: str) -> str:
     # Statistics must not overrule valid UTF-8, so they are asked only when it is not that.
     first = _NOT_ASCII.search(sample)
     with contextlib.suppress(UnicodeDecodeError):
@@ -91,15 +101,11 @@ def _encoding_of(sample: bytes, name: str) -> str:
 
     match = charset_normalizer.from_bytes(sample, cp_isolation=["utf_16", "cp1252"]).best()
     if match and not match.bom:
-        logger.warning("%s is not UTF-8: reading it as Windows-1252 (see --encoding).", name)
+        logger.warning("%s is not UTF-8, and is read as Windows-1252. Not right? %s", name, advice)
     return match.encoding if match else "utf-8"
 
 
-def _checked_lines(text: io.TextIOWrapper, name: str) -> Lines:
-    advice = (
-        "Save the file as UTF-8 text or CSV, or name its encoding, "
-        "such as --encoding cp1252 or --encoding utf-16-le."
-    )
+def _checked_lines(text: io.TextIOWrapper, name: str, advice: str) -> Lines:
     number = 1
     try:
         while line := text.readline(MAX_LINE_CHARACTERS + 1):
@@ -110,8 +116,8 @@ def _checked_lines(text: io.TextIOWrapper, name: str) -> Lines:
                 )
             if "\0" in line:
                 raise InputError(
-                    f"{name}, line {number}: holds a NUL character. Remove it, unless this is a "
-                    f"workbook or UTF-16 with no byte-order mark. {advice}"
+                    f"{name}, line {number}: holds a NUL character. Remove it, unless the file "
+                    f"is not text, or is UTF-16 with no byte-order mark. {advice}"
                 )
             if bad := _UNDECODED.search(line):
                 raise InputError(

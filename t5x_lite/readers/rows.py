@@ -1,7 +1,7 @@
 """A row, and how the columns that a caller asks for are found among a file's own."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from t5x_lite.types import InputError
@@ -32,6 +32,7 @@ class Wanted:
 
     required: Sequence[str]
     optional: Sequence[str]
+    chosen_by: Mapping[str, str]
 
     @property
     def names(self) -> list[str]:
@@ -50,13 +51,15 @@ class Wanted:
                 raise InputError(f"{place}: two columns are named {name!r}. Rename one.")
         return names
 
-
-def no_such_column(place: str, missing: Sequence[str], found: Iterable[str]) -> InputError:
-    shown = ", ".join(repr(name.strip()[:40]) for name in list(found)[:12]) or "nothing"
-    return InputError(
-        f"{place}: no column is named {missing[0]!r}; found {shown}. "
-        "Rename a column, or choose one of these."
-    )
+    def not_among(self, found: Collection[str], place: str) -> InputError:
+        """The error for a header or a record that lacks a required column."""
+        missing = self.missing_from(found)[0]
+        shown = ", ".join(repr(name.strip()[:40]) for name in list(found)[:12]) or "nothing"
+        how = f"with {self.chosen_by[missing]}" if missing in self.chosen_by else "of these"
+        return InputError(
+            f"{place}: no column is named {missing!r}; found {shown}. "
+            f"Rename a column, or choose one {how}."
+        )
 
 
 def _key(name: str) -> str:

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from t5x_lite.readers.lines import MAX_LINE_CHARACTERS, Lines
-from t5x_lite.readers.rows import Row, Wanted, no_such_column
+from t5x_lite.readers.rows import Row, Wanted
 from t5x_lite.types import InputError
 
 MAX_HEADER_LINE = 50
@@ -99,7 +99,7 @@ def _no_header(
     if not candidates:
         return InputError(f"{name} is empty. It needs a header that has {wanted.required[0]!r}.")
     number, cells = max(candidates, key=lambda candidate: _filled(candidate[1]) > 1)
-    return no_such_column(f"{name}, line {number}", wanted.missing_from(cells), cells)
+    return wanted.not_among(cells, f"{name}, line {number}")
 
 
 def _filled(cells: Sequence[str]) -> int:

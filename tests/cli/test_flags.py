@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ import t5x_lite
 from t5x_lite import constraints
 from t5x_lite.cli.flags import build_parsers
 from t5x_lite.cli.options import keywords_as_flags
+
+ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.usefixtures("fake")
 
@@ -37,8 +40,10 @@ def test_a_text_may_start_with_a_dash(cli):
         ("", "COMMAND"),
         ("translate a", "invalid choice"),
         ("predict a --num-beam 4", "--num-beam"),
-        ("predict a --num-beams 0", "--num-beams: must be a whole number of 1 or more, not '0'"),
-        ("predict a --temperature nan", "--temperature"),
+        ("predict a --num-beams 0", "--num-beams is 0; give a whole number from 1 up"),
+        ("predict a --max-batch-size 0", "must be a whole number of 1 or more, not '0'"),
+        ("predict a --decode-buckets 64,x", "--decode-buckets"),
+        ("predict a --temperature nan", "--temperature is nan"),
         ("predict a --temperature 1 --top-p 1.5", "--top-p"),
         ("predict a --temperature 1 --num-beams 2", "--num-beams is 2 and temperature"),
         ("predict a --top-p 0.5", "--top-p only applies to sampling"),
@@ -48,6 +53,7 @@ def test_a_text_may_start_with_a_dash(cli):
         ("predict a --input in.txt", "not both"),
         ("predict a --resume", "--output"),
         ("predict a --output a.xlsx", ".csv"),
+        ("predict a --output a.json", ".jsonl"),
         ("predict a --output absent/a.txt", "no folder absent"),
         ("predict a --output .", "is a folder"),
         ("predict a --grammar absent.gbnf", "absent.gbnf"),
@@ -58,11 +64,12 @@ def test_a_text_may_start_with_a_dash(cli):
         ("predict --input in.txt --input-column text", "--input-format"),
         ("predict --input in.csv --prompt-column start", "'start'"),
         ("predict --input in.csv --input-column text", "'text'; found 'input'"),
+        ("predict --input in.csv --input-column text", "choose one with --input-column."),
         ("predict --input bad.csv", "bad.csv, line 3"),
         ("predict a\udce9", "not UTF-8"),
         ("score a", "--target"),
         ("score a b c --target x --target y", "3 text(s) and 2 target(s)"),
-        ("score --input in.csv", "'target'"),
+        ("score --input in.csv", "choose one with --target-column."),
         ("export model", "FOLDER"),
     ],
 )
@@ -116,6 +123,7 @@ def test_a_malformed_constraint_names_its_file(cli, fake, flag, name, content):
     [
         ("Raise max_length, or pass truncate=True.", "Raise --max-length, or pass --truncate."),
         ("Set num_beams=1 or pass vocabulary=.", "Set --num-beams 1 or pass --vocabulary."),
+        ("seed is -1; give another seed.", "--seed is -1; give another seed."),
         ("The vocabulary of /max_length/top_k has no 'top_p'.", None),
     ],
 )
@@ -124,11 +132,26 @@ def test_errors_name_flags_and_not_keywords(message, reworded):
 
 
 def test_the_manual_names_every_flag():
-    manual = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text()
+    manual = (ROOT / "docs" / "command-line.md").read_text()
     words = {word.strip("[],") for each in build_parsers()[1].values() for word in help_of(each)}
     flags = {word for word in words if word.startswith("--")}
     assert len(flags) > 40
     assert {flag for flag in flags if f"`{flag}" not in manual} == set()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/command-line.md"])
+def test_the_manuals_commands_run(cli, tiny_folder, page):
+    Path("english.txt").write_text("Thank you.\n")
+    Path("reviews.csv").write_text("review\nGreat.\n")
+    Path("typed.tsv").write_text("input\tprompt\nThank you.\tDan\n")
+    Path("person.json").write_text('{"type": "object"}')
+    Path("my-model").symlink_to(tiny_folder)
+    text = (ROOT / page).read_text().replace("\\\n", "").replace("scripts/run", "t5x-lite predict")
+    lines = re.findall(r"^t5x-lite (.*)", text, re.MULTILINE)
+    assert lines
+    for line in lines:
+        outcome = cli(line)
+        assert outcome.status == 0, outcome.err
 
 
 def help_of(parser):
