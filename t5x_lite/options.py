@@ -1,4 +1,4 @@
-"""The options of `Predictor.generate`, checked for one input."""
+"""The options of `Predictor.generate`: checked, and dealt out to each input."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from t5x_lite.types import InputError
 from t5x_lite.validation import check_flag, check_float, check_int
 
 MAX_BEAMS = 1024
-PER_INPUT = (
+_PER_INPUT = (
     "max_new_tokens",
     "min_new_tokens",
     "temperature",
@@ -72,11 +72,6 @@ class GenerateOptions:
             check_float("top_p", self.top_p, minimum=1e-30, maximum=1)
         if self.repetition_penalty is not None:
             check_float("repetition_penalty", self.repetition_penalty, minimum=1e-6, maximum=1e6)
-        if not isinstance(self.constraint, Constraint | None):
-            raise InputError(
-                f"constraint is a {type(self.constraint).__name__}; wrap it in Choices, Regex, "
-                "JsonSchema, Gbnf or Lark, from t5x_lite.constraints."
-            )
 
     def _check_stops(self) -> None:
         listed = isinstance(self.stop, Sequence | None)
@@ -132,13 +127,19 @@ class OptionTable:
         known = [field.name for field in dataclasses.fields(GenerateOptions)]
         if unknown := values.keys() - set(known):
             raise InputError(f"There is no option {min(unknown)!r}. There are: {', '.join(known)}.")
-        self._columns = {n: list(values[n]) for n in PER_INPUT if is_listed(values.get(n))}
+        self._columns = {n: list(values[n]) for n in _PER_INPUT if is_listed(values.get(n))}
         self._shared = {name: value for name, value in values.items() if name not in self._columns}
+        constraints = self._columns.get("constraint", [values.get("constraint")])
+        # Before the counts, as a list of labels would pass for one constraint for each input.
+        if not all(isinstance(each, Constraint | None) for each in constraints):
+            raise InputError(
+                f"constraint is {values['constraint']!r:.40}; wrap it in Choices, Regex, "
+                "JsonSchema, Gbnf or Lark, from t5x_lite.constraints."
+            )
         for name, column in self._columns.items():
             if count is None:
                 raise InputError(f"{name} takes one value here. Only generate takes a list.")
             check_count(name, column, count)
-        constraints = self._columns.get("constraint", [values.get("constraint")])
         if values.get("constrain_prompt") and all(each is None for each in constraints):
             raise InputError("constrain_prompt is set, but there is no constraint. Give one.")
         self._common = None if self._columns else GenerateOptions(**self._shared)

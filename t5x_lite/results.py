@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 _PROMPT_STYLE = "opacity:0.65;border-bottom:2px solid #888"
+_CELL_STYLE = "padding:0.15em 0.6em;text-align:left"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,22 +48,20 @@ class Result:
         notes += ["input truncated"] * self.truncated + ["closed early"] * self.forced_close
         summary = (
             f"<p style='font-size:1.15em'>{self._shaded_text()}</p>"
-            f"<p style='opacity:0.65;font-size:0.85em'>{_escape(' · '.join(notes))}"
-            " · darker tokens were less probable</p>"
+            f"<p style='opacity:0.65;font-size:0.85em'>{html.escape(' · '.join(notes))}"
+            " · the more orange a token, the less probable</p>"
         )
         if len(self.hypotheses) < 2:
             return f"<div>{summary}</div>"
-        rows = "".join(
-            f"<tr><td>{rank}</td><td style='text-align:left'>{each._shaded_text()}</td>"
-            f"<td>{each.score:.3f}</td><td>{_escape(each.finish_reason)}</td></tr>"
-            for rank, each in enumerate(self.hypotheses, 1)
-        )
-        header = "<tr><th></th><th style='text-align:left'>text</th><th>score</th><th>end</th></tr>"
-        return f"<div>{summary}<table>{header}{rows}</table></div>"
+        rows = [_row("th", ["", "text", "score", "end"])]
+        for rank, each in enumerate(self.hypotheses, 1):
+            ending = html.escape(each.finish_reason)
+            rows.append(_row("td", [str(rank), each._shaded_text(), f"{each.score:.3f}", ending]))
+        return f"<div>{summary}<table>{''.join(rows)}</table></div>"
 
     def _shaded_text(self) -> str:
         prompt = self.text[: len(self.text) - len(self.completion)]
-        spans = [f"<span style='{_PROMPT_STYLE}' title='prompt'>{_escape(prompt)}</span>"]
+        spans = [f"<span style='{_PROMPT_STYLE}' title='prompt'>{html.escape(prompt)}</span>"]
         pieces = getattr(self, "_pieces", None)
         shaded = [(self.completion, self.log_prob)]
         if pieces is not None:
@@ -71,12 +70,13 @@ class Result:
             probability = math.exp(log_prob)
             spans.append(
                 f"<span style='background:rgba(255,140,0,{0.6 * (1 - probability):.2f})' "
-                f"title='p = {probability:.3f}'>{_escape(piece)}</span>"
+                f"title='p = {probability:.3f}'>{html.escape(piece)}</span>"
             )
         # The classes keep MathJax from typesetting text that has dollar signs.
         classes = "tex2jax_ignore mathjax_ignore"
         return f"<span class='{classes}' style='white-space:pre-wrap'>{''.join(spans)}</span>"
 
 
-def _escape(text: str) -> str:
-    return html.escape(text, quote=True)
+def _row(tag: str, cells: Sequence[str]) -> str:
+    joined = "".join(f"<{tag} style='{_CELL_STYLE}'>{cell}</{tag}>" for cell in cells)
+    return f"<tr>{joined}</tr>"

@@ -117,7 +117,8 @@ class TaskMaker:
             kind, count = Kind(beams=True, lanes=options.num_beams), 1
         else:
             lanes = min(buckets.power_of_two(options.num_return_sequences), _SAMPLES_PER_REQUEST)
-            kind, count = Kind(beams=False, lanes=lanes), -(-options.num_return_sequences // lanes)
+            kind = Kind(beams=False, lanes=lanes)
+            count = math.ceil(options.num_return_sequences / lanes)
         rows = [{**row, "first_sample": index * kind.lanes} for index in range(count)]
         requests = [Request(ids, prefix.ids, start.max_new_tokens, kind, r, guide) for r in rows]
         return Task(requests, start, options.num_return_sequences, truncated)
