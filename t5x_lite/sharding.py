@@ -20,7 +20,7 @@ _MESH_AXES = {
 def make_mesh(num_partitions: int, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """Splits the model `num_partitions` ways, and the batch over the devices that remain."""
     devices = jax.devices() if devices is None else devices
-    if not isinstance(num_partitions, int) or num_partitions < 1 or len(devices) % num_partitions:
+    if type(num_partitions) is not int or num_partitions < 1 or len(devices) % num_partitions:
         raise InputError(
             f"num_partitions is {num_partitions!r}; it must divide the number of devices, "
             f"which is {len(devices)}."

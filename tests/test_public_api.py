@@ -38,11 +38,14 @@ MEMBERS = {
 }
 # Users get these, and do not construct them.
 RETURNED = {"Checkpoint", "Constraint", "Error", "Predictor", "Result", "Vocabulary"}
+# Parameters that only the package passes.
+INTERNAL = {"added_tokens", "mesh", "spare_characters"}
 
 
 def signature_lines(name, function):
     """A line for each parameter, so that a new option adds a line and changes none."""
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    every = inspect.signature(function).parameters.values()
+    parameters = [p for p in every if p.name not in {"self", *INTERNAL}]
     for position, parameter in enumerate(parameters):
         if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             yield f"{name}({parameter.kind.description})"
@@ -56,7 +59,7 @@ def signature_lines(name, function):
 def object_lines(name, value):
     short_name = name.rpartition(".")[2]
     yield name
-    if short_name == "Transformer":  # Its other parameters are Flax's.
+    if short_name in ("Transformer", "TightPackingConverter"):  # The rest are Flax's or seqio's.
         yield next(signature_lines(name, value))
     elif short_name in RETURNED:
         if dataclasses.is_dataclass(value):

@@ -1,7 +1,5 @@
 """Saving and restoring a training run, so that a kill at any moment loses nothing."""
 
-import json
-import operator
 import os
 import re
 import shutil
@@ -18,10 +16,8 @@ from t5x_lite.checkpoints import own_format, stored_arrays
 from t5x_lite.checkpoints.checkpoint import LazyArray, TreePath
 from t5x_lite.checkpoints.folders import checkpoints_by_step, name_some
 from t5x_lite.network.config import T5Config
-from t5x_lite.types import CheckpointError, FileError, InputError, Params, PyTree
+from t5x_lite.types import CheckpointError, FileError, Params, PyTree
 from t5x_lite.vocabulary import Vocabulary
-
-__all__ = ["TrainingCheckpoints"]
 
 _DELETING = ".deleting"
 _LEFTOVER = re.compile(r"checkpoint_[0-9]+\.(orbax-checkpoint-tmp.*|deleting)")
@@ -42,19 +38,9 @@ class TrainingCheckpoints:
         vocabulary: Vocabulary,
         keep: int | None = None,
     ) -> None:
-        if keep is not None and (not isinstance(keep, int) or keep < 1):
-            raise InputError(f"keep is {keep!r}; it must be 1 or more, or None to keep all.")
-        if "://" in str(model_dir):
-            raise InputError(f"The model directory {model_dir} is a URL; give a local path.")
         own_format.vocabulary_to_json(vocabulary)  # Fails now, not at the first save.
         self._model_dir = Path(model_dir).expanduser().absolute()
         self._config, self._vocabulary, self._keep = config, vocabulary, keep
-        try:
-            self._model_dir.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileError(
-                f"The model directory {self._model_dir} cannot be made ({error.strerror})."
-            ) from None
         self._checkpointer = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
 
     def steps(self) -> list[int]:
@@ -67,19 +53,12 @@ class TrainingCheckpoints:
         self, step: int, params: Params, optimizer_state: PyTree, extra: Mapping[str, Any]
     ) -> None:
         """Writes a checkpoint, and has finished with the arrays on return. `extra` is JSON."""
-        step = operator.index(step)
-        if step < 0:
-            raise InputError(f"The step is {step}; it must be 0 or more.")
         path = self._model_dir / f"checkpoint_{step}"
         if step in self.steps():
             raise CheckpointError(
                 f"{path} exists, and a checkpoint is never overwritten. "
                 "Use another model directory, or remove it."
             )
-        try:
-            json.dumps(dict(extra))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"extra must be JSON: {error}.") from None
         description = own_format.Description(step, self._config, self._vocabulary, extra)
         arrays = jax.tree.map(_saveable, _stored_tree(params, optimizer_state))
         items: dict[str, Any] = {
@@ -96,17 +75,19 @@ class TrainingCheckpoints:
             ) from error
         self._tidy(keep=self._keep)
 
+    def read_extra(self, step: int) -> Mapping[str, Any]:
+        return own_format.read_description(self._resumable(step)).extra
+
     def restore(
         self, step: int, params_like: Params, optimizer_state_like: PyTree
-    ) -> tuple[Params, PyTree, dict[str, Any]]:
-        """Reads `(params, optimizer_state, extra)`, each device only its shard.
+    ) -> tuple[Params, PyTree]:
+        """Reads `(params, optimizer_state)`, each device only its shard.
 
         The leaves of both trees are `jax.ShapeDtypeStruct`s. Their shardings need not be those
         that the checkpoint was saved with.
         """
         path = self._resumable(step)
-        description = own_format.read_description(path)
-        if description.vocabulary != self._vocabulary:
+        if own_format.read_description(path).vocabulary != self._vocabulary:
             raise CheckpointError(
                 f"{path} was saved with another vocabulary, so this run cannot resume from it. "
                 "Use the same vocabulary, or another model directory."
@@ -130,7 +111,7 @@ class TrainingCheckpoints:
             ),
             optimizer_state_like,
         )
-        return params, optimizer_state, dict(description.extra)
+        return params, optimizer_state
 
     def close(self) -> None:
         self._checkpointer.close()
@@ -155,7 +136,7 @@ class TrainingCheckpoints:
             for path in list(ours)[:-keep] if keep else ():
                 # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
                 path.rename(path.with_name(path.name + _DELETING))
-            for path in list(self._model_dir.iterdir()):
+            for path in list(self._model_dir.glob("checkpoint_*")):
                 if _LEFTOVER.fullmatch(path.name):
                     shutil.rmtree(path, ignore_errors=True)
         if jax.process_count() > 1:

@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+from flax import traverse_util
 
 from t5x_lite.checkpoints import hub, huggingface, own_format, t5x
 from t5x_lite.checkpoints.checkpoint import Checkpoint, Contents, LazyArray, TreePath
@@ -52,7 +53,7 @@ def open_checkpoint(
         _warn_of_changes(contents.config, config)
     _check_arrays(contents.arrays, config, path)
     chosen = _choose_vocabulary(vocabulary, contents.vocabulary, config.vocab_size, path)
-    return Checkpoint(config, chosen, contents.step, _nest(contents.arrays))
+    return Checkpoint(config, chosen, contents.step, traverse_util.unflatten_dict(contents.arrays))
 
 
 def _locate(source: Source, *, needs_tokenizer: bool) -> Path:
@@ -135,13 +136,3 @@ def _choose_vocabulary(
             f"model has {model_size:,}. Give the vocabulary that the model was trained with."
         )
     return vocabulary
-
-
-def _nest(arrays: Mapping[TreePath, LazyArray]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for (*parents, name), array in arrays.items():
-        node = tree
-        for parent in parents:
-            node = node.setdefault(parent, {})
-        node[name] = array
-    return tree

@@ -15,7 +15,8 @@ from t5x_lite.checkpoints.checkpoint import Contents
 from t5x_lite.checkpoints.folders import damaged, read_json
 from t5x_lite.network.config import T5Config
 from t5x_lite.types import CheckpointError, InputError
-from t5x_lite.vocabulary import AddedToken, ByteVocabulary, SentencePieceVocabulary, Vocabulary
+from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
+from t5x_lite.vocabulary.added_tokens import AddedToken
 
 FORMAT_VERSION = 1
 ARRAYS_ITEM = "state"

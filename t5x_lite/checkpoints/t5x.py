@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from flax import serialization
+
 from t5x_lite.checkpoints import stored_arrays
 from t5x_lite.checkpoints.checkpoint import Contents, LazyArray, TreePath
 from t5x_lite.checkpoints.folders import step_in_name
@@ -42,8 +44,6 @@ def read(path: Path) -> Contents:
 
 
 def _msgpack_leaves(file: Path) -> dict[TreePath, Any]:
-    from flax import serialization
-
     try:
         tree = serialization.msgpack_restore(file.read_bytes())
     except OSError as error:

@@ -9,12 +9,8 @@ from typing import Any
 
 from t5x_lite.checkpoints.folders import damaged, read_optional_json
 from t5x_lite.types import CheckpointError, Error, InputError
-from t5x_lite.vocabulary import (
-    AddedToken,
-    ByteVocabulary,
-    SentencePieceVocabulary,
-    Vocabulary,
-)
+from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
+from t5x_lite.vocabulary.added_tokens import AddedToken
 from t5x_lite.vocabulary.pieces import SPARE_CHARACTERS, WORD_MARKER, parse_model
 
 MODEL_FILE = "spiece.model"

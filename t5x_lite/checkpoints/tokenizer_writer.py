@@ -8,12 +8,8 @@ from typing import Any
 from t5x_lite.checkpoints import tokenizer_reader
 from t5x_lite.checkpoints.folders import write_json
 from t5x_lite.types import InputError
-from t5x_lite.vocabulary import (
-    AddedToken,
-    ByteVocabulary,
-    SentencePieceVocabulary,
-    Vocabulary,
-)
+from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
+from t5x_lite.vocabulary.added_tokens import AddedToken
 from t5x_lite.vocabulary.pieces import WORD_MARKER, parse_model
 
 Json = dict[str, Any]

@@ -21,6 +21,14 @@ def feature_converter(converter_cls: Any, *, pack: bool) -> seqio.FeatureConvert
     return (converter_cls or seqio.EncDecFeatureConverter)(pack=pack)
 
 
+def feature_widths(converter_cls: Any, config: DatasetConfig, default: int) -> dict[str, int]:
+    """Those of an unpacked row, with `default` for each length that `config` leaves to the data."""
+    converter = feature_converter(converter_cls, pack=False)
+    asked = config.task_feature_lengths or {}
+    lengths = {name: asked.get(name, default) for name in converter.TASK_FEATURES}
+    return dict(converter.get_model_feature_lengths(lengths))
+
+
 def examples_of(
     provider: Provider,
     config: DatasetConfig,

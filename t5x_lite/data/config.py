@@ -2,16 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 from t5x_lite.data.files import FileTask
 from t5x_lite.types import InputError
-from t5x_lite.validation import check_int
-
-
-def check_count(name: str, value: Any, *, optional: bool = False) -> None:
-    if value is not None or not optional:
-        check_int(name, value, minimum=1)
+from t5x_lite.validation import check_flag, check_int, check_optional_int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +31,16 @@ class DatasetConfig:
     module: str | None = None
 
     def __post_init__(self) -> None:
-        check_count("BATCH_SIZE", self.batch_size)
-        lengths = self.task_feature_lengths or {}
+        check_int("BATCH_SIZE", self.batch_size, minimum=1)
+        check_flag("USE_CACHED_TASKS", self.use_cached)
+        check_flag("DatasetConfig.shuffle", self.shuffle)
+        check_flag("DatasetConfig.pack", self.pack)
+        check_optional_int("DatasetConfig.seed", self.seed, minimum=0)
+        lengths = {} if self.task_feature_lengths is None else self.task_feature_lengths
         if not isinstance(lengths, Mapping):
             raise InputError(
                 f"TASK_FEATURE_LENGTHS is {lengths!r}; write it as "
                 "{'inputs': 256, 'targets': 64}."
             )
         for feature, length in lengths.items():
-            check_count(f"TASK_FEATURE_LENGTHS[{feature!r}]", length)
+            check_int(f"TASK_FEATURE_LENGTHS[{feature!r}]", length, minimum=1)

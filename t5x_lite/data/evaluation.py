@@ -1,7 +1,7 @@
 """seqio's `Evaluator`, fed by a function over arrays."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import tensorflow as tf
 from t5x_lite.data.batches import PredictionConverter, Rows
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.tasks import Provider
+from t5x_lite.validation import check_optional_int
 
 Infer = Callable[[str, Rows, int], Any]
 """`(mode, rows, window) -> outputs`, each with one entry for each row."""
@@ -21,6 +22,14 @@ _WINDOW_ROWS = 4096
 
 def has_metrics(task: seqio.Task) -> bool:
     return bool(task.metric_objs)
+
+
+def check_limits(bound_to: Callable[[type], Mapping[str, Any]]) -> None:
+    """Checks the counts that are bound to seqio's classes, which take them on trust."""
+    examples = bound_to(seqio.Evaluator).get("num_examples")
+    check_optional_int("EVALUATOR_NUM_EXAMPLES", examples, minimum=1)
+    results = bound_to(seqio.JSONLogger).get("write_n_results")
+    check_optional_int("JSON_WRITE_N_RESULTS", results, minimum=0)
 
 
 class TaskEvaluator:
@@ -51,8 +60,11 @@ class TaskEvaluator:
             **options,
         )
 
-    def evaluate(self, infer: Infer, step: int) -> dict[str, dict[str, Any]]:
-        """Each task's metrics, by name."""
+    def evaluate(self, infer: Infer, step: int, json_folder: Path) -> dict[str, dict[str, Any]]:
+        """Each task's metrics, by name. The JSON Lines files go to `json_folder`."""
+        for logger in self._evaluator.loggers:
+            if isinstance(logger, seqio.JSONLogger):
+                logger.output_dir = str(json_folder)
         metrics, _ = self._evaluator.evaluate(
             compute_metrics=jax.process_index() == 0,
             step=step,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from t5x_lite.data import metrics
 from t5x_lite.data.vocabularies import SeqioVocabulary
 from t5x_lite.readers import Row, read_rows
 from t5x_lite.types import InputError
+from t5x_lite.validation import check_flag, check_path
 from t5x_lite.vocabulary import Vocabulary
 
 Columns = dict[str, list[str]]
@@ -21,6 +23,12 @@ _JOB_FLAGS = {
     "--no-quotes": "--gin.FileTask.quotes=False",
     ", or pass --input-format": "",
 }
+
+
+def file_setting(split: str) -> str:
+    """The macro or the binding that names a split's file."""
+    has_macro = split in ("train", "validation", "test")
+    return f"{split.upper()}_FILE" if has_macro else f"data.FileTask.files[{split!r}]"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +47,7 @@ class FileTask:
     """
 
     files: Mapping[str, str | None]
+    _: dataclasses.KW_ONLY
     name: str = "files"
     input_column: str = "input"
     target_column: str = "target"
@@ -51,6 +60,16 @@ class FileTask:
     def __post_init__(self) -> None:
         if not isinstance(self.files, Mapping):
             raise InputError(f"FileTask.files is {self.files!r}; write it as {{'train': 'a.csv'}}.")
+        for split in self.splits:
+            check_path(file_setting(split), self.files[split])
+        if not isinstance(self.name, str) or not re.fullmatch(r"[\w.]+", self.name):
+            raise InputError(f"FileTask.name is {self.name!r}; use letters, digits, _ and . only.")
+        check_flag("FileTask.quotes", self.quotes)
+        if not isinstance(self.metric_fns, Sequence) or not all(map(callable, self.metric_fns)):
+            raise InputError(
+                f"FileTask.metric_fns is {self.metric_fns!r}; give a list of functions, such as "
+                "[@data.exact_match]."
+            )
         for name in ("input_column", "target_column", "prompt_column", "input_prefix"):
             value = getattr(self, name)
             if not isinstance(value, str) and (name, value) != ("prompt_column", None):

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import seqio
 
 from t5x_lite.data.config import DatasetConfig
-from t5x_lite.data.files import FileTask
+from t5x_lite.data.files import FileTask, file_setting
 from t5x_lite.data.vocabularies import SeqioVocabulary, fitting_vocabulary
 from t5x_lite.types import InputError
 from t5x_lite.vocabulary import Vocabulary
@@ -26,6 +26,8 @@ def load_task(
 ) -> tuple[Provider, Vocabulary]:
     """The task or mixture, and the vocabulary that the model has from now on."""
     source = config.mixture_or_task_name
+    if config.module is not None:
+        _import(config.module)
     if isinstance(source, FileTask):
         if not source.splits:
             raise _no_file(config.split)
@@ -33,7 +35,7 @@ def load_task(
             vocabulary = source.vocabulary_to_train(config.split, vocabulary, vocab_size)
         provider = source.register(vocabulary, needs_targets=needs_targets)
     else:
-        provider = _registered(source, config.module)
+        provider = _registered(source)
     for task in seqio.get_subtasks(provider):
         _check_features(task, config)
         for name, feature in task.output_features.items():
@@ -61,24 +63,20 @@ def require_split(provider: Provider, config: DatasetConfig) -> list[seqio.Task]
 
 
 def _no_file(split: str) -> InputError:
-    known = split in ("train", "validation", "test")
-    macro = f"{split.upper()}_FILE" if known else f"data.FileTask.files[{split!r}]"
     return InputError(
-        f"There is no data for the {split} split. Set {macro} to a JSON Lines, CSV or TSV file, "
-        "or MIXTURE_OR_TASK_NAME to a seqio task."
+        f"There is no data for the {split} split. Set {file_setting(split)} to a JSON Lines, CSV "
+        "or TSV file, or MIXTURE_OR_TASK_NAME to a seqio task."
     )
 
 
-def _registered(name: Any, module: str | None) -> Provider:
-    if module is not None:
-        _import(module)
+def _registered(name: Any) -> Provider:
     names = [*seqio.TaskRegistry.names(), *seqio.MixtureRegistry.names()]
     if name not in names:
         close = difflib.get_close_matches(str(name), names)
         hint = f" Similar names: {', '.join(close)}." if close else ""
         raise InputError(
-            f"No seqio task or mixture is named {name!r}. Set MIXTURE_OR_TASK_MODULE to the "
-            f"module that registers it.{hint}"
+            f"No seqio task or mixture is named {name!r}. Correct MIXTURE_OR_TASK_NAME, or set "
+            f"MIXTURE_OR_TASK_MODULE to the module that registers it.{hint}"
         )
     return seqio.get_mixture_or_task(name)
 

@@ -1,10 +1,8 @@
 """Reads gin files and flags, and names what is missing from them or misspelt."""
 
 import contextlib
-import difflib
 import functools
 import inspect
-import logging
 import os
 import re
 import sys
@@ -14,12 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import gin
-from gin import config_parser
 
 from t5x_lite import constraints
+from t5x_lite.jobs.macros import Macros
 from t5x_lite.types import FileError, InputError
-
-logger = logging.getLogger(__name__)
 
 DEFAULTS = "t5x_lite/configs/defaults.gin"
 # A flag has no imports, so gin finds only the names that some file has already mentioned.
@@ -79,12 +75,12 @@ def parsed(
         gin.parse_config(_NAMES_FOR_FLAGS)
         gin.clear_config()
         gin.parse_config_file(DEFAULTS)
-        defaults = _Macros()
+        defaults = Macros()
         for file in files:
             _parse(functools.partial(gin.parse_config_file, file), file)
         for flag in flags:
             _parse(functools.partial(gin.parse_config, _with_quotes(flag)), f"--gin.{flag}")
-        _Macros().check(defaults)
+        Macros().check(defaults)
         yield
     finally:
         gin.clear_config()
@@ -93,10 +89,7 @@ def parsed(
 
 def configured(function: Callable[..., Any], job: str) -> Callable[[], Any]:
     """The job's function, with every argument bound."""
-    try:
-        bound = gin.get_bindings(function, resolve_references=False)
-    except ValueError:
-        bound = {}
+    bound = bound_to(function, resolve_references=False)
     parameters = inspect.signature(function).parameters.values()
     missing = [p.name for p in parameters if p.default is p.empty and p.name not in bound]
     if missing:
@@ -126,8 +119,12 @@ def config_text() -> str:
     return gin.config_str()
 
 
-def bound_to(configurable: Any) -> dict[str, Any]:
-    return gin.get_bindings(configurable)
+def bound_to(configurable: Any, *, resolve_references: bool = True) -> dict[str, Any]:
+    try:
+        gin.get_configurable(configurable)
+    except ValueError:  # No file has mentioned it.
+        return {}
+    return gin.get_bindings(configurable, resolve_references=resolve_references)
 
 
 def _with_quotes(flag: str) -> str:
@@ -161,49 +158,3 @@ def _parse(parse: Callable[[], Any], source: str) -> None:
 
 def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())
-
-
-class _Macros(config_parser.ParserDelegate):
-    """The macros that the present configuration sets, and those that it uses."""
-
-    def __init__(self) -> None:
-        self.values: dict[str, Any] = {}
-        self.used: set[str] = set()
-        self.required: list[str] = []
-        for statement in config_parser.ConfigParser(gin.config_str(), self):
-            if isinstance(statement, config_parser.BindingStatement):
-                name = ".".join(filter(None, (statement.selector, statement.arg_name)))
-                name = "/".join(filter(None, (statement.scope, name)))
-                if statement.value == "%gin.REQUIRED":
-                    self.required.append(name)
-                if not statement.arg_name:
-                    self.values[name] = statement.value
-
-    def configurable_reference(self, scoped_configurable_name: str, evaluate: bool) -> str:
-        return f"@{scoped_configurable_name}"
-
-    def macro(self, macro_name: str) -> str:
-        self.used.add(macro_name)
-        return f"%{macro_name}"
-
-    def check(self, defaults: "_Macros") -> None:
-        for name, value in self.values.items():
-            is_default = name in defaults.values and defaults.values[name] == value
-            if name not in self.used and not is_default:
-                close = difflib.get_close_matches(name, sorted(self.used), n=1, cutoff=0.8)
-                hint = f" Did you mean {close[0]}?" if close else ""
-                logger.warning("The macro %s is set, but nothing uses it.%s", name, hint)
-        unset = [name for name in self.used - set(self.values) if not _is_constant(name)]
-        if missing := sorted({*unset, *self.required}):
-            raise InputError(
-                f"No value is set for {', '.join(missing)}. Set it in a gin file, or pass "
-                f"--gin.{missing[0]}=VALUE."
-            )
-
-
-def _is_constant(name: str) -> bool:
-    try:
-        gin.query_parameter(name)
-    except ValueError:
-        return False
-    return True

@@ -1,33 +1,28 @@
-"""The infer job: a prediction or a score for every example, written in chunks that outlive it."""
+"""The infer job: a prediction or a score for every example."""
 
 import dataclasses
 import functools
 import hashlib
-import json
-import logging
-import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from t5x_lite.checkpoints import Checkpoint
 from t5x_lite.data import SeqioVocabulary, batches, tasks
-from t5x_lite.data.config import DatasetConfig, check_count
+from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.survey import survey
-from t5x_lite.jobs import bindings, setup
-from t5x_lite.jobs.inference import MODES, Inference, Outputs, chosen_precision
+from t5x_lite.jobs import bindings, outputs, setup
+from t5x_lite.jobs.infer_file import InferFile, Record
+from t5x_lite.jobs.inference import MODES, Inference
 from t5x_lite.jobs.options import PjitPartitioner, RestoreCheckpointConfig
 from t5x_lite.models import EncoderDecoderModel
-from t5x_lite.types import FileError, InputError
-
-logger = logging.getLogger(__name__)
+from t5x_lite.types import InputError
+from t5x_lite.validation import check_flag, check_int
 
 DEFAULT_OUTPUT_LENGTH = 256
-Record = dict[str, Any]
 
 
 def infer(
@@ -46,27 +41,29 @@ def infer(
     random_seed: int | None = None,
 ) -> list[Path]:
     """Writes one file for each task, saving every `checkpoint_period` batches; returns them."""
-    _check(mode, checkpoint_period, shard_id, num_shards)
-    folder = setup.local_folder("INFER_OUTPUT_DIR", output_dir)
-    mesh = setup.checked_mesh(model, partitioner)
-    seed = setup.checked_seed(random_seed)
+    _check(mode, checkpoint_period, shard_id, num_shards, output_ids)
+    folder = outputs.checked_folder("INFER_OUTPUT_DIR", output_dir)
+    setup.check_model(model)
+    mesh, seed = setup.checked_mesh(model, partitioner), setup.checked_seed(random_seed)
     config = setup.seeded(dataset_cfg, seed)
     provider = setup.load_task(model, config, needs_targets=mode == "score")
     source = restore_checkpoint_cfg.only_source()
     if source is None:
         raise InputError("There is no checkpoint to run. Set CHECKPOINT_PATH.")
     checkpoint = setup.open_for(model, source)
-    precision = chosen_precision(precision, restore_checkpoint_cfg)
+    precision = setup.checked_precision(precision, restore_checkpoint_cfg.dtype)
     inference = Inference(model, mesh, batch_size=config.batch_size, precision=precision, seed=seed)
+    if mode != "score":
+        inference.check_search(config)
     shard = batches.Shard(shard_id, num_shards)
     identity = f"{bindings.config_text()}{_fingerprint(checkpoint)}"
-    outputs = [
+    files = [
         _plan(task, config, mode, shard, folder, identity)
         for task in tasks.require_split(provider, config)
     ]
     setup.describe(folder, model, mesh)
     run = functools.partial(inference, inference.prepare(checkpoint.params), mode)
-    for output in outputs:
+    for output in files:
         chunks = batches.inference_chunks(
             output.task,
             output.config,
@@ -77,16 +74,18 @@ def infer(
         of_task = output.task.output_features["targets"].vocabulary
         decode = functools.partial(_decode, of_task, SeqioVocabulary(model.output_vocabulary))
         output.write(chunks, run, functools.partial(_record, mode, decode, output_ids))
-    return [output.path for output in outputs]
+    return [output.path for output in files]
 
 
-def _check(mode: str, checkpoint_period: int, shard_id: int, num_shards: int) -> None:
+def _check(
+    mode: str, checkpoint_period: int, shard_id: int, num_shards: int, output_ids: bool
+) -> None:
     if mode not in MODES:
         raise InputError(f"infer.mode is {mode!r}; choose from {', '.join(MODES)}.")
-    check_count("infer.checkpoint_period", checkpoint_period)
-    check_count("infer.num_shards", num_shards)
-    if shard_id not in range(num_shards):
-        raise InputError(f"infer.shard_id is {shard_id!r}; it must be 0 to {num_shards - 1}.")
+    check_int("infer.checkpoint_period", checkpoint_period, minimum=1)
+    check_int("infer.num_shards", num_shards, minimum=1)
+    check_int("infer.shard_id", shard_id, minimum=0, maximum=num_shards - 1)
+    check_flag("infer.output_ids", output_ids)
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:
@@ -97,86 +96,14 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     return f"{checkpoint.step} {hashlib.sha256(b''.join(rows)).hexdigest()}"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Output:
-    """One task's file. `digest` stands for all that decides its content."""
-
-    task: Any
-    config: DatasetConfig
-    examples: int
-    path: Path
-    digest: str
-
-    @property
-    def marker(self) -> Path:
-        return self.path.with_name(f"{self.path.name}.COMPLETED")
-
-    @property
-    def work(self) -> Path:
-        return self.path.with_name(f"tmp-{self.path.name}")
-
-    def part(self, index: int) -> Path:
-        return self.work / f"{self.digest[:16]}-{index:06}.jsonl"
-
-    def check_nothing_is_overwritten(self) -> None:
-        if not self.path.exists():
-            return
-        if self.marker.exists():
-            is_ours = self.marker.read_bytes() == self.digest.encode()
-        else:  # A job that is killed just before it writes the marker leaves its parts too.
-            is_ours = self.part(0).exists() or not self.path.stat().st_size
-        if not is_ours:
-            raise FileError(
-                f"{self.path} holds the results of another configuration, checkpoint or input. "
-                "Remove it, or choose another INFER_OUTPUT_DIR."
-            )
-
-    def write(
-        self,
-        chunks: Iterator[tuple[list[Record], batches.Rows]],
-        run: Callable[[batches.Rows, int], Outputs],
-        record: Callable[[Record, np.ndarray, Record], Record],
-    ) -> None:
-        if _agreed(self.path.exists() and self.marker.exists()):
-            logger.info("%s is already complete.", self.path)
-            return
-        parts, done = [], 0
-        for index, (examples, rows) in enumerate(chunks):
-            parts.append(self.part(index))
-            done += len(examples)
-            if _agreed(parts[-1].exists()):
-                logger.info("Kept the results up to example %d from an earlier run.", done)
-                continue
-            values, aux = run(rows, index)
-            if jax.process_index() == 0:
-                setup.made(self.work)
-                with setup.written_whole(parts[-1]) as file:
-                    for row, example in enumerate(examples):
-                        line = record(example, values[row], {k: v[row] for k, v in aux.items()})
-                        file.write(json.dumps(line, ensure_ascii=False, default=_plain) + "\n")
-            logger.info("%s: %d of %d examples.", self.task.name, done, self.examples)
-        if jax.process_index() == 0:
-            self._join(parts)
-            shutil.rmtree(self.work, ignore_errors=True)
-
-    def _join(self, parts: list[Path]) -> None:
-        self.marker.unlink(missing_ok=True)
-        with setup.written_whole(self.path) as file:
-            for part in parts:
-                file.write(part.read_text(encoding="utf-8"))
-        with setup.written_whole(self.marker) as file:
-            file.write(self.digest)
-        logger.info("Wrote %s.", self.path)
-
-
 def _plan(
-    task: Any, config: DatasetConfig, mode: str, shard: Any, folder: Path, identity: str
-) -> _Output:
+    task: Any, config: DatasetConfig, mode: str, shard: batches.Shard, folder: Path, identity: str
+) -> InferFile:
     found = survey([task], config, shard=shard if shard.num_shards > 1 else None)
     lengths = dict(found.lengths)
     if mode != "score" and "targets" not in (config.task_feature_lengths or {}):
         lengths["targets"] = max(DEFAULT_OUTPUT_LENGTH, lengths["targets"])
-    output = _Output(
+    output = InferFile(
         task,
         dataclasses.replace(config, task_feature_lengths=lengths, shuffle=False),
         found.examples[task.name],
@@ -185,11 +112,6 @@ def _plan(
     )
     output.check_nothing_is_overwritten()
     return output
-
-
-def _agreed(answer: bool) -> bool:
-    """The first process's answer: all must run the same batches, whatever their disks hold."""
-    return bool(multihost_utils.broadcast_one_to_all(answer)) if jax.process_count() > 1 else answer
 
 
 def _decode(of_task: Any, of_model: SeqioVocabulary, tokens: list[int]) -> str:
@@ -215,7 +137,3 @@ def _record(
     if output_ids:
         record["prediction_tokens"] = tokens
     return record | ({"aux": aux} if mode == "predict_with_aux" else {})
-
-
-def _plain(value: Any) -> Any:
-    return value.decode(errors="replace") if isinstance(value, bytes) else value.tolist()

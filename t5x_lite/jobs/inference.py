@@ -1,5 +1,6 @@
 """Runs a model over many rows, in batches of similar length that are cut down to it."""
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -9,39 +10,22 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
-from tqdm import tqdm
 
 from t5x_lite import buckets, sharding
-from t5x_lite.data.batches import PROMPT_FEATURE, Rows
-from t5x_lite.jobs.options import RestoreCheckpointConfig
+from t5x_lite.data.batches import PROMPT_FEATURE, Rows, feature_widths
+from t5x_lite.data.config import DatasetConfig
+from t5x_lite.jobs.console import progress_bar
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network import layout
+from t5x_lite.training.placement import abstract_params, place_batch
 from t5x_lite.types import Batch, InputError, Params
 
 logger = logging.getLogger(__name__)
 
 MODES = ("predict", "predict_with_aux", "score")
+# Stands for a length that the data will decide. It is large, so that no limit is found too large.
+_UNKNOWN_LENGTH = 2048
 Outputs = tuple[np.ndarray, dict[str, np.ndarray]]
-
-
-def chosen_precision(precision: str | None, restore: RestoreCheckpointConfig | None) -> str:
-    precision = precision or (restore and restore.dtype) or "float32"
-    layout.check_precision(precision)
-    return precision
-
-
-def progress_bar(total: int, unit: str, **options: Any) -> tqdm:
-    """Shown on a terminal, by the first process."""
-    return tqdm(total=total, unit=unit, disable=jax.process_index() > 0 or None, **options)
-
-
-def place_batch(rows: Rows, mesh: Mesh) -> Batch:
-    """Spreads rows that every process has over the devices."""
-    placement = sharding.named_sharding(mesh, ("batch",))
-    return {
-        name: jax.make_array_from_callback(values.shape, placement, values.__getitem__)
-        for name, values in rows.items()
-    }
 
 
 class Inference:
@@ -65,6 +49,21 @@ class Inference:
         jit = functools.partial(jax.jit, out_shardings=sharding.named_sharding(mesh, ()))
         self._predict = jit(self._predict_batch)
         self._score = jit(lambda params, batch, key: (model.score_batch(params, batch), {}))
+
+    def check_search(self, config: DatasetConfig) -> None:
+        """Traces a prediction on shapes alone, as gin makes a search's options only on a call."""
+        model = copy.copy(self._model)
+        model.prefill_buckets = model.decode_buckets = ()  # One loop of each kind is enough.
+        widths = feature_widths(model.feature_converter_cls, config, _UNKNOWN_LENGTH)
+        batch = {
+            name: jax.ShapeDtypeStruct((self._batch_size, width), np.int32)
+            for name, width in widths.items()
+        }
+        jax.eval_shape(
+            lambda params, batch: model.predict_batch_with_aux(params, batch, jax.random.key(0)),
+            abstract_params(model.module.config, self._mesh),
+            batch,
+        )
 
     def prepare(self, params: Params) -> Params:
         """The fast layout of a checkpoint's parameters, or of those in training."""

@@ -1,25 +1,17 @@
-"""A job's command line: flags, logging, the distributed runtime and errors."""
+"""A job's command line: flags, the distributed runtime and errors."""
 
 import argparse
-import contextlib
 import importlib
 import ipaddress
-import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from t5x_lite.jobs import console
 from t5x_lite.types import Error, InputError
 
 _FUNCTIONS = {"train": "train", "eval": "evaluate", "infer": "infer"}
-# Warnings of gin and seqio that do not apply to these jobs.
-_NOISE = (
-    "Path not found",
-    "Given sequence lengths",
-    "'logger_cls' is empty",
-    "Features not in `features_length`",
-)
 
 
 def job_attribute(job: str) -> Callable[[str], Any]:
@@ -43,7 +35,7 @@ def main(job: str, arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     try:
-        with _logging_to_standard_error():
+        with console.logging_to_standard_error():
             run(job, sys.argv[1:] if arguments is None else arguments)
     except Error as error:
         # gin appends the chain of configurables to an error that passes through them.
@@ -145,26 +137,3 @@ def _is_loopback(address: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-class _BesideProgressBar(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
-        if not record.getMessage().startswith(_NOISE):
-            tqdm.write(self.format(record), file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _logging_to_standard_error() -> Iterator[None]:
-    handler = _BesideProgressBar()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    ours = logging.getLogger("t5x_lite")
-    level = ours.level
-    ours.setLevel(logging.INFO)
-    logging.getLogger().addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.getLogger().removeHandler(handler)
-        ours.setLevel(level)

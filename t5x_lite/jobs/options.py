@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from jax.sharding import Mesh
 
-from t5x_lite import checkpoints, constraints, readers, sharding
-from t5x_lite.data.config import check_count
+from t5x_lite import constraints, readers, sharding
+from t5x_lite.checkpoints.folders import list_checkpoints
 from t5x_lite.types import CheckpointError, InputError
+from t5x_lite.validation import check_int, check_optional_int, check_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,7 @@ class RestoreCheckpointConfig:
     """
 
     path: str | Sequence[str] | None = None
+    _: dataclasses.KW_ONLY
     mode: str = "specific"
     dtype: str | None = None
 
@@ -39,7 +41,8 @@ class RestoreCheckpointConfig:
         if self.path is None:
             return []
         paths = self.path if isinstance(self.path, list | tuple) else [self.path]
-        return [source for path in paths for source in self._expand(str(path))]
+        checked = (check_path("CHECKPOINT_PATH or INITIAL_CHECKPOINT_PATH", path) for path in paths)
+        return [source for path in checked for source in self._expand(path)]
 
     def only_source(self) -> str | None:
         sources = self.sources()
@@ -62,7 +65,7 @@ class RestoreCheckpointConfig:
         return found if self.mode == "all" else found[-1:]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SaveCheckpointConfig:
     """Saves every `period` steps and at the end, and keeps the last `keep`, or all."""
 
@@ -70,8 +73,8 @@ class SaveCheckpointConfig:
     keep: int | None = None
 
     def __post_init__(self) -> None:
-        check_count("SaveCheckpointConfig.period", self.period)
-        check_count("SaveCheckpointConfig.keep", self.keep, optional=True)
+        check_int("SaveCheckpointConfig.period", self.period, minimum=1)
+        check_optional_int("SaveCheckpointConfig.keep", self.keep, minimum=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +97,12 @@ class PjitPartitioner:
 
 
 def saved_checkpoints(model_dir: str | None) -> list[str]:
-    found = [] if model_dir is None else checkpoints.list_checkpoints(str(model_dir))
+    found = [] if model_dir is None else list_checkpoints(str(model_dir))
     return [str(path) for path in found]
 
 
 def read_choices(path: str | None) -> constraints.Constraint | None:
     """The choices in a file: a JSON list of strings, or else one on each line."""
-    return None if path is None else constraints.Choices(readers.read_choices(str(path)))
+    if path is None:
+        return None
+    return constraints.Choices(readers.read_choices(check_path("CHOICES_FILE", path)))

@@ -37,10 +37,13 @@ class Progress:
         )
         self._saved_step = self._checkpoints.latest_step()
         self._initial = None
-        if self._saved_step is None and config.restore and (source := config.restore.only_source()):
+        self.step = self.first_step = self.rows_read = 0
+        if self._saved_step is not None:
+            self.step, extra = self._saved_step, self._checkpoints.read_extra(self._saved_step)
+            self.first_step, self.rows_read = extra["first_step"], extra["rows_read"]
+        elif config.restore and (source := config.restore.only_source()):
             self._initial = setup.open_for(model, source)
-        self.step = self._saved_step or (self._initial.step if self._initial else 0)
-        self.first_step, self.rows_read = self.step, 0
+            self.step = self.first_step = self._initial.step
 
     @property
     def resumes(self) -> bool:
@@ -49,10 +52,7 @@ class Progress:
     def start(self, trainer: Trainer, key: jax.Array) -> TrainState:
         if self.resumes:
             like = trainer.abstract_state
-            params, slots, extra = self._checkpoints.restore(
-                self.step, like.params, like.optimizer_state
-            )
-            self.first_step, self.rows_read = extra["first_step"], extra["rows_read"]
+            params, slots = self._checkpoints.restore(self.step, like.params, like.optimizer_state)
             logger.info("Resuming from step %d in %s.", self.step, self._folder)
             return trainer.resumed_state(params, slots, self.step)
         if self._initial is None:

@@ -1,13 +1,9 @@
 """What every job does before it computes: checks the model and the data, and records both."""
 
-import contextlib
 import dataclasses
-import hashlib
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
 
 import jax
 from jax.sharding import Mesh
@@ -17,18 +13,31 @@ from t5x_lite.checkpoints import Checkpoint, open_checkpoint
 from t5x_lite.data import tasks
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.vocabularies import own_vocabulary
-from t5x_lite.jobs import bindings
+from t5x_lite.jobs import bindings, outputs
 from t5x_lite.jobs.options import PjitPartitioner
 from t5x_lite.models import EncoderDecoderModel
+from t5x_lite.network import layout
 from t5x_lite.network.shapes import check_partitions, param_axes, param_shapes
-from t5x_lite.types import FileError, InputError
-from t5x_lite.validation import check_int
+from t5x_lite.types import InputError
+from t5x_lite.validation import check_float, check_int
+
+
+def check_model(model: EncoderDecoderModel) -> None:
+    if not isinstance(model, EncoderDecoderModel):
+        raise InputError(f"MODEL is {model!r}; give @models.EncoderDecoderModel().")
+    check_float("DROPOUT_RATE", model.module.config.dropout_rate, minimum=0, maximum=1)
 
 
 def checked_mesh(model: EncoderDecoderModel, partitioner: PjitPartitioner | None) -> Mesh:
     mesh = (partitioner or PjitPartitioner()).mesh
     check_partitions(model.module.config, mesh.shape["model"])
     return mesh
+
+
+def checked_precision(precision: str | None, default: str | None = None) -> str:
+    chosen = (default or "float32") if precision is None else precision
+    layout.check_precision(chosen)
+    return chosen
 
 
 def load_task(model: EncoderDecoderModel, config: DatasetConfig, **options: bool) -> tasks.Provider:
@@ -60,39 +69,14 @@ def open_for(model: EncoderDecoderModel, source: str) -> Checkpoint:
     return open_checkpoint(source, vocabulary=model.output_vocabulary, config=model.module.config)
 
 
-def local_folder(macro: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or "://" in str(path) or not str(path):
-        raise InputError(f"{macro} is {path!r}; give a folder on a local or mounted disk.")
-    return Path(path).expanduser().resolve()
-
-
-def made(folder: Path) -> Path:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FileError(f"The folder {folder} cannot be made ({error.strerror}).") from None
-    return folder
-
-
 def describe(folder: Path, model: EncoderDecoderModel, mesh: Mesh) -> None:
     """Makes the job's folder, and writes config.gin and model-info.txt in it."""
-    made(folder)
+    outputs.made(folder)
     if jax.process_index() > 0:
         return
-    _write_config(folder / "config.gin", bindings.config_text())
-    with written_whole(folder / "model-info.txt") as file:
-        file.writelines(f"{line}\n" for line in _model_info(model, mesh))
-
-
-def _write_config(path: Path, text: str) -> None:
-    """Another job's config may be the only record of how a model was trained, so it is kept."""
-    earlier = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else text
-    if earlier != text:
-        digest = hashlib.sha256(earlier.encode()).hexdigest()[:8]
-        with written_whole(path.with_name(f"config-earlier-{digest}.gin")) as file:
-            file.write(earlier)
-    with written_whole(path) as file:
-        file.write(text)
+    outputs.write_keeping_earlier(folder / "config.gin", bindings.config_text().encode())
+    info = "".join(f"{line}\n" for line in _model_info(model, mesh))
+    outputs.write(folder / "model-info.txt", info.encode())
 
 
 def _model_info(model: EncoderDecoderModel, mesh: Mesh) -> Iterator[str]:
@@ -106,19 +90,3 @@ def _model_info(model: EncoderDecoderModel, mesh: Mesh) -> Iterator[str]:
         shard = sharding.named_sharding(mesh, axes).shard_shape(shapes[path])
         yield f"{'/'.join(path):<64} ({shape}), {shard} on each device"
     yield f"Total number of parameters: {sum(map(math.prod, shapes.values()))}"
-
-
-@contextlib.contextmanager
-def written_whole(path: Path) -> Iterator[TextIO]:
-    """A file that appears complete or not at all."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise FileError(f"{path} cannot be written ({error.strerror}).") from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -10,10 +10,9 @@ import jax
 from jax.sharding import Mesh
 
 from t5x_lite.data import batches, tasks
-from t5x_lite.data.config import DatasetConfig, check_count
+from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.survey import TRAINING_SAMPLE, survey
-from t5x_lite.jobs import setup
-from t5x_lite.jobs.inference import chosen_precision
+from t5x_lite.jobs import outputs, setup
 from t5x_lite.jobs.monitor import DivergenceError, Monitor
 from t5x_lite.jobs.options import CheckpointConfig, PjitPartitioner
 from t5x_lite.jobs.progress import Progress
@@ -21,6 +20,7 @@ from t5x_lite.jobs.validation import Validation
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.training import Trainer, TrainState, placement
 from t5x_lite.types import Batch, InputError
+from t5x_lite.validation import check_flag, check_int, check_optional_int
 
 logger = logging.getLogger(__name__)
 
@@ -47,22 +47,27 @@ def train(
 ) -> TrainState:
     """Trains up to the last step, and returns the state. `precision` is that of the metrics."""
     _check_steps(total_steps, relative_steps, eval_steps, eval_period, stats_period)
-    folder = setup.local_folder("MODEL_DIR", model_dir)
+    check_flag("train.run_eval_before_training", run_eval_before_training)
+    folder = outputs.checked_folder("MODEL_DIR", model_dir)
+    setup.check_model(model)
     mesh, seed = setup.checked_mesh(model, partitioner), setup.checked_seed(random_seed)
+    precision = setup.checked_precision(precision)
     trainer = trainer_cls(model=model, mesh=mesh)
     trainer.check_batch_size(train_dataset_cfg.batch_size)
     data = _TrainingData(model, setup.seeded(train_dataset_cfg, seed), mesh)
-    validation = Validation(model, trainer, mesh, seed)
-    validation.add_loss(train_eval_dataset_cfg, eval_steps)
-    validation.add_metrics(
-        infer_eval_dataset_cfg, folder, inference_evaluator_cls, chosen_precision(precision, None)
+    for_loss, for_metrics = train_eval_dataset_cfg if eval_steps else None, infer_eval_dataset_cfg
+    validation = Validation(
+        model, trainer, mesh, for_loss=for_loss, for_metrics=for_metrics, seed=seed
     )
-    with contextlib.closing(Progress(model, setup.made(folder), checkpoint_cfg)) as progress:
-        if not progress.resumes:
-            progress.last_step(total_steps, relative_steps)
+    with contextlib.closing(Progress(model, folder, checkpoint_cfg)) as progress:
+        last_step = progress.last_step(total_steps, relative_steps)
+        trainer.check_first_step(progress.first_step)
+        validation.prepare(
+            folder, steps=eval_steps, evaluator_cls=inference_evaluator_cls, precision=precision
+        )
+        data.survey()
         initial_key, dropout_key = jax.random.split(jax.random.key(seed))
         state = progress.start(trainer, initial_key)
-        last_step = progress.last_step(total_steps, relative_steps)
         if progress.step >= last_step:
             logger.info("%s is already at step %d. Raise TRAIN_STEPS.", folder, progress.step)
             return state
@@ -79,22 +84,26 @@ def _check_steps(
 ) -> None:
     if total is None and relative is None:
         raise InputError("No value is set for TRAIN_STEPS. Set it, or TRAIN_STEPS_RELATIVE.")
-    check_count("TRAIN_STEPS", total, optional=True)
-    check_count("TRAIN_STEPS_RELATIVE", relative, optional=True)
-    check_count("EVAL_STEPS", eval_steps or None, optional=True)
-    check_count("EVAL_PERIOD", eval_period)
-    check_count("train.stats_period", stats_period)
+    check_optional_int("TRAIN_STEPS", total, minimum=1)
+    check_optional_int("TRAIN_STEPS_RELATIVE", relative, minimum=1)
+    check_optional_int("EVAL_STEPS", eval_steps, minimum=0)
+    check_int("EVAL_PERIOD", eval_period, minimum=1)
+    check_int("train.stats_period", stats_period, minimum=1)
 
 
 class _TrainingData:
-    """The training split, checked, of which this process reads its shard."""
+    """The training split, of which this process reads its shard."""
 
     def __init__(self, model: EncoderDecoderModel, config: DatasetConfig, mesh: Mesh) -> None:
         self._provider = setup.load_task(model, config, training=True)
-        found = survey(tasks.require_split(self._provider, config), config, limit=TRAINING_SAMPLE)
-        self.config = dataclasses.replace(config, task_feature_lengths=found.lengths)
-        self._converter_cls, self._mesh = model.feature_converter_cls, mesh
-        logger.info("A batch is %d rows of %s.", config.batch_size, found.lengths)
+        self._tasks = tasks.require_split(self._provider, config)
+        self.config, self._converter_cls, self._mesh = config, model.feature_converter_cls, mesh
+
+    def survey(self) -> None:
+        """Checks the examples, and settles the lengths that were left to them."""
+        lengths = survey(self._tasks, self.config, limit=TRAINING_SAMPLE).lengths
+        self.config = dataclasses.replace(self.config, task_feature_lengths=lengths)
+        logger.info("A batch is %d rows of %s.", self.config.batch_size, lengths)
 
     def after(self, rows_read: int) -> Iterator[Batch]:
         shard = batches.Shard(*placement.data_shard(self._mesh))

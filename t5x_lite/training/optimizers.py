@@ -7,15 +7,18 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
+from t5x_lite.types import InputError
+from t5x_lite.validation import check_flag, check_float, check_int
+
 Optimizer = Callable[[Any], optax.GradientTransformation]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Adafactor:
     """Adafactor with T5X's parameter names and defaults.
 
-    The second moments start afresh with each run's first step, which is what T5X users set
-    `step_offset` for. So it is accepted, and changes nothing.
+    The second moments start afresh at a run's first step, which is what T5X users ask for by
+    setting `step_offset` to that step. So that value and 0 are accepted, and no other.
     """
 
     factored: bool = True
@@ -29,6 +32,23 @@ class Adafactor:
     epsilon1: float = 1e-30
     epsilon2: float = 1e-3
     global_norm_clip_threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = f"Adafactor.{field.name}", getattr(self, field.name)
+            if field.type is bool:
+                check_flag(name, value)
+            elif field.type is int:
+                check_int(name, value, minimum=0)
+            elif value is not None or field.type is float:
+                check_float(name, value, minimum=0)
+
+    def check_first_step(self, step: int) -> None:
+        if self.step_offset not in (0, step):
+            raise InputError(
+                f"Adafactor.step_offset is {self.step_offset:,}, but this run starts at step "
+                f"{step:,}, and the optimiser's state always starts with it. Remove the binding."
+            )
 
     def __call__(self, learning_rate: Any) -> optax.GradientTransformation:
         parts = []

@@ -62,3 +62,12 @@ def global_batch(rows: Mapping[str, np.ndarray], mesh: Mesh) -> Batch:
         name: jax.make_array_from_process_local_data(placement, values)
         for name, values in rows.items()
     }
+
+
+def place_batch(rows: Mapping[str, np.ndarray], mesh: Mesh) -> Batch:
+    """Spreads rows that every process has over the devices."""
+    placement = named_sharding(mesh, ("batch",))
+    return {
+        name: jax.make_array_from_callback(values.shape, placement, values.__getitem__)
+        for name, values in rows.items()
+    }

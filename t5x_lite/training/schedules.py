@@ -23,7 +23,10 @@ def create_learning_rate_scheduler(
     min_learning_rate: float = 1e-8,
 ) -> Schedule:
     """The product of the named `factors`, as a function of the step less `step_offset`."""
-    check_float("base_learning_rate", base_learning_rate, minimum=0, maximum=float("inf"))
+    check_float("base_learning_rate", base_learning_rate, minimum=0)
+    check_float("min_learning_rate", min_learning_rate, minimum=0)
+    check_float("decay_factor", decay_factor, minimum=0)
+    check_int("step_offset", step_offset, minimum=0)
     check_int("steps_per_decay", steps_per_decay, minimum=1)
     check_int("steps_per_cycle", steps_per_cycle, minimum=1)
     warmup = max(check_int("warmup_steps", warmup_steps, minimum=0), 1)

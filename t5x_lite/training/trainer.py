@@ -46,9 +46,15 @@ class Trainer:
         model: "EncoderDecoderModel",
         learning_rate_fn: Schedule,
         num_microbatches: int | None = None,
+        *,
         mesh: Mesh | None = None,
     ) -> None:
         _check(model)
+        if not callable(learning_rate_fn):
+            raise InputError(
+                f"learning_rate_fn is {learning_rate_fn!r}; give a function of the step, such as "
+                "@utils.create_learning_rate_scheduler()."
+            )
         self._model = model
         self._learning_rate_fn = learning_rate_fn
         self._num_microbatches = check_int("num_microbatches", num_microbatches or 1, minimum=1)
@@ -77,6 +83,10 @@ class Trainer:
                 f"({copies}) times num_microbatches ({self._num_microbatches})."
             )
 
+    def check_first_step(self, step: int) -> None:
+        if isinstance(self._optimizer, Adafactor):
+            self._optimizer.check_first_step(step)
+
     def state_from(self, params: Params, step: int = 0) -> TrainState:
         """A fresh optimiser around a copy of `params`, whose leaves may be a checkpoint's."""
         placed = jax.tree.map(placement.read_into_shards, dict(params), self.abstract_state.params)
@@ -97,7 +107,7 @@ class Trainer:
     def _train_step(
         self, state: TrainState, batch: Batch, key: Array
     ) -> tuple[TrainState, Metrics]:
-        gradients, metrics = self.gradients(
+        gradients, metrics = self._gradients(
             state.params, batch, jax.random.fold_in(key, state.step)
         )
         learning_rate = self._learning_rate_fn(state.step)
@@ -107,7 +117,7 @@ class Trainer:
         state = TrainState(state.step + 1, optax.apply_updates(state.params, updates), slots)
         return state, {**metrics, "learning_rate": learning_rate}
 
-    def gradients(self, params: Params, batch: Batch, key: Array) -> tuple[Params, Metrics]:
+    def _gradients(self, params: Params, batch: Batch, key: Array) -> tuple[Params, Metrics]:
         """The loss is a sum over tokens, so the microbatches' gradients add up to the batch's."""
         of_batch = functools.partial(jax.grad(self._model.loss_fn, has_aux=True), params)
         return self._sum_over_microbatches(of_batch, batch, key)
@@ -133,13 +143,14 @@ class Trainer:
 
 
 def _check(model: "EncoderDecoderModel") -> None:
-    check_float("dropout_rate", model.module.config.dropout_rate, minimum=0, maximum=1)
-    check_float("z_loss", model.z_loss, minimum=0, maximum=float("inf"))
+    check_float("Z_LOSS", model.z_loss, minimum=0)
     if isinstance(model.loss_normalizing_factor, str):
         raise InputError(
             f"LOSS_NORMALIZING_FACTOR is {model.loss_normalizing_factor!r}; give a number or "
             "None. Adafactor and AdamW take the same steps whatever the scale of the loss."
         )
+    if model.loss_normalizing_factor is not None:
+        check_float("LOSS_NORMALIZING_FACTOR", model.loss_normalizing_factor, minimum=0)
     optimizer = model.optimizer_def
     if optimizer is not None and (not callable(optimizer) or isinstance(optimizer, type)):
         raise InputError(

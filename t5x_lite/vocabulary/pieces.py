@@ -23,7 +23,8 @@ class SentencePieceVocabulary(Vocabulary):
     """A SentencePiece model, from its file or its bytes, giving the ids that transformers gives.
 
     The ids are the model's pieces, then `extra_ids` sentinels (`<extra_id_0>` last), then
-    those of `added_tokens` and of `spare_characters`, which maps a character to its id.
+    those of `added_tokens` and of `spare_characters`, which maps a character to its id. Those two
+    arguments are internal, for the readers of checkpoints.
     """
 
     adds_leading_space = True

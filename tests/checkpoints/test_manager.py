@@ -1,11 +1,7 @@
 import dataclasses
-import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +10,9 @@ import optax
 import pytest
 
 from t5x_lite.checkpoints import open_checkpoint
-from t5x_lite.types import CheckpointError, FileError, InputError
-from t5x_lite.vocabulary import AddedToken, ByteVocabulary, SentencePieceVocabulary
+from t5x_lite.types import CheckpointError, FileError
+from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary
+from t5x_lite.vocabulary.added_tokens import AddedToken
 from tests.checkpoints.helpers import (
     DATA,
     assert_trees_equal,
@@ -26,17 +23,14 @@ from tests.checkpoints.helpers import (
 from tests.checkpoints.training_state import (
     CONFIG,
     checkpoints_in,
+    die_during_save,
     like,
     params_at,
+    save_from_two_processes,
     save_step,
     state_at,
 )
-
-
-def start_job(*arguments):
-    command = [sys.executable, "-m", "tests.checkpoints.training_state", *map(str, arguments)]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
-    return subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment)
+from tests.jobs.forking import finish, fork
 
 
 def names_in(folder):
@@ -44,9 +38,9 @@ def names_in(folder):
 
 
 def assert_restores(checkpoints, step):
-    params, state, extra = checkpoints.restore(step, like(params_at(0)), like(state_at(0)))
+    params, state = checkpoints.restore(step, like(params_at(0)), like(state_at(0)))
     assert_trees_equal((params, state), (params_at(step), state_at(step)))
-    assert extra == {"examples": 8 * step}
+    assert checkpoints.read_extra(step) == {"examples": 8 * step}
 
 
 def test_an_optax_state_comes_back_exactly_even_if_donated_after_the_save(tmp_path):
@@ -58,9 +52,8 @@ def test_an_optax_state_comes_back_exactly_even_if_donated_after_the_save(tmp_pa
     checkpoints = checkpoints_in(tmp_path)
     checkpoints.save(3, params, state, {"text": "naïve\n", "seed": 2**63})
     jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)((params, state))
-    *restored, extra = checkpoints.restore(3, *like(expected))
-    assert_trees_equal(tuple(restored), expected)
-    assert extra == {"text": "naïve\n", "seed": 2**63}
+    assert_trees_equal(checkpoints.restore(3, *like(expected)), expected)
+    assert checkpoints.read_extra(3) == {"text": "naïve\n", "seed": 2**63}
 
 
 def test_a_model_directory_needs_nothing_else_and_forgets_how_the_job_computed(tmp_path):
@@ -122,7 +115,7 @@ def test_a_checkpoint_is_never_overwritten(tmp_path):
 def test_a_kill_during_a_save_loses_nothing(tmp_path, moment, survivor):
     checkpoints = checkpoints_in(tmp_path, keep=1)
     save_step(checkpoints, 1)
-    assert start_job("die", tmp_path, moment).wait() == -signal.SIGKILL
+    assert finish(fork(die_during_save, tmp_path, moment)) == [-signal.SIGKILL]
     assert len(names_in(tmp_path)) == 2
     assert checkpoints.steps() == [survivor] == [open_checkpoint(tmp_path).step]
     assert_restores(checkpoints, survivor)
@@ -134,13 +127,9 @@ def test_two_processes_write_one_checkpoint_that_one_device_can_read(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    jobs = [start_job("distributed", tmp_path, port, index) for index in range(2)]
-    try:
-        assert [job.wait(timeout=180) for job in jobs] == [0, 0]
-    finally:
-        for job in jobs:
-            job.kill()
-    params, state, _ = checkpoints_in(tmp_path).restore(2, like(params_at(0)), like(state_at(0)))
+    children = [fork(save_from_two_processes, tmp_path, port, n, devices=2) for n in range(2)]
+    assert finish(*children) == [None, None]
+    params, state = checkpoints_in(tmp_path).restore(2, like(params_at(0)), like(state_at(0)))
     assert_trees_equal((params, state), (params_at(2), state_at(2)))
 
 
@@ -160,14 +149,7 @@ def test_resuming_another_run_names_the_difference(tmp_path):
         checkpoints_in(tmp_path, vocabulary=other).restore(1, params, state)
 
 
-def test_bad_arguments_are_refused_and_write_nothing(tmp_path):
-    with pytest.raises(InputError, match="keep is 0"):
-        checkpoints_in(tmp_path, keep=0)
-    with pytest.raises(InputError, match="extra must be JSON"):
-        checkpoints_in(tmp_path).save(1, params_at(1), (), {"key": np.zeros(2)})
-    with pytest.raises(InputError, match="step is -1"):
-        save_step(checkpoints_in(tmp_path), -1)
-    assert names_in(tmp_path) == []
+def test_a_checkpoint_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(FileError, match="cannot be made"):
-        checkpoints_in(tmp_path / "file")
+    with pytest.raises(FileError, match="checkpoint_1 could not be written"):
+        save_step(checkpoints_in(tmp_path / "file"), 1)

@@ -9,11 +9,13 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization, traverse_util
 
-from t5x_lite.checkpoints import list_checkpoints, open_checkpoint
+from t5x_lite.checkpoints import open_checkpoint
+from t5x_lite.checkpoints.folders import list_checkpoints
 from t5x_lite.network import T5Config
 from t5x_lite.network.shapes import param_shapes
 from t5x_lite.types import CheckpointError
 from t5x_lite.vocabulary import ByteVocabulary
+from tests import tiny
 from tests.checkpoints.helpers import DATA, apply_network, assert_trees_equal, read_params
 
 EXPECTED = json.loads((DATA / "t5x" / "expected.json").read_text())
@@ -116,14 +118,11 @@ def test_a_single_file_of_inline_chunked_bfloat16_arrays_is_read(tmp_path, param
 
 
 def test_t5_1_0_is_inferred_from_its_shapes(tmp_path):
-    config = T5Config(
-        vocab_size=384,
-        emb_dim=8,
+    config = tiny.make_config(
         num_heads=3,
         head_dim=5,
-        mlp_dim=7,
         num_encoder_layers=11,
-        num_decoder_layers=1,
+        mlp_activations=("relu",),
         logits_via_embedding=True,
         relative_attention_num_buckets=6,
     )

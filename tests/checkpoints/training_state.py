@@ -11,17 +11,16 @@ from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from t5x_lite.checkpoints.manager import TrainingCheckpoints
-from t5x_lite.network import T5Config
 from t5x_lite.network.shapes import param_shapes
 from t5x_lite.vocabulary import ByteVocabulary
+from tests import tiny
 
-CONFIG = T5Config(
-    vocab_size=264,
+# That of the fixture of format version 1.
+CONFIG = tiny.make_config(
     emb_dim=8,
     num_heads=4,
     head_dim=2,
     mlp_dim=12,
-    num_encoder_layers=1,
     num_decoder_layers=1,
     mlp_activations=("silu", "linear"),
     relative_attention_max_distance=64,
@@ -72,8 +71,10 @@ def die_during_save(folder, moment):
 
 
 def save_from_two_processes(folder, port, index):
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(f"127.0.0.1:{port}", 2, int(index), initialization_timeout=120)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, index, initialization_timeout=120, coordinator_bind_address=address
+    )
     rows = NamedSharding(Mesh(np.array(jax.devices()), ("model",)), PartitionSpec("model"))
     checkpoints = checkpoints_in(folder, keep=1)
     for step in (1, 2):
@@ -82,13 +83,9 @@ def save_from_two_processes(folder, port, index):
         )
         checkpoints.save(step, params, jax.device_put(state_at(step)), {})
     assert checkpoints.steps() == [2]
-    restored, _, _ = checkpoints.restore(2, like(params, rows), like(state_at(2)))
+    restored, _ = checkpoints.restore(2, like(params, rows), like(state_at(2)))
     for array, whole in zip(*map(jax.tree.leaves, (restored, params_at(2))), strict=True):
         for shard in array.addressable_shards:
             assert 4 * shard.data.size == whole.size
             np.testing.assert_array_equal(shard.data, whole[shard.index])
     checkpoints.close()
-
-
-if __name__ == "__main__":
-    {"die": die_during_save, "distributed": save_from_two_processes}[sys.argv[1]](*sys.argv[2:])

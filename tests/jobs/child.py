@@ -1,9 +1,5 @@
-"""Runs jobs, and prints the share of the weights that one device held in each training job.
+"""What a child process does with jobs."""
 
-With `kill_before`, it is killed just as it is about to give a finished file or folder that name.
-"""
-
-import json
 import os
 import signal
 import sys
@@ -18,20 +14,19 @@ def share_on_one_device(tree):
     return sum(x.addressable_shards[0].data.size for x in leaves) / sum(x.size for x in leaves)
 
 
-def main():
-    jobs, kill_before = json.loads(sys.argv[1])
-
-    def kill_at_rename(event, arguments):
-        if event == "os.rename" and str(arguments[1]).endswith(kill_before):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    if kill_before:
-        sys.addaudithook(kill_at_rename)
+def run_jobs(*jobs):
+    """The share of the weights and of the optimiser that one device held, for each training job."""
     results = [(job, launch.run(job, arguments)) for job, arguments in jobs]
     states = [result for job, result in results if job == "train"]
-    shares = [list(map(share_on_one_device, (s.params, s.optimizer_state))) for s in states]
-    print(json.dumps(shares))
+    return [list(map(share_on_one_device, (s.params, s.optimizer_state))) for s in states]
 
 
-if __name__ == "__main__":
-    main()
+def die_before(name, job):
+    """Is killed just as the job is about to give a finished file or folder that name."""
+
+    def kill_at_rename(event, arguments):
+        if event == "os.rename" and str(arguments[1]).endswith(name):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(kill_at_rename)
+    run_jobs(job)

@@ -1,9 +1,6 @@
 """Runs jobs on the tiny byte model, and reads what they write."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
@@ -16,7 +13,6 @@ from tests import tiny
 
 CHECKOUT = Path(__file__).parents[2]
 CONFIG = tiny.make_config(num_decoder_layers=1)
-QUICK_COMPILATION = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 WORDS = ["a", "horse", "by", "the long way round it", "cat", "in", "orchard", "up", "seven", "ox"]
 
 
@@ -69,29 +65,6 @@ class Jobs:
 
 def run(job):
     return launch.run(*job)
-
-
-def start(jobs, *, kill_before=None, devices=1):
-    """A process that runs `jobs` in turn; see child.py."""
-    environment = (
-        os.environ
-        | QUICK_COMPILATION
-        | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-    )
-    command = [sys.executable, "-m", "tests.jobs.child", json.dumps([jobs, kill_before])]
-    return subprocess.Popen(
-        command, cwd=CHECKOUT, env=environment, stdout=subprocess.PIPE, text=True
-    )
-
-
-def finish(*processes):
-    """The last line that each process printed."""
-    try:
-        outputs = [process.communicate(timeout=600)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    return [json.loads(output.splitlines()[-1]) if output else None for output in outputs]
 
 
 def weights(source):

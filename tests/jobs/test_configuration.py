@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -10,10 +11,11 @@ import jax
 import pytest
 from t5x_lite.configs.examples import orders
 
+from t5x_lite.data import survey
 from t5x_lite.jobs import bindings, launch
 from t5x_lite.network import T5Config
 from t5x_lite.network.shapes import param_shapes
-from tests.jobs.running import CHECKOUT, QUICK_COMPILATION, read_lines, run
+from tests.jobs.running import CHECKOUT, read_lines, run
 
 TASKS = """
 import seqio
@@ -95,9 +97,8 @@ def test_a_t5x_style_file_runs_with_its_tasks_beside_it(jobs, tmp_path):
         (tmp_path / "project" / name).write_text(text)
     command = [sys.executable, "-m", "t5x_lite.train", "--gin_file=project/run.gin"]
     command += ["--gin.MODEL_DIR='relative'", f"--gin.INITIAL_CHECKPOINT_PATH='{jobs.model}'"]
-    done = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | QUICK_COMPILATION, capture_output=True, text=True
-    )
+    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=quick, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "nothing uses it" not in done.stderr
     metrics = read_lines(tmp_path / "relative" / "inference_eval" / "theirs-metrics.jsonl")
@@ -119,7 +120,7 @@ def test_mixtures_run_with_seqios_vocabulary_and_with_ours(jobs, tmp_path):
     assert launch.run(job, [*arguments, beside]).step == 2
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def compilations():
     seen = []
 
@@ -134,20 +135,45 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listener)
 
 
+@pytest.fixture
+def refusal(jobs, tmp_path, capsys, caplog, compilations):
+    """The message of a job that must fail before it surveys data, compiles or writes."""
+
+    def message(job, changes):
+        compilations.clear()
+        assert launch.main(*getattr(jobs, job)(tmp_path / "output", changes)) == 1
+        # JAX may have cached a program, but the weights are read only after a survey.
+        assert survey.logger.name not in {record.name for record in caplog.records}
+        assert not compilations
+        assert not (tmp_path / "output").exists()
+        error = capsys.readouterr().err.splitlines()[-1]
+        assert error.startswith("error: ")
+        return error
+
+    return message
+
+
+def test_every_macro_refuses_a_value_of_the_wrong_kind(jobs, refusal):
+    texts = (path.read_text() for path in (CHECKOUT / "configs").rglob("*.gin"))
+    macros = {macro for text in texts for macro in re.findall(r"%([A-Z_]+)\b", text)}
+    assert "EVALUATOR_NUM_EXAMPLES" in macros
+    job_of = {"CHECKPOINT_PATH": "eval", "EVAL_OUTPUT_DIR": "eval", "INFER_OUTPUT_DIR": "infer"}
+    for macro in sorted(macros):
+        error = refusal(job_of.get(macro, "train"), {"VALIDATION_FILE": jobs.data, macro: [-1.5]})
+        assert macro.lower() in error.lower()
+
+
 @pytest.mark.parametrize(
     ("job", "changes", "message"),
     [
         ("train", {"MODEL_DIR": ...}, "No value is set for MODEL_DIR"),
         ("train", {"MODEL_DIR": "%gin.REQUIRED"}, "No value is set for MODEL_DIR"),
         ("train", {"TRAIN_STEPS": ...}, "No value is set for TRAIN_STEPS"),
-        ("train", {"TRAIN_STEPS": "many"}, "TRAIN_STEPS is 'many'"),
         ("train", {"TRAIN_FILE": ...}, "Set TRAIN_FILE"),
         ("train", {"TRAIN_FILE": "absent.csv"}, "absent.csv"),
         ("train", {"VALIDATION_FILE": "absent.csv"}, "absent.csv"),
         ("train", {"TARGET_COLUMN": "label"}, "label"),
-        ("train", {"TARGET_COLUMN": 2}, "TARGET_COLUMN is 2; give a string"),
         ("train", {"INPUT_PREFIX": None}, "INPUT_PREFIX is None"),
-        ("train", {"MODEL_DIR": 2024}, "MODEL_DIR is 2024"),
         ("train", {"train.eval_perod": 3}, "parameter named 'eval_perod'"),
         ("train", {"Traner.num_microbatches": 3}, "No configurable matching 'Traner'"),
         ("train", {"Trainer.num_microbatches": 3}, "num_microbatches (3)"),
@@ -158,10 +184,9 @@ def compilations():
         ("train", {"TASK_FEATURE_LENGTHS": "{'inputs': 8"}, "never closed"),
         ("train", {"TASK_FEATURE_LENGTHS": {"input": 8}}, "TASK_FEATURE_LENGTHS has 'input'"),
         ("train", {"LOSS_NORMALIZING_FACTOR": "NUM_REAL_TARGET_TOKENS"}, "give a number or None"),
-        ("train", {"OPTIMIZER": "adamw"}, "OPTIMIZER is 'adamw'"),
         ("train", {"DROPOUT_RATE": 1.5}, "is 1.5"),
-        ("train", {"Z_LOSS": "high"}, "is 'high'"),
-        ("train", {"RANDOM_SEED": "x"}, "RANDOM_SEED is 'x'"),
+        ("train", {"Adafactor.step_offset": 1000}, "1,000, but this run starts at step 0"),
+        ("train", {"Adafactor.beta1": "high"}, "Adafactor.beta1 is 'high'"),
         ("eval", {"CHECKPOINT_PATH": ...}, "No value is set for CHECKPOINT_PATH"),
         ("eval", {"MIXTURE_OR_TASK_NAME": "wmt"}, "No seqio task or mixture is named 'wmt'"),
         ("eval", {"MIXTURE_OR_TASK_NAME": "x", "MIXTURE_OR_TASK_MODULE": "nil"}, "is 'nil'"),
@@ -175,20 +200,20 @@ def compilations():
         ("eval", {"Transformer.config": "@network.T5Config()"}, "--gin.T5Config.vocab_size=VALUE"),
         ("eval", {"EncoderDecoderModel.decode_fn": "greedy"}, "decode_fn is 'greedy'"),
         ("eval", {"FileTask.files": "a.csv"}, "FileTask.files is 'a.csv'"),
+        ("eval", {"EVALUATOR_NUM_EXAMPLES": "all"}, "EVALUATOR_NUM_EXAMPLES is 'all'"),
+        ("eval", {"EVAL_OUTPUT_DIR": f"{__file__}/a"}, "not a folder that can be written"),
+        ("eval", {"USE_CACHED_TASKS": "false"}, "give True or False"),
+        ("eval", {"FileTask.name": "a b"}, "FileTask.name is 'a b'"),
+        ("infer", {"beam_search.alpha": "high"}, "alpha is high"),
+        ("infer", {"CONSTRAINT": "@constraints.Regex()", "Regex.pattern": "'('"}, "malformed"),
         ("infer", {"infer.mode": "guess"}, "infer.mode is 'guess'"),
         ("infer", {"infer.shard_id": 1}, "shard_id is 1"),
         ("infer", {"BATCH_SIZE": 0}, "BATCH_SIZE is 0"),
         ("infer", {"VOCABULARY": "spiece.model"}, "The vocabulary is a str"),
     ],
 )
-def test_a_mistake_is_one_message_before_compiling(
-    jobs, tmp_path, capsys, compilations, job, changes, message
-):
-    assert launch.main(*getattr(jobs, job)(tmp_path, changes)) == 1
-    error = capsys.readouterr().err.splitlines()[-1]
-    assert error.startswith("error: ")
-    assert message in error
-    assert not compilations
+def test_a_mistake_is_one_message_before_compiling(refusal, job, changes, message):
+    assert message in refusal(job, changes)
 
 
 def test_a_vocabulary_too_large_for_the_model_is_named(jobs, tiny_folder, tmp_path, capsys):
@@ -240,7 +265,8 @@ def test_a_missing_extra_gives_the_install_command():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.startswith("error: ")
-    assert "pip install 't5x-lite[seqio]'" in done.stderr
+    assert 'pip install ".[seqio]"' in done.stderr
+    assert re.search(r'any folder: pip install .*"seqio==[\d.]+"', done.stderr)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ import socket
 import numpy as np
 import pytest
 
-from tests.jobs.running import finish, read_lines, run, scalars, start, weights
+from tests.jobs.child import run_jobs
+from tests.jobs.forking import finish, fork
+from tests.jobs.running import read_lines, run, scalars, weights
 
 # Unpacked, the shards of a batch hold between them the examples of the whole batch.
 TRAINING = {"TRAIN_STEPS": 3, "DROPOUT_RATE": 0.0, "DatasetConfig.pack": False}
@@ -62,7 +64,7 @@ def assert_same_predictions(folder, expected):
 
 
 def test_two_by_two_devices_match_one_and_each_holds_half(jobs, on_one_device, tmp_path):
-    ((shares,),) = finish(start(train_then_infer(jobs, tmp_path, 2), devices=4))
+    ((shares,),) = finish(fork(run_jobs, *train_then_infer(jobs, tmp_path, 2), devices=4))
     assert shares == pytest.approx([0.5, 0.5], abs=0.02)
     assert_same_training(tmp_path, on_one_device)
     assert_same_predictions(tmp_path, on_one_device)
@@ -77,7 +79,9 @@ def test_two_processes_match_one_device(jobs, on_one_device, tmp_path):
     split_model = train_then_infer(jobs, tmp_path / "model", 2, validate=True)[0]
     joining = [f"--coordinator_address={address}", "--process_count=2"]
     children = [
-        start([(job, [*arguments, *joining, f"--process_index={index}"]), infer, split_model])
+        fork(
+            run_jobs, (job, [*arguments, *joining, f"--process_index={index}"]), infer, split_model
+        )
         for index in range(2)
     ]
     for shares in finish(*children):

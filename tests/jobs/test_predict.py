@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 
+import gin
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -14,12 +15,14 @@ import tensorflow as tf
 from t5x_lite import load
 from t5x_lite.decoding.callbacks import ModelDecoder
 from t5x_lite.decoding.loops import run_on_shared_cache
-from t5x_lite.jobs import inference, setup
+from t5x_lite.jobs import inference, outputs
 from t5x_lite.types import FileError, InputError
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.checkpoints.helpers import DATA
-from tests.jobs.running import CONFIG, WORDS, finish, read_lines, run, scalars, start, write_rows
+from tests.jobs.child import die_before
+from tests.jobs.forking import finish, fork
+from tests.jobs.running import CONFIG, WORDS, read_lines, run, scalars, write_rows
 
 BYTES = ByteVocabulary()
 TARGETS = [word[:4].upper() for word in WORDS]
@@ -104,8 +107,8 @@ def test_prediction_gets_the_fast_layout_and_little_padding(jobs, tmp_path, monk
     monkeypatch.setattr("t5x_lite.decoding.functions.run_on_shared_cache", shared_cache)
     infer(jobs, tmp_path, {"TASK_FEATURE_LENGTHS": {"inputs": 512, "targets": 12}})
     assert widths == [16, 16, 32]
-    assert len(decoders) == 2
-    assert "weight" in decoders[0].params["token_embedder"]
+    # The first only checks the search's options.
+    assert ["weight" in each.params["token_embedder"] for each in decoders[1:]] == [True, True]
 
 
 def test_constraints_are_set_from_gin(jobs, tmp_path):
@@ -134,6 +137,30 @@ def test_eval_of_all_checkpoints_agrees_with_eval_in_training(jobs, trained, tmp
     assert read_lines(tmp_path / name) == read_lines(trained / name)[:4]
 
 
+def test_eval_again_in_one_folder_loses_nothing_even_if_it_fails(jobs, tmp_path, monkeypatch):
+    # A metric of scores spares the test a search.
+    scored = {"FileTask.metric_fns": "%MEAN_SCORE"}
+    gin.constant("MEAN_SCORE", [lambda targets, scores: {"mean": float(np.mean(scores))}])
+    folder = tmp_path / "inference_eval"
+    for count in (4, 3):
+        run(jobs.eval(tmp_path, scored | {"EVALUATOR_NUM_EXAMPLES": count}))
+
+    def line_counts():
+        return [len(read_lines(path)) for path in sorted(folder.glob("*.jsonl"))]
+
+    assert len(read_lines(folder / "files-000000.jsonl")) == 3
+    assert line_counts() == [4, 3, 2]  # The earlier predictions, the latest, and the metrics.
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("seqio.loggers.tfds.as_numpy", interrupt)  # Once its file is open.
+    with pytest.raises(KeyboardInterrupt):
+        run(jobs.eval(tmp_path, scored))
+    assert line_counts() == [4, 3, 2]
+    assert not list(folder.glob(".*"))
+
+
 def test_shards_cover_the_examples_once(jobs, tmp_path):
     shards = [
         infer(jobs, tmp_path, {"infer.num_shards": 2, "infer.shard_id": n, "infer.mode": "score"})
@@ -151,9 +178,8 @@ def test_infer_killed_midway_loses_and_doubles_nothing(jobs, tmp_path, caplog):
         "temperature_sample.topk": 0,
     }
     killed = tmp_path / "killed"
-    child = start([jobs.infer(killed, sampling)], kill_before="-000001.jsonl")
-    finish(child)
-    assert child.returncode == -signal.SIGKILL
+    child = fork(die_before, "-000001.jsonl", jobs.infer(killed, sampling))
+    assert finish(child) == [-signal.SIGKILL]
     assert not list(killed.glob("files-*"))
     with caplog.at_level("INFO", "t5x_lite"):
         resumed = infer(jobs, killed, sampling)
@@ -190,7 +216,7 @@ def test_finished_results_are_neither_redone_nor_overwritten(jobs, tmp_path):
 
 
 def test_infer_stopped_just_before_its_marker_finishes(jobs, tmp_path, monkeypatch):
-    write = setup.written_whole
+    write = outputs.written_whole
 
     def stop_at_the_marker(path):
         if path.suffix == ".COMPLETED":
@@ -198,7 +224,7 @@ def test_infer_stopped_just_before_its_marker_finishes(jobs, tmp_path, monkeypat
         return write(path)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(setup, "written_whole", stop_at_the_marker)
+        patch.setattr(outputs, "written_whole", stop_at_the_marker)
         infer(jobs, tmp_path, {"infer.mode": "score"})
     assert len(infer(jobs, tmp_path, {"infer.mode": "score"})) == len(WORDS)
 

@@ -5,21 +5,14 @@ import numpy as np
 import pytest
 
 from t5x_lite import Predictor
-from t5x_lite.checkpoints import list_checkpoints, open_checkpoint
+from t5x_lite.checkpoints import open_checkpoint
+from t5x_lite.checkpoints.folders import list_checkpoints
 from t5x_lite.jobs import launch
 from t5x_lite.jobs.monitor import DivergenceError
 from t5x_lite.types import InputError
-from tests.jobs.running import (
-    WORDS,
-    finish,
-    flags,
-    read_lines,
-    run,
-    scalars,
-    start,
-    weights,
-    write_rows,
-)
+from tests.jobs.child import die_before
+from tests.jobs.forking import finish, fork
+from tests.jobs.running import WORDS, flags, read_lines, run, scalars, weights, write_rows
 
 
 def saved(folder):
@@ -53,9 +46,7 @@ def test_the_written_config_repeats_the_run(trained, tmp_path):
 
 
 def test_a_job_killed_during_a_save_resumes_to_the_same_weights(jobs, trained, tmp_path):
-    child = start([jobs.train(tmp_path)], kill_before="checkpoint_4")
-    finish(child)
-    assert child.returncode == -signal.SIGKILL
+    assert finish(fork(die_before, "checkpoint_4", jobs.train(tmp_path))) == [-signal.SIGKILL]
     assert saved(tmp_path) == ["checkpoint_2"]
     assert list(tmp_path.glob("checkpoint_4.*"))
     gone = {"INITIAL_CHECKPOINT_PATH": tmp_path / "no longer needed", "VOCABULARY": ...}
@@ -68,6 +59,7 @@ def test_steps_count_from_the_initial_checkpoint(jobs, trained, tmp_path):
     from_six = {"INITIAL_CHECKPOINT_PATH": trained}
     with pytest.raises(InputError, match=r"TRAIN_STEPS is 6.*initial checkpoint's 6"):
         run(jobs.train(tmp_path, from_six))
+    from_six["Adafactor.step_offset"] = 6
     relative = jobs.train(tmp_path, from_six | {"TRAIN_STEPS": ..., "TRAIN_STEPS_RELATIVE": 1})
     assert [int(run(relative).step) for _ in range(2)] == [7, 7]
     assert saved(tmp_path) == ["checkpoint_7"]
