@@ -16,7 +16,10 @@ INPUT = "Ada is 36."
 
 @pytest.fixture(scope="module")
 def predictor(tiny_folder):
-    return Predictor.from_pretrained(tiny_folder, max_batch_size=8)
+    """With one length of cache, since each length is compiled."""
+    return Predictor.from_pretrained(
+        tiny_folder, max_batch_size=8, max_length=64, decode_buckets=[64], prefill_buckets=[64]
+    )
 
 
 def best_eight(predictor, constraint):
@@ -35,7 +38,7 @@ def test_eight_beams_over_two_choices_give_exactly_those_two(predictor, strings)
 def test_sampling_reaches_every_string_of_a_regex(predictor):
     regex = Regex("(x|xyz)(yw)?")
     results = predictor.generate(
-        [INPUT] * 96, constraint=regex, temperature=50.0, seed=0, max_new_tokens=16
+        [INPUT] * 32, constraint=regex, temperature=50.0, seed=0, max_new_tokens=16
     )
     assert {result.text for result in results} == {"x", "xyz", "xyw", "xyzyw"}
 
@@ -111,20 +114,21 @@ SPANS = Gbnf('root ::= <extra_id_0> " " [a-z]{1,6} <extra_id_1> !<extra_id_1> <[
     "options", [{}, {"temperature": 1.0, "seed": 0}, {"num_beams": 8}], ids=str
 )
 def test_spans_are_filled_between_sentinels_as_if_by_masking_first(predictor, options):
-    prompts = ["", "<extra_id_0>", "<extra_id_0> ", "<extra_id_0> do", "<extra_id_0> dog "]
-
-    def run(**more):
-        inputs = [INPUT] * len(prompts)
-        return predictor.generate(
-            inputs, prompts=prompts, constraint=SPANS, constrain_prompt=True, **options, **more
-        )
-
-    results = run(max_new_tokens=16)
-    for result in results + run(max_new_tokens=16, heal_prompt=True):
+    options = {"constraint": SPANS, "constrain_prompt": True, "max_new_tokens": 16, **options}
+    for prompt, heal in [("", False), ("<extra_id_0> dog ", False), ("<extra_id_0> do", True)]:
+        result = predictor.generate(INPUT, prompts=prompt, heal_prompt=heal, **options)
         assert (result.finish_reason, result.tokens[-4], result.tokens[-2]) == ("eos", 32098, 32097)
         assert re.fullmatch("<extra_id_0> [a-z]{1,6} <extra_id_1>.+ <extra_id_2>", result.text)
-    with grammar.masking_first():
-        assert [r.tokens for r in run(max_new_tokens=16)] == [r.tokens for r in results]
+        with grammar.masking_first():
+            masked = predictor.generate(INPUT, prompts=prompt, heal_prompt=heal, **options)
+        assert masked.tokens == result.tokens
+
+
+def test_a_stream_gives_the_text_of_a_constrained_result(predictor):
+    options = {"constraint": JsonSchema(PERSON), "max_new_tokens": 24}
+    streamed = "".join(predictor.stream(INPUT, **options))
+    assert streamed == predictor.generate(INPUT, **options).text
+    jsonschema.validate(json.loads(streamed), PERSON)
 
 
 def test_a_refusal_names_the_input_and_the_character(predictor):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from t5x_lite.constraints import Gbnf, Lark, Regex
+from t5x_lite.constraints import Gbnf, Lark, Regex, grammars
 from t5x_lite.constraints.matcher import unpack_mask
 from t5x_lite.types import ConstraintError
 from tests.constraints.walking import (
@@ -176,6 +176,16 @@ def test_a_long_chain_of_rules_works_or_is_refused_and_never_crashes(kind, root,
 
 def test_constraints_are_equal_by_kind_and_text():
     assert len({Regex("a"), Regex("a"), Regex("b"), pickle.loads(pickle.dumps(Regex("a")))}) == 2
+
+
+def test_a_grammar_is_parsed_and_translated_once_for_equal_constraints():
+    def misses():
+        return [each.cache_info().misses for each in (grammars._parsed, grammars._writable_lark)]
+
+    before = misses()
+    for prompt in ("", "a"):
+        Regex("only (here|once)").start(make_start(prompt))
+    assert misses() == [count + 1 for count in before]
 
 
 def test_choices_need_neither_llguidance_nor_jax():

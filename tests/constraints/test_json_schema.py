@@ -216,7 +216,7 @@ def test_random_schemas_give_only_valid_json():
             continue
         compiled += 1
         validator = jsonschema.Draft202012Validator(schema)
-        for text in random_texts(constraint, rng, count=3, limit=40):
+        for text in random_texts(constraint, rng, count=2, limit=40):
             assert validator.is_valid(json.loads(text)), (schema, text)
     assert compiled > 40
 

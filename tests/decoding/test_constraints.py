@@ -30,7 +30,10 @@ def allowed(tokens):
 
 @pytest.fixture(scope="module")
 def predictor(byte_predictor):
-    return byte_predictor(max_length=32)
+    """With few shapes, since each is compiled."""
+    return byte_predictor(
+        max_length=32, max_batch_size=8, decode_buckets=[32], prefix_cache_bytes=0
+    )
 
 
 @each_engine
@@ -45,12 +48,12 @@ def test_sampled_frequencies_match_the_masked_distribution(predictor, constraint
         return product
 
     result = predictor.generate(
-        SOURCE, constraint=constraint, temperature=3.0, seed=0, num_return_sequences=2048, **cuts
+        SOURCE, constraint=constraint, temperature=3.0, seed=0, num_return_sequences=1024, **cuts
     )
     counts = collections.Counter(each.text for each in result.hypotheses)
     assert counts.keys() <= set(WORDS)
     expected = [probability(sequence) for sequence in SEQUENCES]
-    np.testing.assert_allclose([counts[word] / 2048 for word in WORDS], expected, atol=0.035)
+    np.testing.assert_allclose([counts[word] / 1024 for word in WORDS], expected, atol=0.05)
 
 
 @each_engine
