@@ -55,9 +55,13 @@ def train(
     trainer = trainer_cls(model=model, mesh=mesh)
     trainer.check_batch_size(train_dataset_cfg.batch_size)
     data = _TrainingData(model, setup.seeded(train_dataset_cfg, seed), mesh)
-    for_loss, for_metrics = train_eval_dataset_cfg if eval_steps else None, infer_eval_dataset_cfg
     validation = Validation(
-        model, trainer, mesh, for_loss=for_loss, for_metrics=for_metrics, seed=seed
+        model,
+        trainer,
+        mesh,
+        for_loss=train_eval_dataset_cfg if eval_steps else None,
+        for_metrics=infer_eval_dataset_cfg,
+        seed=seed,
     )
     with contextlib.closing(Progress(model, folder, checkpoint_cfg)) as progress:
         last_step = progress.last_step(total_steps, relative_steps)
