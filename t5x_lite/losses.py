@@ -6,7 +6,7 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, Float, Int
 
 
-def _target_logits(
+def target_logits(
     logits: Float[Array, "*tokens vocab"], targets: Int[Array, "*tokens"]
 ) -> Float[Array, "*tokens"]:
     return jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
@@ -15,7 +15,7 @@ def _target_logits(
 def token_log_probs(
     logits: Float[Array, "*tokens vocab"], targets: Int[Array, "*tokens"]
 ) -> Float[Array, "*tokens"]:
-    return _target_logits(logits, targets) - jax.nn.logsumexp(logits, axis=-1)
+    return target_logits(logits, targets) - jax.nn.logsumexp(logits, axis=-1)
 
 
 def token_losses(
@@ -31,7 +31,7 @@ def token_losses(
     labels' own entropy, so that a perfect model scores 0.
     """
     log_normaliser = jax.nn.logsumexp(logits, axis=-1)
-    expected_logit = _target_logits(logits, targets)
+    expected_logit = target_logits(logits, targets)
     entropy: Array | float = 0.0
     if label_smoothing:
         confidence = 1.0 - label_smoothing

@@ -174,7 +174,7 @@ class EncoderDecoderModel:
             )
         )
         loss = cross_entropy + z_loss
-        target_logits = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+        target_logits = losses.target_logits(logits, targets)
         return loss, {
             "loss": loss,
             "cross_entropy": cross_entropy,

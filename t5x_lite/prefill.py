@@ -28,13 +28,14 @@ def prefill_chunk(
     cache: Cache,
     tokens: Int[Array, "batch chunk"],
     start: Int[Array, " batch"] | None,
+    end: Int[Array, " batch"],
 ) -> Cache:
     """Writes from each row's `start`; with None, the chunk becomes the whole cache.
 
-    Padding after a short row is written too. Later tokens overwrite it before they read it.
+    Padding, from `end` on, is written too. Later tokens overwrite it before they read it.
     """
     size = tokens.shape[1]
-    placement = Placement.causal(start, size, size if start is None else cache.capacity)
+    placement = Placement.causal(start, size, size if start is None else cache.capacity, end)
     _, cache = module.bind({"params": params}).decode(tokens, cache, placement)
     return cache
 
@@ -62,7 +63,8 @@ def prefill(
     def add_chunk(size: int, carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
         start, cache = carry
         tokens = lax.dynamic_slice_in_dim(padded, start, size, axis=1)
-        return start + size, prefill_chunk(module, params, cache, tokens, jnp.full(batch, start))
+        starts = jnp.full(batch, start)
+        return start + size, prefill_chunk(module, params, cache, tokens, starts, prompt_lengths)
 
     start = jnp.int32(0)
     for capacity in buckets.resolve(context_buckets, width, growth=4):

@@ -87,11 +87,11 @@ class BeamSearch(Search):
     def _best_extensions(self, state: SearchState, logits: Logits, rules: Rules) -> Picks:
         """Twice as many as there are beams, so that enough stay live whichever of them end."""
         count = 2 * self.num_lanes
-        normaliser = log_normaliser(logits)
+        normaliser = log_normaliser(logits, native=self.native)
         allowed = self.restrict(state, logits, rules, zero=normaliser)
 
         def propose(allowed: Logits) -> tuple[Array, Array]:
-            values, tokens = top_k(allowed, count, self.bans(state))
+            values, tokens = top_k(allowed, count, self.bans(state), native=self.native)
             scores = state.live.score[..., None] + (values - normaliser)
             return tokens, jnp.where(scores > -jnp.inf, scores, -jnp.inf)  # NaN too
 
@@ -102,7 +102,7 @@ class BeamSearch(Search):
             tokens, scores = propose(apply_mask(allowed, mask))
         log_probs = jnp.take_along_axis(logits, tokens, axis=-1) - normaliser
         batch, _, proposals = tokens.shape
-        score, index = top_k(scores.reshape(batch, -1), count)
+        score, index = lax.top_k(scores.reshape(batch, -1), count)
         token, log_prob = take_lanes(
             (tokens.reshape(batch, -1), log_probs.reshape(batch, -1)), index
         )

@@ -80,16 +80,15 @@ class Sampler(Search):
         closing = state.live.forced_close
         if rules.grammar:
             # The second pick has the same noise, so it is the one that masking first would make.
-            value, token = top_k(scores + noise, 1, bans)
+            value, token = top_k(scores + noise, 1, bans, native=self.native)
             mask, closing = grammar.review(state, token, value, vocab_size, competing=False)
             scores = apply_mask(scores, mask)
         scores = self._cut(scores, options)
-        value, token = top_k(scores + noise, 1, bans)
-        log_prob = gain = _log_prob(logits, token)
+        value, token = top_k(scores + noise, 1, bans, native=self.native)
+        log_prob = gain = self._log_prob(logits, token)
         if self.rescale_log_probs:
-            gain = (
-                jnp.where(hot[..., 0], _log_prob(scores, token), 0.0) if self.random else 0 * gain
-            )
+            drawn = self._log_prob(scores, token) if self.random else 0.0
+            gain = jnp.where(hot[..., 0], drawn, jnp.zeros_like(gain))
         score = jnp.where(value[..., 0] > -jnp.inf, state.live.score + gain, -jnp.inf)
         return Picks(state.lanes.parent, token[..., 0], log_prob, score, closing)
 
@@ -104,6 +103,6 @@ class Sampler(Search):
             scores = jnp.where(kept, scores, -jnp.inf)
         return scores
 
-
-def _log_prob(logits: Logits, token: Int[Array, "batch lanes 1"]) -> Float[Array, "batch lanes"]:
-    return (jnp.take_along_axis(logits, token, -1) - log_normaliser(logits))[..., 0]
+    def _log_prob(self, logits: Logits, token: Int[Array, "batch lanes 1"]) -> Array:
+        normaliser = log_normaliser(logits, native=self.native)
+        return (jnp.take_along_axis(logits, token, -1) - normaliser)[..., 0]

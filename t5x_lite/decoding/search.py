@@ -51,6 +51,8 @@ class Search(abc.ABC):
 
     num_lanes: int
     eos_id: int
+    native: bool = False
+    """Picks with the CPU kernels, which a caller's own `vmap` or `jax.export` could not take."""
 
     @abc.abstractmethod
     def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:
@@ -71,8 +73,7 @@ class Search(abc.ABC):
         if rules.repetition:
             logits = discourage_repeats(state, logits, zero)
         if rules.automata is not None:
-            wanted = state.running[:, None] & (state.live.score > -jnp.inf)
-            mask = rules.automata.mask(state.lanes.node, wanted, logits.shape[-1])
+            mask = rules.automata.mask(state.lanes.node, state.active, logits.shape[-1])
             logits = apply_mask(logits, mask)
         return logits
 

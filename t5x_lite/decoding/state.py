@@ -152,6 +152,12 @@ class SearchState:
     def num_lanes(self) -> int:
         return self.live.score.shape[1]
 
+    @property
+    def active(self) -> Bool[Array, "batch lanes"]:
+        """The lanes that the next step can extend."""
+        live = self.live
+        return self.running[:, None] & (live.score > -jnp.inf) & (live.reason == Reason.RUNNING)
+
     def with_width(self, width: int) -> "SearchState":
         return replace(
             self,

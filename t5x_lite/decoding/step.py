@@ -35,11 +35,11 @@ def _placement(state: SearchState, capacity: int) -> Placement:
     entry_position = jnp.where(generated < 0, entry, prompt_length[:, None] + generated // lanes)
     distance = (entry_position - position[:, None])[:, None]
     if lanes == 1:
-        return Placement(offset, distance, distance <= 0)
+        return Placement(offset, distance, distance <= 0, active=state.active)
     ancestors = jnp.take_along_axis(state.lanes.writers, entry_position[:, None], 2, mode="clip")
     writer = jnp.where(distance == 0, jnp.arange(lanes)[:, None], ancestors)
     own = (generated[:, None] < 0) | (writer == generated[:, None] % lanes)
-    return Placement(offset, distance, own & (distance <= 0))
+    return Placement(offset, distance, own & (distance <= 0), active=state.active)
 
 
 def next_logits(

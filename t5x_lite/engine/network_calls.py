@@ -90,6 +90,7 @@ class NetworkCalls:
             staged.outputs if whole else self._outputs_with(staged, capacity),
             padded_rows(chunks, rows, size),
             None if whole else padded(starts, rows),
+            padded([at + len(chunk) for at, chunk in zip(starts, chunks, strict=True)], rows),
         )
         return replace(staged, outputs=outputs)
 
@@ -107,6 +108,7 @@ class NetworkCalls:
             padded_rows([(0, *row)[start : start + size] for row in targets], rows, size),
             padded_rows([row[start : start + size] for row in targets], rows, size),
             padded([], rows, start),
+            padded([len(row) for row in targets], rows),
         )
         return np.asarray(log_probs), replace(staged, outputs=outputs)
 

@@ -66,9 +66,10 @@ def prefill(
     outputs: Outputs,
     tokens: Int[Array, "rows chunk"],
     starts: Int[Array, " rows"] | None,
+    ends: Int[Array, " rows"],
 ) -> Outputs:
     cache = replace(inputs, outputs=outputs)
-    return model.spread(prefill_chunk(model.module, params, cache, tokens, starts).outputs)
+    return model.spread(prefill_chunk(model.module, params, cache, tokens, starts, ends).outputs)
 
 
 @functools.partial(jax.jit, static_argnames="model", donate_argnames="outputs")
@@ -80,9 +81,10 @@ def score(
     tokens: Int[Array, "rows chunk"],
     targets: Int[Array, "rows chunk"],
     starts: Int[Array, " rows"],
+    ends: Int[Array, " rows"],
 ) -> tuple[Float[Array, "rows chunk"], Outputs]:
     cache = replace(inputs, outputs=outputs)
-    placement = Placement.causal(starts, tokens.shape[1], cache.capacity)
+    placement = Placement.causal(starts, tokens.shape[1], cache.capacity, ends)
     logits, cache = decode_to_logits(model.module, params, tokens, cache, placement)
     return losses.token_log_probs(logits, targets), model.spread(cache.outputs)
 
@@ -138,7 +140,7 @@ def _settled(state: SearchState) -> Int[Array, " slots"]:
 
 @functools.partial(jax.jit, static_argnames=("model", "capacity"))
 def with_capacity(model: Model, outputs: Outputs, capacity: int) -> Outputs:
-    return model.spread(jax.tree.map(lambda array: resize(array, capacity, 2), outputs))
+    return model.spread(tuple(layer.with_entries(capacity) for layer in outputs))
 
 
 @functools.partial(jax.jit, static_argnames=("model", "shape"), donate_argnames="staged")

@@ -26,9 +26,9 @@ class Runner:
         self._network = network
         eos_id = network.vocabulary.eos_id
         self._search: Search = (
-            BeamSearch(kind.lanes, eos_id, rank_live=True)
+            BeamSearch(kind.lanes, eos_id, native=True, rank_live=True)
             if kind.beams
-            else Sampler(kind.lanes, eos_id)
+            else Sampler(kind.lanes, eos_id, native=True)
         )
         self._pool: tuple[SearchState, Cache] | None = None
         # Every option that was used since the pool was made. Dropping one would compile again.

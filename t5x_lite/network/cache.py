@@ -19,6 +19,9 @@ class KeysValues:
     keys: Float[Array, "batch heads entries dim"]
     values: Float[Array, "batch heads entries dim"]
 
+    def with_entries(self, count: int) -> "KeysValues":
+        return KeysValues(resize(self.keys, count, 2), resize(self.values, count, 2))
+
     def write(self, new: "KeysValues", offset: Int[Array, " batch"]) -> "KeysValues":
         """Overwrites each row's entries from its own offset on; what does not fit is dropped."""
         batch, heads, count, _ = new.keys.shape
@@ -45,11 +48,11 @@ class Cache:
         return self.outputs[0].keys.shape[2]
 
     def with_capacity(self, capacity: int) -> "Cache":
-        outputs = jax.tree.map(lambda array: resize(array, capacity, 2), self.outputs)
+        outputs = tuple(layer.with_entries(capacity) for layer in self.outputs)
         return Cache(self.input_mask, self.inputs, outputs)
 
     def with_input_length(self, length: int) -> "Cache":
-        inputs = jax.tree.map(lambda array: resize(array, length, 2), self.inputs)
+        inputs = tuple(layer.with_entries(length) for layer in self.inputs)
         return Cache(resize(self.input_mask, length, 1), inputs, self.outputs)
 
 
@@ -68,10 +71,23 @@ class Placement:
     visible: Bool[Array, "#batch tokens entries"]
     visible_inputs: Bool[Array, "batch tokens inputs"] | None = None
     """Keeps packed examples apart; otherwise every token sees its row's whole input."""
+    active: Bool[Array, "batch tokens"] | None = None
+    """The tokens whose results are wanted. The CPU kernels skip the others."""
 
     @classmethod
-    def causal(cls, start: Int[Array, " batch"] | None, count: int, capacity: int) -> "Placement":
-        """`count` consecutive tokens from each row's `start`, or from position 0."""
+    def causal(
+        cls,
+        start: Int[Array, " batch"] | None,
+        count: int,
+        capacity: int,
+        end: Int[Array, " batch"] | None = None,
+    ) -> "Placement":
+        """`count` consecutive tokens from each row's `start`, or from position 0.
+
+        Those from position `end` on are padding.
+        """
         first = jnp.zeros(1, jnp.int32) if start is None else start
-        distance = jnp.arange(capacity) - (first[:, None] + jnp.arange(count))[..., None]
-        return cls(offset=start, distance=distance, visible=distance <= 0)
+        positions = first[:, None] + jnp.arange(count)
+        distance = jnp.arange(capacity) - positions[..., None]
+        active = None if end is None else positions < end[:, None]
+        return cls(offset=start, distance=distance, visible=distance <= 0, active=active)

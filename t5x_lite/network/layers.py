@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.products import einsum, project
+from t5x_lite.network.rotation import rotate
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -68,7 +69,7 @@ class Embedder(nn.Module):
     def __call__(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows embed"]:
         vectors = jnp.asarray(self.table["weight"])[tokens].astype(jnp.float32)
         if "scale" in self.table:
-            return vectors * jnp.asarray(self.table["scale"])[tokens][..., None]
+            return rotate(vectors) * jnp.asarray(self.table["scale"])[tokens][..., None]
         return vectors
 
     def attend(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows vocab"]:

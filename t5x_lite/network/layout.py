@@ -1,7 +1,7 @@
 """Derives the prediction layout from T5X's parameter tree.
 
-A kernel becomes `{"weight": [out, in]}`, with a `"scale"` for each output in int8, and kernels
-that read the same input become one. It is built leaf by leaf, and is never saved.
+A kernel becomes `{"weight": [out, in]}`, and kernels that read the same input become one. In int8
+it is rotated, and has a `"scale"` for each output. It is built leaf by leaf, and is never saved.
 """
 
 import math
@@ -15,6 +15,7 @@ from flax import traverse_util
 from jax.sharding import Mesh
 
 from t5x_lite import sharding
+from t5x_lite.network import rotation
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.layers import fused_name
 from t5x_lite.network.products import INT8_MAX
@@ -115,11 +116,13 @@ def _convert(matrix: np.ndarray, weight: np.ndarray) -> np.ndarray:
     if weight.dtype != np.int8:
         weight[...] = matrix
         return np.ones(len(matrix), np.float32)
-    scale = np.maximum(np.maximum(matrix.max(axis=1), -matrix.min(axis=1)), 1e-20) / INT8_MAX
+    scale = np.empty(len(matrix), np.float32)
     for start in range(0, len(matrix), _QUANTISED_AT_ONCE):
         rows = slice(start, start + _QUANTISED_AT_ONCE)
-        weight[rows] = np.rint(matrix[rows] / scale[rows, None])
-    return scale
+        rotated = rotation.rotate(matrix[rows])
+        scale[rows] = np.maximum(np.abs(rotated).max(axis=1), 1e-20) / INT8_MAX
+        weight[rows] = np.rint(rotated / scale[rows, None])
+    return scale / rotation.block_size(matrix.shape[1])
 
 
 def _place(array: np.ndarray, mesh: Mesh | None, axes: tuple[str, ...]) -> jax.Array:

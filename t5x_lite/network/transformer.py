@@ -134,9 +134,15 @@ class Decoder(nn.Module):
     def __call__(
         self, x: Hidden, cache: Cache, placement: Placement, dropout: bool
     ) -> tuple[Hidden, Cache]:
-        output_bias = masked_bias(placement.visible, self.relpos_bias(placement.distance))
-        packed = placement.visible_inputs
-        input_bias = masked_bias(cache.input_mask[:, None] if packed is None else packed)
+        visible, visible_inputs = placement.visible, placement.visible_inputs
+        if visible_inputs is None:
+            visible_inputs = cache.input_mask[:, None]
+        if placement.active is not None:
+            # As with the encoder's padding, what starts at zero and sees nothing stays at zero.
+            active = placement.active[..., None]
+            x, visible, visible_inputs = x * active, visible & active, visible_inputs & active
+        output_bias = masked_bias(visible, self.relpos_bias(placement.distance))
+        input_bias = masked_bias(visible_inputs)
         x = self.dropout(x, dropout)
         written = []
         for layer, past, inputs in zip(self.layers, cache.outputs, cache.inputs, strict=True):

@@ -1,4 +1,5 @@
 import concurrent.futures
+import math
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.special
 
 from t5x_lite.network import kernels
@@ -28,35 +30,67 @@ def loaded():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
-@pytest.mark.parametrize("outputs", [4, 36, 1156])
+@pytest.mark.parametrize("outputs", [16, 1168])
 def test_products_match_numpy_for_any_number_of_rows(dtype, outputs):
     rng = np.random.default_rng(outputs)
-    for rows, depth in [(1, 32), (2, 64), (4, 96), (5, 32), (7, 512), (33, 64), (203, 1024)]:
-        x = rng.integers(-127, 128, (rows, depth)).astype("float32")
+    for rows, depth in [(1, 32), (2, 64), (7, 96), (11, 32), (17, 512), (33, 64), (403, 1024)]:
+        x = rng.integers(-63, 64, (rows, depth)).astype("float64")
         weight = rng.integers(-127, 128, (outputs, depth))
-        x[:, :2], weight[0, :2] = -127, -127  # The largest pair of int8 products.
+        x[:, :2], weight[0, :2] = (-64, -63), 127  # The largest pair of int8 products.
         x[2::5] = x[3::10] = -0.0  # Padding.
-        sizes = 2.0 ** rng.integers(-3, 3, (rows, 1)).astype("float32")
-        scale = rng.uniform(1, 2, outputs).astype("float32") if dtype == "int8" else None
-        actual = kernels.project(x * sizes, jnp.asarray(weight, dtype), scale)
-        expected = (x * sizes).astype("float64") @ weight.T * (1 if scale is None else scale)
+        x *= 2.0 ** rng.integers(-3, 3, (rows, 1))
+        expected, scale = x @ weight.T, None
+        if dtype == "int8":
+            # Rotating this gives back the whole numbers, so rounding loses nothing.
+            block = scipy.linalg.hadamard(math.gcd(depth, 128))
+            x = (x.reshape(-1, len(block)) @ block).reshape(x.shape) / len(block)
+            scale = rng.uniform(1, 2, outputs).astype("float32")
+            expected *= scale
+        actual = kernels.project(x.astype("float32"), jnp.asarray(weight, dtype), scale)
         np.testing.assert_allclose(actual, expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 5, 50])
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_nan_spoils_its_own_row_and_no_other(dtype, rows):
+    x = np.ones((rows, 256), "float32")
+    x[1, 5] = np.nan
+    y = kernels.project(x, jnp.ones((16, 256), dtype), np.ones(16, "float32"))
+    assert (np.isnan(y) == (np.arange(rows) == 1)[:, None]).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 8, 13, 50])
 @pytest.mark.parametrize("shared", [(), (0,), (1, 2)])
 def test_attention_matches_numpy_under_any_mask(tokens, shared):
     rng, (batch, heads, entries, dim) = np.random.default_rng(tokens), (3, 2, 72, 64)
     queries = rng.normal(size=(batch, tokens, heads, dim)).astype("float32")
     keys, values = rng.normal(size=(2, batch, heads, entries, dim)).astype("float32")
     shape = [1 if axis in shared else size for axis, size in enumerate((batch, heads, tokens))]
-    visible = np.arange(entries) < rng.integers(1, entries + 1, (*shape, 1))
-    visible &= (rng.random(visible.shape) < 0.5) | (np.arange(entries) == 0)
-    bias = np.where(visible, rng.normal(size=visible.shape), -1e10).astype("float32")
-    logits = np.einsum("bqhd,bhkd->bhqk", queries.astype("float64"), keys) + bias
-    expected = np.einsum("bhqk,bhkd->bqhd", scipy.special.softmax(logits, axis=-1), values)
-    np.testing.assert_allclose(kernels.attend(queries, keys, values, bias), expected, atol=2e-5)
-    assert not kernels.attend(queries, keys, values, np.full_like(bias, -1e10)).any()
+    for density in (1, 0.5, 0.03, 0):
+        visible = np.arange(entries) < rng.integers(0, entries + 1, (*shape, 1))
+        visible &= rng.random(visible.shape) < density
+        bias = np.where(visible, rng.normal(size=visible.shape), -1e10).astype("float32")
+        logits = np.einsum("bqhd,bhkd->bhqk", queries.astype("float64"), keys) + bias
+        weights = scipy.special.softmax(logits, axis=-1) * visible
+        expected = np.einsum("bhqk,bhkd->bqhd", weights, values)
+        np.testing.assert_allclose(kernels.attend(queries, keys, values, bias), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(("vocab", "count"), [(16, 16), (272, 1), (32128, 8)])
+def test_picking_matches_a_stable_sort(vocab, count):
+    rng = np.random.default_rng(vocab)
+    scores = rng.normal(0, 4, (5, vocab)).round(1).astype("float32")
+    normaliser = scipy.special.logsumexp(scores.astype("float64"), axis=-1, keepdims=True)
+    np.testing.assert_allclose(kernels.log_normaliser(scores), normaliser, rtol=3e-7)
+    scores[1, 3:], scores[2] = -np.inf, np.arange(vocab)
+    banned, end = scores.argmax(axis=-1, keepdims=True), rng.integers(vocab // 2, vocab, (5, 1))
+    ids = np.arange(vocab)
+    allowed = np.where((ids == banned) | (ids >= end), -np.inf, scores)
+    best = np.argsort(-allowed, kind="stable")[:, :count]
+    expected = np.take_along_axis(allowed, best, axis=-1)
+    values, picked = kernels.top_k(scores, count, banned, end)
+    np.testing.assert_array_equal(values, expected)
+    np.testing.assert_array_equal(picked, np.where(expected > -np.inf, best, 0))
 
 
 def test_callers_in_several_threads_get_their_own_products():

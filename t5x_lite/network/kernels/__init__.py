@@ -1,30 +1,27 @@
-"""AVX2 kernels for the two things that XLA does slowly on a CPU while decoding.
+"""AVX2 kernels for what XLA does slowly on a CPU while decoding.
 
 XLA repacks an operand at every matrix product, which with few rows costs as much as the product.
-Its attention is several passes over the whole bucket. Where these kernels cannot run, XLA does the
-same arithmetic.
+Its attention is several passes over the whole bucket, and its top-k several over the vocabulary.
+Where these kernels cannot run, XLA does the work.
 """
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from t5x_lite.network.kernels.library import available, processor_flags
 
 # Up to this many rows, a product is bound by memory, and wider vectors would not help.
 _MEMORY_BOUND_ROWS = 8
-_MAX_FLOAT32_ROWS = 512
 
 
 def can_project(rows: int, weight: Shaped[Array, "outputs inputs"]) -> bool:
     outputs, inputs = weight.shape
-    if outputs % 4 or inputs % 32 or not available():
+    if outputs % 16 or inputs % 32 or not available():
         return False
     # XLA uses wider vectors and int8 dot products where there are any, and these kernels do not.
     wider = {"avx512f", "avx_vnni"} if weight.dtype == jnp.int8 else {"avx512f"}
-    if wider & processor_flags():
-        return rows <= _MEMORY_BOUND_ROWS
-    return weight.dtype != jnp.float32 or rows <= _MAX_FLOAT32_ROWS
+    return rows <= _MEMORY_BOUND_ROWS or not wider & processor_flags()
 
 
 def project(
@@ -33,10 +30,8 @@ def project(
     scale: Float[Array, " outputs"] | None,
 ) -> Float[Array, "rows outputs"]:
     result = jax.ShapeDtypeStruct((len(x), len(weight)), jnp.float32)
-    if scale is None:
-        return jax.ffi.ffi_call("t5x_lite_project", result)(x, weight)
-    rounded = jax.ShapeDtypeStruct(x.shape, jnp.int8)
-    return jax.ffi.ffi_call("t5x_lite_project_int8", (result, rounded))(x, weight, scale)[0]
+    scales = jnp.zeros(0, jnp.float32) if scale is None else scale
+    return jax.ffi.ffi_call("t5x_lite_project", result)(x, weight, scales)
 
 
 def can_attend(keys: Float[Array, "batch heads entries dim"]) -> bool:
@@ -53,3 +48,26 @@ def attend(
     result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
     call = jax.ffi.ffi_call("t5x_lite_attend", result)
     return call(queries, keys, values, bias.astype(jnp.float32))
+
+
+def can_select(scores: Float[Array, "*rows vocab"]) -> bool:
+    return scores.dtype == jnp.float32 and scores.shape[-1] % 16 == 0 and available()
+
+
+def log_normaliser(logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows 1"]:
+    result = jax.ShapeDtypeStruct((*logits.shape[:-1], 1), jnp.float32)
+    return jax.ffi.ffi_call("t5x_lite_log_normaliser", result)(logits)
+
+
+def top_k(
+    scores: Float[Array, "*rows vocab"],
+    count: int,
+    banned: Int[Array, "*#rows 1"],
+    end: Int[Array, "*#rows 1"],
+) -> tuple[Float[Array, "*rows count"], Int[Array, "*rows count"]]:
+    """The best below id `end`, other than id `banned`."""
+    rows = scores.shape[:-1]
+    results = [jax.ShapeDtypeStruct((*rows, count), dtype) for dtype in (jnp.float32, jnp.int32)]
+    bounds = (jnp.broadcast_to(ids, (*rows, 1)).astype(jnp.int32) for ids in (banned, end))
+    values, ids = jax.ffi.ffi_call("t5x_lite_top_k", results)(scores, *bounds)
+    return values, ids

@@ -1,111 +1,165 @@
-// softmax(queries * transpose(keys) + bias) * values, for a few queries of one head.
+// softmax(queries * transpose(keys) + bias) * values, for up to 16 queries of one head.
 #pragma once
 
-#include <vector>
-
-#include "products.h"
+#include "tiles.h"
 
 // A bias below this hides its entry.
 constexpr float kHidden = -1e9f;
 
-// For x <= 0: 2^n times a Taylor series of what remains, which is within ln(2) / 2 of zero.
-inline __m256 Exp(__m256 x) {
-  const __m256 floor = _mm256_set1_ps(-80.0f);
-  __m256 negligible = _mm256_cmp_ps(x, floor, _CMP_LT_OQ);
-  x = _mm256_max_ps(floor, x);
-  __m256 n = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-  __m256 rest = x - n * 0.693359375f + n * 2.12194440e-4f;
-  __m256 series = _mm256_set1_ps(1.0f / 5040);
-  UNROLLED for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = series * rest + term;
-  }
-  __m256i exponent = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));
-  return _mm256_andnot_ps(negligible, series * _mm256_castsi256_ps(_mm256_slli_epi32(exponent, 23)));
-}
-
-// Turns logits into weights in place, and returns their sum. For a query that sees nothing it is
-// infinite, which makes the output zero.
-inline float Exponentiate(float* logits, const float* bias, int64_t count) {
-  __m256 largest = _mm256_set1_ps(-INFINITY);
-  for (int64_t at = 0; at < count; at += 8) {
-    __m256 biased = Load(logits + at) + Load(bias + at);
-    _mm256_storeu_ps(logits + at, biased);
-    largest = _mm256_max_ps(largest, biased);
-  }
-  float shift = Largest(largest);
-  __m256 sums[kTile] = {};
-  for (int64_t at = 0; at < count; at += 8) {
-    __m256 weights = Exp(Load(logits + at) - shift);
-    _mm256_storeu_ps(logits + at, weights);
-    sums[0] += weights;
-  }
-  return shift < kHidden ? INFINITY : Totals(sums)[0];
-}
-
-// Mixes kVectors * 8 features of the values, for kRows queries.
-template <int kRows, int kVectors>
-inline void Mix(const float* weights, const float* totals, int64_t count, const float* values,
-                int64_t dim, float* out, int64_t out_stride) {
-  __m256 sums[kRows][kVectors] = {};
-  for (int64_t entry = 0; entry < count; ++entry) {
-    UNROLLED for (int v = 0; v < kVectors; ++v) {
-      __m256 features = Load(values + entry * dim + 8 * v);
-      UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] += features * weights[r * count + entry];
-    }
-  }
-  UNROLLED for (int r = 0; r < kRows; ++r) {
-    UNROLLED for (int v = 0; v < kVectors; ++v) {
-      _mm256_storeu_ps(out + r * out_stride + 8 * v, sums[r][v] / totals[r]);
-    }
-  }
-}
-
-inline void Fetch(const float* start, int64_t count) {
-  for (int64_t at = 0; at < count; at += 16) _mm_prefetch(start + at, _MM_HINT_T1);
-}
-
-struct Head {
-  static constexpr int64_t kMaxQueries = 24;
-
+// `entries` is a multiple of 8, and `dim` of 32. A query that sees nothing gives zeros.
+struct Attention {
+  const float* queries;
   const float* keys;
   const float* values;
-  int64_t entries;  // A multiple of 8.
-  int64_t dim;      // A multiple of 32.
+  const float* bias;
+  float* out;
+  int64_t rows, entries, dim;
+  int64_t stride;       // From one query, or output, to the next.
+  int64_t bias_stride;  // Zero if the queries share their bias.
 
-  void Attend(const float* queries, int64_t rows, int64_t stride, const float* bias,
-              int64_t bias_stride, float* out) const {
-    int64_t count = VisibleEntries(bias, bias_stride ? rows : 1, bias_stride);
-    thread_local std::vector<float> scratch;
-    if (static_cast<int64_t>(scratch.size()) < rows * count) scratch.resize(rows * count);
-    float* weights = scratch.data();
-    float totals[kMaxQueries];
-    Fetch(keys, std::min<int64_t>(count, 16) * dim);
-    for (int64_t entry = 0; entry < count; entry += 8) {
-      Fetch(values + entry * dim, 8 * dim);
-      Multiply(queries, rows, stride, keys + entry * dim, 8, dim, weights + entry, count);
+  void Run() const {
+    thread_local Scratch scratch;
+    int32_t* visible = scratch.Get<int32_t>(entries + 16);
+    int64_t count = ListVisible(visible);
+    if (count == 0) {
+      for (int64_t row = 0; row < rows; ++row) std::fill_n(out + row * stride, dim, 0);
+      return;
     }
-    for (int64_t row = 0; row < rows; ++row) {
-      totals[row] = Exponentiate(weights + row * count, bias + row * bias_stride, count);
-    }
-    for (int64_t row = 0; row < rows; row += 2) {
-      for (int64_t at = 0; at < dim; at += 32) {
-        auto mix = row + 1 < rows ? Mix<2, 4> : Mix<1, 4>;
-        mix(weights + row * count, totals + row, count, values + at, dim, out + row * stride + at,
-            stride);
+    std::fill_n(visible + count, 16, visible[count - 1]);  // Whole tiles may read these.
+    rows < 8 ? AttendFew(visible, count) : AttendMany(visible, count);
+  }
+
+ private:
+  // What no query sees is never read: padding, a prefill's future, and most of what beams wrote.
+  int64_t ListVisible(int32_t* visible) const {
+    int64_t count = 0, distinct_rows = bias_stride ? rows : 1;
+    for (int64_t first = 0; first < entries; first += 8) {
+      Reals largest = Load(bias + first);
+      for (int64_t row = 1; row < distinct_rows; ++row) {
+        largest = Max(largest, Load(bias + row * bias_stride + first));
       }
+      int seen = Over(largest, kHidden);
+      if (!seen) continue;
+      UNROLLED for (int at = 0; at < 8; ++at) {
+        visible[count] = first + at;
+        count += seen >> at & 1;
+      }
+    }
+    return count;
+  }
+
+  void Fetch(const float* table, const int32_t* listed, int64_t count) const {
+    for (int64_t e = 0; e < count; ++e) {
+      for (int64_t at = 0; at < dim; at += 16) _mm_prefetch(table + listed[e] * dim + at, _MM_HINT_T1);
     }
   }
 
-  // Padding, the unused end of a bucket and a prefill's future all come last, and are skipped.
-  int64_t VisibleEntries(const float* bias, int64_t rows, int64_t bias_stride) const {
-    for (int64_t count = entries; count > 8; count -= 8) {
-      for (int64_t row = 0; row < rows; ++row) {
-        __m256 last = Load(bias + row * bias_stride + count - 8);
-        if (_mm256_movemask_ps(_mm256_cmp_ps(last, _mm256_set1_ps(kHidden), _CMP_GT_OQ))) {
-          return count;
-        }
+  void AttendFew(const int32_t* visible, int64_t count) const {
+    int64_t width = Parts(count, 8) * 8;
+    thread_local Scratch scratch;
+    float* weights = scratch.Get<float>(rows * width);
+    NoPrefetcher none;
+    Fetch(keys, visible, 12);
+    for (int64_t e = 0; e < count; e += 4) {
+      Fetch(keys, visible + e + 12, 4);
+      Fetch(values, visible + e, 4);
+      const float* four[4];
+      UNROLLED for (int c = 0; c < 4; ++c) four[c] = keys + visible[e + c] * dim;
+      InPairs(rows, [&](int64_t top, auto height) {
+        DotTile<height>(queries + top * stride, stride, four, dim, none, [&](int r, Reals logits) {
+          _mm_storeu_ps(weights + (top + r) * width + e, _mm256_castps256_ps128(logits));
+        });
+      });
+    }
+    float totals[8];
+    for (int64_t row = 0; row < rows; ++row) {
+      float* logits = weights + row * width;
+      for (int64_t e = 0; e < count; ++e) logits[e] += bias[row * bias_stride + visible[e]];
+      std::fill(logits + count, logits + width, -INFINITY);
+      totals[row] = Exponentiate(logits, width);
+    }
+    InPairs(rows, [&](int64_t top, auto height) {
+      for (int64_t at = 0; at < dim; at += 32) {
+        Mix<height>(weights + top * width, width, totals + top, visible, count, values + at,
+                    out + top * stride + at);
+      }
+    });
+  }
+
+  // Turns logits into weights in place, and returns their sum: infinite if all are hidden.
+  static float Exponentiate(float* logits, int64_t width) {
+    Reals largest = Splat(-INFINITY), sums = {};
+    for (int64_t at = 0; at < width; at += 8) largest = Max(largest, Load(logits + at));
+    float shift = Largest(largest);
+    for (int64_t at = 0; at < width; at += 8) {
+      Reals weights = Exp(Load(logits + at) - shift);
+      Store(logits + at, weights);
+      sums += weights;
+    }
+    return shift < kHidden ? INFINITY : Total(sums);
+  }
+
+  // Mixes 32 features of the values.
+  template <int kRows>
+  void Mix(const float* weights, int64_t width, const float* totals, const int32_t* visible,
+           int64_t count, const float* features, float* to) const {
+    Reals sums[kRows][4] = {};
+    for (int64_t e = 0; e < count; ++e) {
+      UNROLLED for (int v = 0; v < 4; ++v) {
+        Reals eight = Load(features + visible[e] * dim + 8 * v);
+        UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] += eight * weights[r * width + e];
       }
     }
-    return 8;
+    UNROLLED for (int r = 0; r < kRows; ++r) {
+      UNROLLED for (int v = 0; v < 4; ++v) Store(to + r * stride + 8 * v, sums[r][v] / totals[r]);
+    }
+  }
+
+  // Each query has a lane, so both products are panel tiles and the softmax needs no shuffles.
+  void AttendMany(const int32_t* visible, int64_t count) const {
+    int64_t reach = Parts(visible[count - 1] + 1, 8) * 8;
+    thread_local Scratch scratch;
+    Reals* packed = scratch.Get<Reals>(2 * (dim + reach + count + 16));
+    Reals *biases = packed + 2 * dim, *weights = biases + 2 * reach;
+    Pack([&](int64_t row) { return queries + row * stride; }, rows, dim, packed);
+    Pack([&](int64_t row) { return bias + row * bias_stride; }, rows, reach, biases);
+    NoPrefetcher none;
+    for (int64_t e = 0; e < count; e += 16) {
+      Fetch(keys, visible + e + 16, std::min<int64_t>(16, count - e));
+      Fetch(values, visible + e, 16);
+      auto from = [&](int first) {
+        return [keys = keys, dim = dim, listed = visible + e + first](int c, int64_t k) {
+          return Splat(keys[listed[c] * dim + k]);
+        };
+      };
+      PanelTimes16(packed, rows, dim, from, none, weights + 2 * e);
+    }
+    float inverses[kPanelRows];
+    for (int v = 0; v < Parts(rows, 8); ++v) {
+      Store(inverses + 8 * v, ExponentiateLanes(weights + v, biases + v, visible, count));
+    }
+    int64_t steps = Parts(count, kPanelSteps) * kPanelSteps;
+    std::fill(weights + 2 * count, weights + 2 * steps, Reals{});
+    for (int64_t at = 0; at < dim; at += 16) {
+      auto from = [&](int first) {
+        return [features = values + at + first, dim = dim, visible](int c, int64_t e) {
+          return Splat((features + visible[e] * dim)[c]);
+        };
+      };
+      Reals sums[2 * 16];
+      PanelTimes16(weights, rows, steps, from, none, sums);
+      Unpack16(sums, rows, [&](int64_t row, int column, Reals eight) {
+        Store(out + row * stride + at + column, eight * inverses[row]);
+      });
+    }
+  }
+
+  // As `Exponentiate`, for eight queries at once. Returns one over each sum.
+  static Reals ExponentiateLanes(Reals* logits, const Reals* biases, const int32_t* visible,
+                                 int64_t count) {
+    Reals largest = Splat(-INFINITY), sums = {};
+    for (int64_t e = 0; e < count; ++e) largest = Max(largest, logits[2 * e] += biases[2 * visible[e]]);
+    for (int64_t e = 0; e < count; ++e) sums += logits[2 * e] = Exp(logits[2 * e] - largest);
+    return _mm256_andnot_ps(_mm256_cmp_ps(largest, Splat(kHidden), _CMP_LT_OQ), 1 / sums);
   }
 };

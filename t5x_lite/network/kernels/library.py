@@ -16,8 +16,8 @@ import platformdirs
 
 ENVIRONMENT_VARIABLE = "T5X_LITE_CPU_KERNELS"
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-O3", "-mavx2", "-mfma", "-ffp-contract=fast", "-shared", "-fPIC")
-_TARGETS = ("t5x_lite_project", "t5x_lite_project_int8", "t5x_lite_attend")
+_FLAGS = ("-std=c++17", "-O3", "-mavx2", "-mfma", "-ffp-contract=fast", "-fno-strict-aliasing")
+_TARGETS = ("t5x_lite_project", "t5x_lite_attend", "t5x_lite_log_normaliser", "t5x_lite_top_k")
 
 _logger = logging.getLogger(__name__)
 
@@ -68,8 +68,8 @@ def _built() -> Path:
     # Other processes may be building it too, or loading it.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         output = Path(scratch) / path.name
-        command = [compiler, *_FLAGS, "-pthread", "-w", "-I", jax.ffi.include_dir()]
-        command += [str(_SOURCES / "handlers.cc"), "-o", str(output)]
+        command = [compiler, *_FLAGS, "-shared", "-fPIC", "-pthread", "-w"]
+        command += ["-I", jax.ffi.include_dir(), str(_SOURCES / "handlers.cc"), "-o", str(output)]
         subprocess.run(command, check=True, capture_output=True, text=True)
         output.replace(path)
     return path

@@ -1,165 +1,165 @@
-// y = x * transpose(w) for row-major matrices, read where they lie: nothing is repacked.
+// y = x * transpose(w) for row-major matrices. The weights are read where they lie.
 #pragma once
 
-#include <immintrin.h>
+#include "quantise.h"
+#include "team.h"
+#include "tiles.h"
 
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <type_traits>
+// `columns` is a multiple of 16, and `depth` of 32. Only int8 weights have scales.
+template <typename Weight>
+class Product {
+ public:
+  Product(const float* x, const Weight* w, const float* scales, float* y, int64_t columns,
+          int64_t depth)
+      : x_(x), w_(w), scales_(scales), y_(y), columns_(columns), depth_(depth) {}
 
-#define UNROLLED _Pragma("GCC unroll 16")
-
-using Bfloat16 = uint16_t;
-using Words = int32_t __attribute__((vector_size(32)));
-
-// A tile has this many rows of w.
-constexpr int kTile = 4;
-
-inline __m256 Load(const float* from) { return _mm256_loadu_ps(from); }
-
-inline __m256 Load(const Bfloat16* from) {
-  __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
-}
-
-inline __m256i Load(const int8_t* from) {
-  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-}
-
-// The sum of each of four vectors.
-inline __m128 Totals(const __m256 (&v)[kTile]) {
-  __m256 low = _mm256_unpacklo_ps(v[0], v[1]) + _mm256_unpackhi_ps(v[0], v[1]);
-  __m256 high = _mm256_unpacklo_ps(v[2], v[3]) + _mm256_unpackhi_ps(v[2], v[3]);
-  __m256 both = _mm256_shuffle_ps(low, high, 0x44) + _mm256_shuffle_ps(low, high, 0xee);
-  return _mm256_castps256_ps128(both) + _mm256_extractf128_ps(both, 1);
-}
-
-inline __m128 Totals(const Words (&v)[kTile]) {
-  __m256i both = _mm256_hadd_epi32(_mm256_hadd_epi32(__m256i(v[0]), __m256i(v[1])),
-                                   _mm256_hadd_epi32(__m256i(v[2]), __m256i(v[3])));
-  __m128i totals = _mm_add_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
-  return _mm_cvtepi32_ps(totals);
-}
-
-// Asks for coming weights a little at a time, so that memory and arithmetic overlap.
-struct Prefetcher {
-  const char* next;
-  int64_t stride;
-
-  void Advance() {
-    _mm_prefetch(next, _MM_HINT_T0);
-    next += stride;
+  // Padding and idle lanes are kept at zero, so skipping rows of zeros makes them nearly free.
+  void Run(int64_t rows) {
+    std::vector<int64_t> zeros;
+    for (int64_t row = 0; row < rows; ++row) (IsZero(row) ? zeros : rows_).push_back(row);
+    Team::Run(zeros.size(), [&](int64_t at) { std::fill_n(y_ + zeros[at] * columns_, columns_, 0); });
+    int64_t count = rows_.size();
+    if (kInt8) roundings_.resize(count);
+    if (count <= kFewRows) return MultiplyFew(count);
+    // A block's panels stay in the second-level cache while the weights stream past.
+    int64_t panels = Parts(count, kPanelRows);
+    int64_t most = std::max<int64_t>(2, kBlockBytes / (kPanelRows * depth_ * sizeof(Input)));
+    int64_t height = Parts(panels, Parts(panels, most)) * kPanelRows;
+    for (int64_t first = 0; first < count; first += height) {
+      MultiplyMany(first, std::min(height, count - first));
+    }
   }
-};
 
-template <int kRows, typename Weight>
-inline void Tile(const float* x, int64_t x_stride, const Weight* w, int64_t depth, float* y,
-                 int64_t y_stride, Prefetcher& coming) {
-  __m256 sums[kRows][kTile] = {};
-  Prefetcher ahead = coming;
-  for (int64_t k = 0; k < depth; k += 8) {
-    ahead.Advance();
-    if (kRows < 3) ahead.Advance();
-    __m256 inputs[kRows];
-    UNROLLED for (int r = 0; r < kRows; ++r) inputs[r] = Load(x + r * x_stride + k);
-    UNROLLED for (int c = 0; c < kTile; ++c) {
-      __m256 weights = Load(w + c * depth + k);
-      asm("" : "+x"(weights));  // Keeps the compiler from loading it again for each row.
-      UNROLLED for (int r = 0; r < kRows; ++r) {
-        sums[r][c] = _mm256_fmadd_ps(inputs[r], weights, sums[r][c]);
+ private:
+  static constexpr bool kInt8 = std::is_same_v<Weight, int8_t>;
+  using Input = std::conditional_t<kInt8, int8_t, float>;
+  using Vector = std::conditional_t<kInt8, Words, Reals>;
+  static constexpr int64_t kFewRows = 6, kBlockBytes = 256 << 10, kLookAhead = 4096;
+
+  bool IsZero(int64_t row) const {
+    for (int64_t at = 0; at < depth_; at += 8) {
+      Reals v = Load(x_ + row * depth_ + at);
+      if (_mm256_movemask_ps(_mm256_cmp_ps(v, Reals{}, _CMP_NEQ_UQ))) return false;
+    }
+    return true;
+  }
+
+  void Prepare(int64_t index, Input* to) {
+    const float* row = x_ + rows_[index] * depth_;
+    if constexpr (kInt8) {
+      roundings_[index] = Quantise(row, depth_, to);
+    } else {
+      std::copy_n(row, depth_, to);
+    }
+  }
+
+  Reals Rescaled(int64_t index, Vector sums, Reals column_scales) const {
+    auto [scale, excess] = roundings_[index];
+    return _mm256_cvtepi32_ps(__m256i(sums - excess)) * scale * column_scales;
+  }
+
+  // Calls work(first column) for each 16 columns.
+  template <typename Work>
+  void AcrossColumns(Work work) const {
+    int64_t width = std::clamp<int64_t>(columns_ / 32 / 16 * 16, 16, 256);
+    Team::Run(Parts(columns_, width), [&](int64_t task) {
+      int64_t end = std::min(columns_, (task + 1) * width);
+      for (int64_t column = task * width; column < end; column += 16) work(column);
+    });
+  }
+
+  void MultiplyFew(int64_t count) {
+    if (count == 0) return;
+    thread_local Scratch scratch;
+    Input* inputs = scratch.Get<Input>(count * depth_);
+    for (int64_t index = 0; index < count; ++index) Prepare(index, inputs + index * depth_);
+    int64_t depth = depth_, tile_bytes = 4 * depth * sizeof(Weight);
+    int64_t stride = Parts(tile_bytes, 2 * Parts(count, 2) * depth * sizeof(Input) / 32);
+    AcrossColumns([&](int64_t first) {
+      for (int64_t column = first; column < first + 16; column += 4) {
+        const Weight* w = w_ + column * depth;
+        Prefetcher<_MM_HINT_T0> ahead{Bytes(w) + std::max(kLookAhead, tile_bytes), stride};
+        InPairs(count, [&](int64_t top, auto height) {
+          DotTile<height>(inputs + top * depth, depth, {w, w + depth, w + 2 * depth, w + 3 * depth},
+                          depth, ahead, [&](int r, Vector sums) { Write4(top + r, column, sums); });
+        });
       }
-    }
+    });
   }
-  coming = ahead;
-  UNROLLED for (int r = 0; r < kRows; ++r) _mm_storeu_ps(y + r * y_stride, Totals(sums[r]));
-}
 
-// AVX2 multiplies unsigned bytes by signed ones, so the input's sign moves over to the weight, and
-// the 16-bit sum of two products cannot saturate. Flipping a weight's bits is cheaper than negating
-// it, and gives one less: the caller adds back the row's `Rounded::shortfall`.
-template <int kRows>
-inline void Tile(const int8_t* x, int64_t x_stride, const int8_t* w, int64_t depth, float* y,
-                 int64_t y_stride, Prefetcher& coming) {
-  Words sums[kRows][kTile] = {};
-  const __m256i ones = _mm256_set1_epi16(1);
-  Prefetcher ahead = coming;
-  for (int64_t k = 0; k < depth; k += 32) {
-    ahead.Advance();
-    if (kRows < 3) ahead.Advance();
-    __m256i negative[kRows], sizes[kRows];
-    UNROLLED for (int r = 0; r < kRows; ++r) {
-      __m256i input = Load(x + r * x_stride + k);
-      negative[r] = _mm256_cmpgt_epi8(_mm256_setzero_si256(), input);
-      sizes[r] = _mm256_abs_epi8(input);
+  void Write4(int64_t index, int64_t column, Vector sums) const {
+    Reals values = Reals(sums);
+    if constexpr (kInt8) {
+      values = Rescaled(index, sums, _mm256_zextps128_ps256(_mm_loadu_ps(scales_ + column)));
     }
-    UNROLLED for (int c = 0; c < kTile; ++c) {
-      __m256i weights = Load(w + c * depth + k);
-      UNROLLED for (int r = 0; r < kRows; ++r) {
-        __m256i pairs = _mm256_maddubs_epi16(sizes[r], weights ^ negative[r]);
-        sums[r][c] += Words(_mm256_madd_epi16(pairs, ones));
-      }
-    }
+    _mm_storeu_ps(y_ + rows_[index] * columns_ + column, _mm256_castps256_ps128(values));
   }
-  coming = ahead;
-  UNROLLED for (int r = 0; r < kRows; ++r) _mm_storeu_ps(y + r * y_stride, Totals(sums[r]));
-}
 
-// `columns` is a multiple of kTile, and `depth` of 32 bytes of input. Each output is summed in
-// the same order whatever the number of rows.
-template <typename Input, typename Weight>
-void Multiply(const Input* x, int64_t rows, int64_t x_stride, const Weight* w, int64_t columns,
-              int64_t depth, float* y, int64_t y_stride) {
-  constexpr int kRows = std::is_same_v<Input, float> ? 3 : 2;  // What 16 registers hold.
-  constexpr int64_t kLookAhead = 4096;
-  auto height = [](int64_t left) { return left == 4 ? 2 : std::min<int64_t>(left, kRows); };
-  int64_t advances = 0;
-  for (int64_t left = rows; left > 0; left -= height(left)) advances += height(left) < 3 ? 2 : 1;
-  int64_t stride = (kTile * 32 * sizeof(Weight) / sizeof(Input) + advances - 1) / advances;
-  int64_t distance = std::max<int64_t>(kLookAhead, kTile * depth * sizeof(Weight));
-  for (int64_t column = 0; column < columns; column += kTile, w += kTile * depth) {
-    Prefetcher coming{reinterpret_cast<const char*>(w) + distance, stride};
-    for (int64_t row = 0; row < rows;) {
-      auto tile = [&](auto count) {
-        Tile<count>(x + row * x_stride, x_stride, w, depth, y + row * y_stride + column, y_stride,
-                    coming);
-        row += count;
+  void MultiplyMany(int64_t first, int64_t count) {
+    int64_t panels = Parts(count, kPanelRows), steps = depth_ * sizeof(Input) / 4;
+    auto height = [&](int64_t panel) {
+      return std::min<int64_t>(kPanelRows, count - panel * kPanelRows);
+    };
+    thread_local Scratch scratch;
+    Vector* packed = scratch.Get<Vector>(panels * 2 * steps);
+    Team::Run(panels, [&](int64_t panel) {
+      PackPanel(first + panel * kPanelRows, height(panel), steps, packed + panel * 2 * steps);
+    });
+    int64_t group_bytes = 16 * depth_ * sizeof(Weight);
+    int64_t advances = (count <= 8 || kInt8 ? 4 : 3) * panels * steps / kPanelSteps;
+    int64_t stride = std::min<int64_t>(64, Parts(group_bytes, advances));
+    AcrossColumns([&](int64_t column) {
+      Prefetcher<_MM_HINT_T1> ahead{Bytes(w_ + column * depth_) + group_bytes, stride};
+      auto from = [w = Staged(column), steps](int first) {
+        return [w = w + first * steps, steps](int c, int64_t k) {
+          return Vector(_mm256_broadcast_ss(w + c * steps + k));
+        };
       };
-      if (height(rows - row) == 1) {
-        tile(std::integral_constant<int, 1>());
-      } else if (height(rows - row) == 2) {
-        tile(std::integral_constant<int, 2>());
-      } else {
-        tile(std::integral_constant<int, kRows>());
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        Vector sums[2 * 16];
+        PanelTimes16(packed + panel * 2 * steps, height(panel), steps, from, ahead, sums);
+        Unpack16(sums, height(panel), [&](int64_t r, int c, Vector eight) {
+          Write8(first + panel * kPanelRows + r, column + c, eight);
+        });
       }
+    });
+  }
+
+  void PackPanel(int64_t first, int64_t count, int64_t steps, Vector* panel) {
+    thread_local Scratch scratch;
+    Input* prepared = scratch.Get<Input>(count * depth_);
+    for (int64_t r = 0; kInt8 && r < count; ++r) Prepare(first + r, prepared + r * depth_);
+    auto row = [&](int64_t r) {
+      return kInt8 ? reinterpret_cast<float*>(prepared + r * depth_) : x_ + rows_[first + r] * depth_;
+    };
+    Pack(row, count, steps, reinterpret_cast<Reals*>(panel));
+  }
+
+  // 16 rows of weights, converted once for all the panels. The floats stand for any 32 bits.
+  const float* Staged(int64_t column) const {
+    const Weight* w = w_ + column * depth_;
+    if constexpr (std::is_same_v<Weight, float>) return w;
+    thread_local Scratch scratch;
+    Input* staged = scratch.Get<Input>(16 * depth_);
+    for (int64_t at = 0, end = 16 * depth_; at < end; at += sizeof(Vector) / sizeof(Input)) {
+      Store(staged + at, LoadWeights(w + at));
     }
+    return reinterpret_cast<float*>(staged);
   }
-}
 
-inline float Largest(__m256 v) {
-  __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
-  return std::max(std::max(half[0], half[1]), std::max(half[2], half[3]));
-}
+  void Write8(int64_t index, int64_t column, Vector sums) const {
+    Reals values = Reals(sums);
+    if constexpr (kInt8) values = Rescaled(index, sums, Load(scales_ + column));
+    Store(y_ + rows_[index] * columns_ + column, values);
+  }
 
-struct Rounded {
-  float scale;
-  float shortfall;  // The sum of the sizes of the row's negative numbers.
+  static const char* Bytes(const Weight* w) { return reinterpret_cast<const char*>(w); }
+
+  const float* x_;
+  const Weight* w_;
+  const float* scales_;
+  float* y_;
+  int64_t columns_, depth_;
+  std::vector<int64_t> rows_;  // Those that are not zero. An `index` counts these.
+  std::vector<Rounding> roundings_;
 };
-
-// Rounds a row to the range of -127 to 127.
-inline Rounded Quantise(const float* x, int64_t depth, int8_t* rounded) {
-  __m256 sizes = _mm256_setzero_ps();
-  for (int64_t k = 0; k < depth; k += 8) {
-    sizes = _mm256_max_ps(sizes, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), Load(x + k)));
-  }
-  float scale = std::max(Largest(sizes), 1e-20f) / 127;
-  Words negatives[kTile] = {};
-  for (int64_t k = 0; k < depth; k += 8) {
-    __m256i words = _mm256_cvtps_epi32(Load(x + k) / scale);
-    negatives[0] += Words(_mm256_min_epi32(words, _mm256_setzero_si256()));
-    __m128i halves =
-        _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    _mm_storel_epi64(reinterpret_cast<__m128i*>(rounded + k), _mm_packs_epi16(halves, halves));
-  }
-  return {scale, -Totals(negatives)[0]};
-}
