@@ -15,7 +15,7 @@ from t5x_lite.decoding.search import Rules, Search
 from t5x_lite.decoding.state import Hypotheses, Options, SearchState, Tree, replace
 from t5x_lite.decoding.step import capacity_needed, decode_to_logits, next_logits
 from t5x_lite.engine.limits import Shape
-from t5x_lite.network import Transformer
+from t5x_lite.network import Transformer, kernels
 from t5x_lite.network.cache import Cache, KeysValues, Placement, resize
 from t5x_lite.prefill import prefill_chunk
 from t5x_lite.types import Params
@@ -155,8 +155,7 @@ def copy_rows(
     if staged is None:
         sized = block.with_input_length(shape.input_length).with_capacity(shape.capacity)
         staged = jax.tree.map(lambda x: jnp.zeros((shape.slots, *x.shape[1:]), x.dtype), sized)
-    rows = jax.tree.map(lambda leaf: _rows_of(leaf, origins), block)
-    return model.spread(_write_rows(staged, rows, targets))
+    return model.spread(_write_rows(staged, _rows_of(block, origins), targets))
 
 
 def _write_rows(old: Tree, new: Tree, slots: Int[Array, " rows"]) -> Tree:
@@ -169,23 +168,35 @@ def _write_rows(old: Tree, new: Tree, slots: Int[Array, " rows"]) -> Tree:
     return jax.tree.map(write, old, new)
 
 
-def _rows_of(leaf: Array, rows: Int[Array, " rows"]) -> Array:
-    if leaf.size == 0:
-        return resize(leaf, len(rows), 0)
-    return leaf.at[rows].get(mode="promise_in_bounds")
+def _rows_of(tree: Tree, rows: Int[Array, " rows"]) -> Tree:
+    def take(leaf: Array) -> Array:
+        if leaf.size == 0:
+            return resize(leaf, len(rows), 0)
+        return leaf.at[rows].get(mode="promise_in_bounds")
+
+    return jax.tree.map(take, tree)
 
 
-def _in_shape(state: SearchState, cache: Cache, shape: Shape) -> tuple[SearchState, Cache]:
-    cache = cache.with_input_length(shape.input_length).with_capacity(shape.capacity)
-    return state.with_width(shape.capacity), cache
+def _in_shape(
+    state: SearchState, cache: Cache, rows: Int[Array, " slots"], shape: Shape
+) -> tuple[SearchState, Cache]:
+    """The given rows, in a pool of another shape."""
+
+    def move(layers: Outputs, entries: int) -> Outputs:
+        if kernels.can_attend(cache.inputs[0].keys):
+            return jax.tree.map(lambda leaf: kernels.take_rows(leaf, rows, entries), layers)
+        return tuple(_rows_of(layer, rows).with_entries(entries) for layer in layers)
+
+    mask = resize(_rows_of(cache.input_mask, rows), shape.input_length, 1)
+    moved = Cache(mask, move(cache.inputs, shape.input_length), move(cache.outputs, shape.capacity))
+    return _rows_of(state, rows).with_width(shape.capacity), moved
 
 
 @functools.partial(jax.jit, static_argnames=("model", "shape"))
 def reshape(
     model: Model, state: SearchState, cache: Cache, slots: Int[Array, " slots"], shape: Shape
 ) -> tuple[SearchState, Cache]:
-    state, cache = jax.tree.map(lambda leaf: _rows_of(leaf, slots), (state, cache))
-    return model.spread(_in_shape(state, cache, shape))
+    return model.spread(_in_shape(state, cache, slots, shape))
 
 
 @functools.partial(jax.jit, static_argnames=("model", "search", "shape"), donate_argnames="pool")
@@ -199,11 +210,11 @@ def admit(
     slots: Int[Array, " rows"],
     shape: Shape,
 ) -> tuple[SearchState, Cache]:
-    """Writes each row into its slot. A new pool fills from slot 0."""
+    """Writes each row into its slot. A new pool fills from slot 0; spare slots get copies."""
     state = search.init(options, decoder_inputs)
     if pool is None:
-        rows = _in_shape(state, staged, shape)
-        return model.spread(jax.tree.map(lambda leaf: resize(leaf, shape.slots, 0), rows))
+        rows = jnp.minimum(jnp.arange(shape.slots), len(slots) - 1)
+        return model.spread(_in_shape(state, staged, rows, shape))
     # A slot keeps some of its last request's keys and values, so the whole mask must be new.
     staged = replace(staged, input_mask=resize(staged.input_mask, shape.input_length, 1))
     return model.spread(_write_rows(pool, (state, staged), slots))

@@ -50,6 +50,14 @@ def attend(
     return call(queries, keys, values, bias.astype(jnp.float32))
 
 
+def take_rows(
+    array: Float[Array, "batch heads entries dim"], rows: Int[Array, " rows"], entries: int
+) -> Float[Array, "rows heads new_entries dim"]:
+    batch, heads, _, dim = array.shape
+    result = jax.ShapeDtypeStruct((len(rows), heads, entries, dim), jnp.float32)
+    return jax.ffi.ffi_call("t5x_lite_take_rows", result)(array, rows.clip(0, batch - 1))
+
+
 def can_select(scores: Float[Array, "*rows vocab"]) -> bool:
     return scores.dtype == jnp.float32 and scores.shape[-1] % 16 == 0 and available()
 

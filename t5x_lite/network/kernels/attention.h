@@ -78,10 +78,12 @@ struct Attention {
       std::fill(logits + count, logits + width, -INFINITY);
       totals[row] = Exponentiate(logits, width);
     }
+    // This thread's next task is likely the next head. Each pass asks for a line of its keys.
+    int64_t line = 0;
     InPairs(rows, [&](int64_t top, auto height) {
-      for (int64_t at = 0; at < dim; at += 32) {
+      for (int64_t at = 0; at < dim; at += 32, line = (line + 16) % dim) {
         Mix<height>(weights + top * width, width, totals + top, visible, count, values + at,
-                    out + top * stride + at);
+                    keys + entries * dim + line, out + top * stride + at);
       }
     });
   }
@@ -102,11 +104,12 @@ struct Attention {
   // Mixes 32 features of the values.
   template <int kRows>
   void Mix(const float* weights, int64_t width, const float* totals, const int32_t* visible,
-           int64_t count, const float* features, float* to) const {
+           int64_t count, const float* features, const float* coming, float* to) const {
     Reals sums[kRows][4] = {};
     for (int64_t e = 0; e < count; ++e) {
+      _mm_prefetch(coming + visible[e] * dim, _MM_HINT_T1);
       UNROLLED for (int v = 0; v < 4; ++v) {
-        Reals eight = Load(features + visible[e] * dim + 8 * v);
+        Reals eight = InRegister(Load(features + visible[e] * dim + 8 * v));
         UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] += eight * weights[r * width + e];
       }
     }

@@ -1,5 +1,6 @@
 // The kernels as XLA custom calls. `__init__.py` checks the shapes.
 #include "attention.h"
+#include "pages.h"
 #include "products.h"
 #include "selection.h"
 #include "team.h"
@@ -12,6 +13,7 @@ using Ids = ffi::Buffer<ffi::S32>;
 namespace {
 
 ffi::Error Project(Floats x, ffi::AnyBuffer w, Floats scales, ffi::Result<Floats> y) {
+  PreferHugePages(y->untyped_data(), y->size_bytes());
   auto multiply = [&](const auto* weights) {
     Product(x.typed_data(), weights, scales.typed_data(), y->typed_data(), w.dimensions()[0],
             w.dimensions()[1])
@@ -55,6 +57,20 @@ ffi::Error Attend(Floats queries, Floats keys, Floats values, Floats bias, ffi::
   return ffi::Error::Success();
 }
 
+// Both are [batch, heads, entries, dim]. Row i of the result is row rows[i], cut or padded.
+ffi::Error TakeRows(Floats from, Ids rows, ffi::Result<Floats> to) {
+  PreferHugePages(to->untyped_data(), to->size_bytes());
+  auto shape = to->dimensions();
+  int64_t heads = shape[1], size = shape[2] * shape[3], old_size = from.dimensions()[2] * shape[3];
+  Team::Run(shape[0] * heads, [&](int64_t task) {
+    int64_t source = rows.typed_data()[task / heads] * heads + task % heads;
+    float* start = to->typed_data() + task * size;
+    float* end = std::copy_n(from.typed_data() + source * old_size, std::min(size, old_size), start);
+    std::fill(end, start + size, 0.0f);
+  });
+  return ffi::Error::Success();
+}
+
 ffi::Error Normalise(Floats logits, ffi::Result<Floats> out) {
   int64_t size = logits.dimensions().back();
   Team::Run(out->element_count(), [&](int64_t row) {
@@ -81,6 +97,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     t5x_lite_attend, Attend,
     ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(t5x_lite_take_rows, TakeRows,
+                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ids>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(t5x_lite_log_normaliser, Normalise,
                               ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(

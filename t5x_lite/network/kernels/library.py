@@ -17,7 +17,7 @@ import platformdirs
 ENVIRONMENT_VARIABLE = "T5X_LITE_CPU_KERNELS"
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O3", "-mavx2", "-mfma", "-ffp-contract=fast", "-fno-strict-aliasing")
-_TARGETS = ("t5x_lite_project", "t5x_lite_attend", "t5x_lite_log_normaliser", "t5x_lite_top_k")
+_TARGETS = ("project", "attend", "take_rows", "log_normaliser", "top_k")
 
 _logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def available() -> bool:
             ENVIRONMENT_VARIABLE,
         )
         return False
-    for name in _TARGETS:
+    for name in (f"t5x_lite_{target}" for target in _TARGETS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return True
 
