@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.products import einsum, project
-from t5x_lite.network.rotation import rotate
+from t5x_lite.network.quantisation import rotate
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,

@@ -15,10 +15,9 @@ from flax import traverse_util
 from jax.sharding import Mesh
 
 from t5x_lite import sharding
-from t5x_lite.network import rotation
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.layers import fused_name
-from t5x_lite.network.products import INT8_MAX
+from t5x_lite.network.quantisation import quantise_weights
 from t5x_lite.network.shapes import Path, param_axes, param_shapes
 from t5x_lite.types import CheckpointError, InputError, Params
 
@@ -119,10 +118,8 @@ def _convert(matrix: np.ndarray, weight: np.ndarray) -> np.ndarray:
     scale = np.empty(len(matrix), np.float32)
     for start in range(0, len(matrix), _QUANTISED_AT_ONCE):
         rows = slice(start, start + _QUANTISED_AT_ONCE)
-        rotated = rotation.rotate(matrix[rows])
-        scale[rows] = np.maximum(np.abs(rotated).max(axis=1), 1e-20) / INT8_MAX
-        weight[rows] = np.rint(rotated / scale[rows, None])
-    return scale / rotation.block_size(matrix.shape[1])
+        weight[rows], scale[rows] = quantise_weights(matrix[rows])
+    return scale
 
 
 def _place(array: np.ndarray, mesh: Mesh | None, axes: tuple[str, ...]) -> jax.Array:

@@ -6,9 +6,8 @@ from jax import lax
 from jaxtyping import Array, Float, Shaped
 
 from t5x_lite.network import kernels
-from t5x_lite.network.rotation import rotate
+from t5x_lite.network.quantisation import quantise_activations
 
-INT8_MAX = 127
 # XLA's CPU kernels repack their right operand at every call. Up to this many rows, that costs
 # more than the product, so the weights go on the left and the few rows get repacked instead.
 _FEW_ROWS = 64
@@ -59,9 +58,7 @@ def project(
     elif scale is None:
         y = _times_transposed(rows.astype(weight.dtype), weight)
     else:
-        rows = rotate(rows)
-        row_scale = jnp.maximum(jnp.abs(rows).max(axis=-1, keepdims=True), 1e-20) / INT8_MAX
-        quantised = jnp.round(rows / row_scale).astype(jnp.int8)
+        quantised, row_scale = quantise_activations(rows)
         y = _times_transposed(quantised, weight) * row_scale * scale
     return y.reshape(*x.shape[:-1], -1)
 

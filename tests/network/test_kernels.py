@@ -14,6 +14,7 @@ import scipy.special
 
 from t5x_lite.network import kernels
 from t5x_lite.network.kernels import library
+from t5x_lite.network.quantisation import quantise_weights
 
 pytestmark = pytest.mark.skipif(
     "avx2" not in library.processor_flags()
@@ -34,20 +35,34 @@ def loaded():
 def test_products_match_numpy_for_any_number_of_rows(dtype, outputs):
     rng = np.random.default_rng(outputs)
     for rows, depth in [(1, 32), (2, 64), (7, 96), (11, 32), (17, 512), (33, 64), (403, 1024)]:
-        x = rng.integers(-63, 64, (rows, depth)).astype("float64")
-        weight = rng.integers(-127, 128, (outputs, depth))
-        x[:, :2], weight[0, :2] = (-64, -63), 127  # The largest pair of int8 products.
+        x = rng.integers(-32, 33, (rows, depth)).astype("float64")
+        weight = rng.integers(-36, 37, (outputs, depth))
+        x[:, :2], weight[0, :2] = (-64, -63), (127, 0)
         x[2::5] = x[3::10] = -0.0  # Padding.
         x *= 2.0 ** rng.integers(-3, 3, (rows, 1))
         expected, scale = x @ weight.T, None
         if dtype == "int8":
             # Rotating this gives back the whole numbers, so rounding loses nothing.
-            block = scipy.linalg.hadamard(math.gcd(depth, 128))
-            x = (x.reshape(-1, len(block)) @ block).reshape(x.shape) / len(block)
-            scale = rng.uniform(1, 2, outputs).astype("float32")
+            x, scale = unrotated(x), rng.uniform(1, 2, outputs).astype("float32")
             expected *= scale
         actual = kernels.project(x.astype("float32"), jnp.asarray(weight, dtype), scale)
         np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
+def unrotated(x):
+    block = scipy.linalg.hadamard(math.gcd(x.shape[-1], 128))
+    return (x.reshape(-1, len(block)) @ block).reshape(x.shape) / len(block)
+
+
+@pytest.mark.parametrize("rows", [4, 64])
+def test_int8_sums_do_not_overflow_when_inputs_line_up_with_weights(rows):
+    rng = np.random.default_rng(rows)
+    rotated = (rng.random((64, 64)) < rng.random((64, 1)) ** 2) * rng.choice([-1.0, 1.0], (64, 1))
+    rotated[:, 0] += rotated.sum(axis=1) == 0
+    matrix = unrotated(rotated).astype("float32")
+    weight, scale = quantise_weights(matrix)
+    actual = kernels.project(matrix[:rows], weight.astype("int8"), scale)
+    np.testing.assert_allclose(actual, matrix[:rows] @ matrix.T, rtol=0.03, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])

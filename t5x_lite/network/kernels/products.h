@@ -54,8 +54,7 @@ class Product {
   }
 
   Reals Rescaled(int64_t index, Vector sums, Reals column_scales) const {
-    auto [scale, excess] = roundings_[index];
-    return _mm256_cvtepi32_ps(__m256i(sums - excess)) * scale * column_scales;
+    return _mm256_cvtepi32_ps(__m256i(sums)) * roundings_[index].scale * column_scales;
   }
 
   // Calls work(first column) for each 16 columns.
@@ -90,6 +89,7 @@ class Product {
   void Write4(int64_t index, int64_t column, Vector sums) const {
     Reals values = Reals(sums);
     if constexpr (kInt8) {
+      sums -= roundings_[index].excess;
       values = Rescaled(index, sums, _mm256_zextps128_ps256(_mm_loadu_ps(scales_ + column)));
     }
     _mm_storeu_ps(y_ + rows_[index] * columns_ + column, _mm256_castps256_ps128(values));
@@ -101,12 +101,13 @@ class Product {
       return std::min<int64_t>(kPanelRows, count - panel * kPanelRows);
     };
     thread_local Scratch scratch;
-    Vector* packed = scratch.Get<Vector>(panels * 2 * steps);
+    int64_t panel_size = 2 * (steps + (kInt8 ? steps / kRunSteps : 0));
+    Vector* packed = scratch.Get<Vector>(panels * panel_size);
     Team::Run(panels, [&](int64_t panel) {
-      PackPanel(first + panel * kPanelRows, height(panel), steps, packed + panel * 2 * steps);
+      PackPanel(first + panel * kPanelRows, height(panel), steps, packed + panel * panel_size);
     });
     int64_t group_bytes = 16 * depth_ * sizeof(Weight);
-    int64_t advances = (count <= 8 || kInt8 ? 4 : 3) * panels * steps / kPanelSteps;
+    int64_t advances = (count <= 8 ? 4 : 3) * panels * steps / kPanelSteps;
     int64_t stride = std::min<int64_t>(64, Parts(group_bytes, advances));
     AcrossColumns([&](int64_t column) {
       Prefetcher<_MM_HINT_T1> ahead{Bytes(w_ + column * depth_) + group_bytes, stride};
@@ -117,7 +118,7 @@ class Product {
       };
       for (int64_t panel = 0; panel < panels; ++panel) {
         Vector sums[2 * 16];
-        PanelTimes16(packed + panel * 2 * steps, height(panel), steps, from, ahead, sums);
+        PanelTimes16(packed + panel * panel_size, height(panel), steps, from, ahead, sums);
         Unpack16(sums, height(panel), [&](int64_t r, int c, Vector eight) {
           Write8(first + panel * kPanelRows + r, column + c, eight);
         });
@@ -133,6 +134,7 @@ class Product {
       return kInt8 ? reinterpret_cast<float*>(prepared + r * depth_) : x_ + rows_[first + r] * depth_;
     };
     Pack(row, count, steps, reinterpret_cast<Reals*>(panel));
+    if constexpr (kInt8) AddStarts(panel, steps);
   }
 
   // 16 rows of weights, converted once for all the panels. The floats stand for any 32 bits.

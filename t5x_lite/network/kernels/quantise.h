@@ -1,4 +1,4 @@
-// Rounds a row of activations to int8, in the rotated basis of `network/rotation.py`.
+// Rounds a row of activations to int8, in the rotated basis of `network/quantisation.py`.
 #pragma once
 
 #include <numeric>
@@ -32,19 +32,29 @@ struct Rounding {
   int32_t excess;  // What adding 128 to every weight adds to each of the row's products.
 };
 
-// AVX2 adds two neighbouring products in 16 bits, and saturates. A weight is at most 255, so the
-// scale keeps the sizes of two neighbours from adding up to more than 128, once rounded.
+// The scale keeps two sums inside 16 bits, with room left for rounding:
+// - Two neighbours' products. A weight is at most 255, so their sizes add up to at most 128.
+// - A run: of 32 features, the first two of every four, or the last two. Its weights have a norm of
+//   at most 192 (`network/quantisation.py`), so by Cauchy-Schwarz its inputs may have 170.
 inline Rounding Quantise(const float* x, int64_t depth, int8_t* rounded) {
   thread_local Scratch scratch;
   Reals* rotated = scratch.Get<Reals>(depth / 8);
   Rotate(x, depth, rotated);
-  Reals largest = {}, finite = {};
-  for (int64_t at = 0; at < depth / 8; ++at) {
-    Reals sizes = Abs(rotated[at]);
-    largest = Max(largest, sizes + _mm256_permute_ps(sizes, 0xb1));
-    finite += 0 * sizes;  // Carries a NaN, which `Max` may drop, into the scale.
+  Reals pairs = {}, runs = {}, finite = {};
+  for (int64_t first = 0; first < depth / 8; first += 4) {
+    Reals squares = {};
+    UNROLLED for (int at = 0; at < 4; ++at) {
+      Reals sizes = Abs(rotated[first + at]);
+      pairs = Max(pairs, sizes + _mm256_permute_ps(sizes, 0xb1));
+      squares += sizes * sizes;
+    }
+    squares += _mm256_permute_ps(squares, 0xb1);
+    runs = Max(runs, squares + _mm256_permute2f128_ps(squares, squares, 1));
+    finite += 0 * squares;  // Carries a NaN, which `Max` may drop, into the scale.
   }
-  float scale = std::max(Largest(largest), 1e-20f) / 127 + Total(finite), inverse = 1 / scale;
+  float scale = std::max({Largest(pairs) / 127, std::sqrt(Largest(runs)) / 168, 1e-20f});
+  scale += Total(finite);
+  float inverse = 1 / scale;
   Words sums = {};
   for (int64_t at = 0; at < depth / 8; ++at) {
     __m256i words = _mm256_cvtps_epi32(rotated[at] * inverse);

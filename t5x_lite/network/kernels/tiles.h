@@ -13,17 +13,19 @@ constexpr int kPanelSteps = 4;
 // Keeps the compiler from loading a value again at each use, and from reordering sums.
 template <typename Vector>
 inline Vector InRegister(Vector v) {
-  asm("" : "+x"(v));
+  asm volatile("" : "+x"(v));
   return v;
 }
 
 inline Reals Times(Reals inputs, Reals weights) { return inputs * weights; }
 
-// Four signed bytes of input by four unsigned ones of weights, in each lane. See `Quantise`.
-inline Words Times(Words inputs, Words weights) {
-  __m256i pairs = _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs));
-  return Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+// Signed bytes of input by unsigned ones of weights, with neighbours added. See `Quantise`.
+inline Halves PairProducts(Words inputs, Words weights) {
+  return Halves(_mm256_maddubs_epi16(__m256i(weights), __m256i(inputs)));
 }
+
+inline Words Widened(Halves v) { return Words(_mm256_madd_epi16(__m256i(v), _mm256_set1_epi16(1))); }
+inline Words Times(Words inputs, Words weights) { return Widened(PairProducts(inputs, weights)); }
 
 // Weights as `Times` takes them: bfloat16 is widened, and int8 has 128 added.
 template <typename Weight>
@@ -81,22 +83,22 @@ inline void InPairs(int64_t rows, Tile tile) {
 
 // For many rows: a panel times kColumns columns, where `weights(column, k)` fills a vector with one
 // weight. `out` is a panel too. Inlined, GCC would keep some of the sums in memory.
-template <int kColumns, int kVectors, typename Vector, typename Weights, typename Ahead>
-__attribute__((noinline)) void PanelTile(const Vector* panel, int64_t steps, Weights weights,
-                                         Ahead& coming, Vector* out) {
-  Vector sums[kColumns][kVectors] = {};
+template <int kColumns, int kVectors, typename Weights, typename Ahead>
+__attribute__((noinline)) void PanelTile(const Reals* panel, int64_t steps, Weights weights,
+                                         Ahead& coming, Reals* out) {
+  Reals sums[kColumns][kVectors] = {};
   Ahead ahead = coming;
   for (int64_t first = 0; first < steps; first += kPanelSteps) {
     ahead.Advance();
     if (kVectors == 1) ahead.Advance();
     UNROLLED for (int step = 0; step < kPanelSteps; ++step) {
       int64_t k = first + step;
-      Vector inputs[kVectors];
+      Reals inputs[kVectors];
       UNROLLED for (int v = 0; v < kVectors; ++v) inputs[v] = InRegister(panel[2 * k + v]);
       UNROLLED for (int c = 0; c < kColumns; ++c) {
-        Vector weight = weights(c, k);
+        Reals weight = weights(c, k);
         UNROLLED for (int v = 0; v < kVectors; ++v) {
-          sums[c][v] = InRegister(sums[c][v] + Times(inputs[v], weight));
+          sums[c][v] = InRegister(sums[c][v] + inputs[v] * weight);
         }
       }
     }
@@ -107,14 +109,57 @@ __attribute__((noinline)) void PanelTile(const Vector* panel, int64_t steps, Wei
   }
 }
 
+// In int8, widening costs as much as multiplying, so a run of this many steps is summed in 16 bits.
+// The sum may wrap around on the way, but `Quantise` sees to it that the total fits.
+constexpr int kRunSteps = 8;
+
+// Appends to an int8 panel what each run starts from: it cancels the 128 added to every weight.
+inline void AddStarts(Words* panel, int64_t steps) {
+  for (int64_t run = 0; run < steps / kRunSteps; ++run) {
+    for (int v = 0; v < 2; ++v) {
+      Halves start = {};
+      for (int64_t k = run * kRunSteps; k < (run + 1) * kRunSteps; ++k) {
+        start -= PairProducts(panel[2 * k + v], Words(_mm256_set1_epi8(-128)));
+      }
+      panel[2 * (steps + run) + v] = Words(start);
+    }
+  }
+}
+
+template <int kColumns, int kVectors, typename Weights, typename Ahead>
+__attribute__((noinline)) void PanelTile(const Words* panel, int64_t steps, Weights weights,
+                                         Ahead& coming, Words* out) {
+  UNROLLED for (int at = 0; at < 2 * kColumns; ++at) out[at] = Words{};
+  Ahead ahead = coming;
+  const Words* starts = panel + 2 * steps;
+  for (int64_t first = 0; first < steps; first += kRunSteps, starts += 2) {
+    UNROLLED for (int times = 0; times < (kVectors == 1 ? 4 : 2); ++times) ahead.Advance();
+    Halves sums[kColumns][kVectors];
+    UNROLLED for (int step = 0; step < kRunSteps; ++step) {
+      int64_t k = first + step;
+      Words inputs[kVectors];
+      UNROLLED for (int v = 0; v < kVectors; ++v) inputs[v] = InRegister(panel[2 * k + v]);
+      UNROLLED for (int c = 0; c < kColumns; ++c) {
+        Words weight = weights(c, k);
+        UNROLLED for (int v = 0; v < kVectors; ++v) {
+          Halves before = step ? sums[c][v] : Halves(starts[v]);
+          sums[c][v] = InRegister(before + PairProducts(inputs[v], weight));
+        }
+      }
+    }
+    UNROLLED for (int c = 0; c < kColumns; ++c) {
+      UNROLLED for (int v = 0; v < kVectors; ++v) out[2 * c + v] += Widened(sums[c][v]);
+    }
+  }
+  coming = ahead;
+}
+
 // A panel times 16 columns. `from(first)` gives the `weights` of the columns from `first` on.
 template <typename Vector, typename From, typename Ahead>
 inline void PanelTimes16(const Vector* panel, int64_t rows, int64_t steps, From from, Ahead& ahead,
                          Vector* out) {
   if (rows <= 8) {
     for (int c : {0, 8}) PanelTile<8, 1>(panel, steps, from(c), ahead, out + 2 * c);
-  } else if constexpr (std::is_same_v<Vector, Words>) {  // `Times` needs registers of its own.
-    for (int c : {0, 4, 8, 12}) PanelTile<4, 2>(panel, steps, from(c), ahead, out + 2 * c);
   } else {
     PanelTile<6, 2>(panel, steps, from(0), ahead, out);
     for (int c : {6, 11}) PanelTile<5, 2>(panel, steps, from(c), ahead, out + 2 * c);

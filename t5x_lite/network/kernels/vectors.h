@@ -13,6 +13,7 @@
 
 using Reals = float __attribute__((vector_size(32)));
 using Words = int32_t __attribute__((vector_size(32)));
+using Halves = uint16_t __attribute__((vector_size(32)));
 using Bfloat16 = uint16_t;
 
 inline int64_t Parts(int64_t size, int64_t part) { return (size + part - 1) / part; }

@@ -1,0 +1,66 @@
+"""Rounds weights and activations to int8, with a scale for each row, in a rotated basis.
+
+A few of T5's features are far larger than the rest, and would take up the whole range of a byte.
+A Hadamard matrix spreads each over a block of features. Applying it to both sides of a product
+changes only a constant factor, which the weights' scales take out.
+"""
+
+import functools
+import math
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int8
+
+_INT8_MAX = 127
+_SMALLEST_SCALE = 1e-20
+# kernels/quantise.h counts on these three. Rounding adds up to 2 to a run's norm.
+_MAX_BLOCK = 128
+_RUN_SPAN = 32
+_MAX_RUN_NORM = 190
+
+Matrix = TypeVar("Matrix", np.ndarray, Array)
+
+
+def quantise_weights(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The whole numbers of each row, still as floats, and its scale."""
+    rotated = rotate(matrix)
+    rows, features = rotated.shape
+    scale = np.maximum(np.abs(rotated).max(axis=1) / _INT8_MAX, _SMALLEST_SCALE)
+    if features % _RUN_SPAN == 0:
+        # The CPU kernels add up a run in 16 bits: a span's even pairs of features, or its odd ones.
+        runs = np.repeat(np.tile(np.eye(2, dtype=np.float32), (_RUN_SPAN // 4, 1)), 2, axis=0)
+        squares = np.square(rotated).reshape(-1, _RUN_SPAN) @ runs
+        scale = np.maximum(scale, np.sqrt(squares.reshape(rows, -1).max(axis=1)) / _MAX_RUN_NORM)
+    return np.rint(rotated / scale[:, None]), scale / _block_size(features)
+
+
+def quantise_activations(
+    x: Float[Array, "rows features"],
+) -> tuple[Int8[Array, "rows features"], Float[Array, "rows 1"]]:
+    rotated = rotate(x)
+    scale = jnp.maximum(jnp.abs(rotated).max(axis=-1, keepdims=True) / _INT8_MAX, _SMALLEST_SCALE)
+    return jnp.round(rotated / scale).astype(jnp.int8), scale
+
+
+def rotate(x: Matrix) -> Matrix:
+    """Rotates the last axis. Doing it twice multiplies by the size of a block."""
+    size = _block_size(x.shape[-1])
+    blocks = x.reshape(-1, size)
+    if isinstance(blocks, np.ndarray):
+        return (blocks @ _hadamard(size)).reshape(x.shape)
+    return jnp.matmul(blocks, _hadamard(size), precision="highest").reshape(x.shape)
+
+
+def _block_size(features: int) -> int:
+    return math.gcd(features, _MAX_BLOCK)
+
+
+@functools.cache
+def _hadamard(size: int) -> np.ndarray:
+    """As `scipy.linalg.hadamard`, whose import would slow every start."""
+    if size == 1:
+        return np.ones((1, 1), np.float32)
+    half = _hadamard(size // 2)
+    return np.block([[half, half], [half, -half]])
