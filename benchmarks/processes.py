@@ -3,15 +3,24 @@
 import dataclasses
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.protocol import OURS, BenchmarkError, Job, Outcome, Setup
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+Span = tuple[float, float]  # On the monotonic clock, which all processes share.
+
+
+def unpaused(span: Span, pauses: list[Span]) -> float:
+    start, end = span
+    return end - start - sum(max(0, min(end, last) - max(start, first)) for first, last in pauses)
 
 
 def child_environment(device: str, threads: int) -> dict[str, str]:
@@ -50,7 +59,7 @@ class Worker:
             process_group=0,
         )
         try:
-            loaded = self._ask(setup)
+            (loaded,) = filter(None, self._ask(setup, None, []))
         except BaseException:
             self.close()
             raise
@@ -72,20 +81,38 @@ class Worker:
         return self._process.pid
 
     def run(self, job: Job) -> Outcome:
+        (outcome,) = filter(None, self.run_in_turns(job, None))
+        return outcome
+
+    def run_in_turns(self, job: Job, turn: float | None) -> Iterator[Outcome | None]:
+        """Yields None, suspended, after each `turn` seconds of work; then the outcome."""
         self.jobs_run += 1
-        return Outcome(**self._ask(job))
+        pauses: list[Span] = []
+        for reply in self._ask(job, turn, pauses):
+            if reply is None:
+                yield None
+            else:
+                yield Outcome([unpaused(span, pauses) for span in reply.pop("spans")], **reply)
 
     def close(self) -> None:
         if self._process.returncode is None:
             self._process.kill()
             self._process.communicate()
 
-    def _ask(self, message: Setup | Job) -> dict[str, Any]:
+    def _ask(
+        self, message: Setup | Job, turn: float | None, pauses: list[Span]
+    ) -> Iterator[dict[str, Any] | None]:
         requests, replies = self._process.stdin, self._process.stdout
         assert requests and replies
         self._process.send_signal(signal.SIGCONT)
         try:
             print(json.dumps(dataclasses.asdict(message)), file=requests, flush=True)
+            while not select.select([replies], [], [], turn)[0]:
+                self._process.send_signal(signal.SIGSTOP)
+                paused = time.monotonic()
+                yield None
+                pauses.append((paused, time.monotonic()))
+                self._process.send_signal(signal.SIGCONT)
             line = replies.readline()
         except BrokenPipeError:
             line = ""
@@ -95,4 +122,4 @@ class Worker:
                 f"{self._process.wait()}; any message of its own is above."
             )
         self._process.send_signal(signal.SIGSTOP)
-        return json.loads(line)
+        yield json.loads(line)

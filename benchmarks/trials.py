@@ -21,6 +21,8 @@ class Trial:
     warm_up_job: Job | None = None  # None means the first job.
     # Checks an outcome, raising BenchmarkError, and returns further fields for the record.
     describe: Callable[[Outcome], dict[str, Any]] = lambda outcome: {}
+    turn: float | None = None  # A long run is suspended after this many seconds, for the others.
+    unfinished: Iterator[Outcome | None] | None = None
     first: Outcome | None = None
     first_was_cold: bool = False
     outcomes: list[Outcome] = dataclasses.field(default_factory=list)
@@ -43,22 +45,28 @@ class Trial:
             self.first_was_cold = self.worker.jobs_run == 0 and self.warm_up_job is None
         elif self.worker.setup.device == "cpu":
             job = dataclasses.replace(job.select([0]), prompts=None, max_new_tokens=2)
-        self.first = self._run(job)
+        self.first = next(self._run(job, None))
         if self.first:
             logger.info("  %s: warm-up %.2f s", self.name, sum(self.first.seconds))
 
-    def repeat(self) -> None:
-        if outcome := self._run(self.jobs[len(self.outcomes) % len(self.jobs)]):
+    def take_turn(self) -> None:
+        """One run, or the next `turn` seconds of one."""
+        job = self.jobs[len(self.outcomes) % len(self.jobs)]
+        self.unfinished = self.unfinished or self._run(job, self.turn)
+        if outcome := next(self.unfinished):
             self.outcomes.append(outcome)
+        if outcome or self.error:
+            self.unfinished = None
 
-    def _run(self, job: Job) -> Outcome | None:
+    def _run(self, job: Job, turn: float | None) -> Iterator[Outcome | None]:
         try:
-            outcome = self.worker.run(job)
-            check_lengths(job, outcome)
+            for outcome in self.worker.run_in_turns(job, turn):
+                if outcome:
+                    check_lengths(job, outcome)
+                yield outcome
         except BenchmarkError as error:
             self.error = str(error)
-            return None
-        return outcome
+            yield None
 
 
 def check_lengths(job: Job, outcome: Outcome) -> None:
@@ -79,8 +87,10 @@ def take_turns(trials: Sequence[Trial], repeats: int, budget: float) -> Iterator
     waiting = list(trials)
     while waiting:
         for trial in list(waiting):
+            if any(t.unfinished and t.worker is trial.worker for t in waiting if t is not trial):
+                continue
             if not trial.error:
-                trial.repeat()
+                trial.take_turn()
             if trial.error or len(trial.outcomes) >= repeats or sum(trial.seconds) >= budget:
                 waiting.remove(trial)
                 yield trial

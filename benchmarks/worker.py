@@ -1,7 +1,6 @@
 """A worker: loads one tool, then runs and times the jobs that arrive on standard input."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import resource
@@ -10,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.protocol import Job, Outcome, Setup, Tokens
+from benchmarks.protocol import Job, Setup, Tokens
 from benchmarks.tools import Tool, load_tool
 
 
@@ -38,26 +37,27 @@ class MemoryGauge:
         return peak if sys.platform == "darwin" else peak * 1024
 
 
-def run_job(tool: Tool, job: Job, memory: MemoryGauge) -> Outcome:
+def run_job(tool: Tool, job: Job, memory: MemoryGauge) -> dict[str, Any]:
+    """An `Outcome`'s fields, with when each call started and ended in place of `seconds`."""
     parts = [job.select([row]) for row in range(len(job.inputs))] if job.one_at_a_time else [job]
     calls = [tool.prepare(part) for part in parts]
     before = tool.counts()
     memory.restart()
-    seconds = []
+    spans = []
     hypotheses: list[Tokens] = []
     for call in calls:
-        start = time.perf_counter()
+        start = time.monotonic()
         hypotheses += call()
-        seconds.append(time.perf_counter() - start)
-    return Outcome(
-        seconds=seconds,
-        tokens=[row[0] for row in hypotheses],
-        longest=[max(map(len, row)) for row in hypotheses],
-        counts={name: count - before[name] for name, count in tool.counts().items()},
-        run_peak_bytes=memory.run_peak(),
-        process_peak_bytes=memory.process_peak(),
-        device_peak_bytes=tool.device_peak_bytes(),
-    )
+        spans.append((start, time.monotonic()))
+    return {
+        "spans": spans,
+        "tokens": [row[0] for row in hypotheses],
+        "longest": [max(map(len, row)) for row in hypotheses],
+        "counts": {name: count - before[name] for name, count in tool.counts().items()},
+        "run_peak_bytes": memory.run_peak(),
+        "process_peak_bytes": memory.process_peak(),
+        "device_peak_bytes": tool.device_peak_bytes(),
+    }
 
 
 def main() -> None:
@@ -75,7 +75,7 @@ def main() -> None:
     reply({"load_seconds": load_seconds, "versions": tool.versions, "device": tool.device_name})
     memory = MemoryGauge()
     for line in sys.stdin:
-        reply(dataclasses.asdict(run_job(tool, Job(**json.loads(line)), memory)))
+        reply(run_job(tool, Job(**json.loads(line)), memory))
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ WORKLOADS = {
     "wide8": _forced(),
     "corpus": Workload(
         corpus.run,
-        (*OUR_MODES, *CTRANSLATE2_MODES),
+        (*OUR_MODES, "ctranslate2-parallel:float32", "ctranslate2-parallel:int8"),
         (*OURS_AND_PEERS, "ctranslate2-parallel"),
         repeats=1,
         model="google-t5/t5-small",

@@ -18,6 +18,8 @@ FILES = ("ntrex/en.txt", "ntrex/de.txt")
 CASES = ("early-stopping", "default-rule")
 BATCH_SIZES = (4, 8, 16, 32, 64, 128)
 SUBSET_SIZE = 128
+# A pass takes minutes, in which a shared machine's speed changes many times.
+TURN_SECONDS = 3.0
 
 
 def read_pairs(bench: Bench) -> list[tuple[str, str]]:
@@ -43,6 +45,7 @@ def run(bench: Bench) -> None:
             trials.append(Trial(worker, [dataclasses.replace(job, batch_size=size)], CASES[0]))
     for trial in trials:
         trial.describe = functools.partial(describe, trial.jobs[0])
+        trial.turn = TURN_SECONDS
     bench.measure(trials)
 
 
@@ -50,8 +53,8 @@ def _our_trials(bench: Bench, worker: Worker, job: Job) -> list[Trial]:
     trials: list[Trial] = []
     for case in filter(bench.wants, CASES):
         ruled = dataclasses.replace(job, early_stopping=case == "early-stopping")
-        # One whole cold pass is enough: both rules meet the same shapes.
-        short = bool(trials) or bench.options.short_warm_up
+        # One whole cold pass is enough: both rules, and all precisions, meet the same shapes.
+        short = trials or worker.setup.precision != "float32" or bench.options.short_warm_up
         warm_up_job = ruled.select(spread_of_lengths(job)) if short else None
         trials.append(Trial(worker, [ruled], case, warm_up_job))
     return trials

@@ -89,10 +89,7 @@ def score(
     return losses.token_log_probs(logits, targets), model.spread(cache.outputs)
 
 
-@functools.partial(
-    jax.jit, static_argnames=("model", "search"), donate_argnames=("state", "outputs")
-)
-def run(
+def _run(
     model: Model,
     search: Search,
     params: Params,
@@ -125,6 +122,17 @@ def run(
         steps, state.running, search.finish(state), state.live.tokens[:, 0], _settled(state)
     )
     return outputs, state, progress
+
+
+_jit_run = functools.partial(
+    jax.jit, _run, static_argnames=("model", "search"), donate_argnames=("state", "outputs")
+)
+run = _jit_run()
+# When the CPU kernels do all the heavy work, waking XLA's threads for the rest costs more than it
+# saves.
+run_beside_kernels = _jit_run(
+    compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+)
 
 
 def _settled(state: SearchState) -> Int[Array, " slots"]:

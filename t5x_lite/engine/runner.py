@@ -16,7 +16,12 @@ from t5x_lite.engine import programs
 from t5x_lite.engine.limits import Shape
 from t5x_lite.engine.network_calls import NetworkCalls, padded, padded_rows
 from t5x_lite.engine.request import Kind, Output, Request
+from t5x_lite.network import kernels
 from t5x_lite.network.cache import Cache
+
+_REPETITION = {"repetition_penalty", "no_repeat_ngram_size"}
+# The options that have XLA pass over the whole vocabulary at each step.
+_VOCABULARY_WIDE = {"temperature", "first_node", "grammar", *_REPETITION}
 
 
 class Runner:
@@ -78,7 +83,9 @@ class Runner:
         network, search, rules = self._network, self._compiled_search(), self._rules(slots)
         structure = jax.tree.structure(rules), tuple(x.shape for x in jax.tree.leaves(rules))
         network.count_program("run", search, structure, cache.input_mask.shape, cache.capacity)
-        outputs, state, progress = programs.run(
+        rows = len(slots) * search.num_lanes
+        light = kernels.take_products(rows) and not self._used & _VOCABULARY_WIDE
+        outputs, state, progress = (programs.run_beside_kernels if light else programs.run)(
             network.model,
             search,
             network.params,
@@ -131,7 +138,7 @@ class Runner:
         return Rules(
             automata=table,
             spellings=self._network.spellings if "stops" in self._used else None,
-            repetition=bool(self._used & {"repetition_penalty", "no_repeat_ngram_size"}),
+            repetition=bool(self._used & _REPETITION),
             grammar="grammar" in self._used,
         )
 

@@ -1,6 +1,7 @@
 """A real worker around a tool that needs no model. Its `model` names how it misbehaves."""
 
 import threading
+import time
 
 from benchmarks import worker
 from benchmarks.tools import Tool
@@ -22,6 +23,8 @@ class CountingTool(Tool):
                 raise SystemExit(3)
             if self.fault == "hungry" and self.calls == 1:
                 b"x".ljust(100_000_000)
+            if self.fault == "slow":
+                time.sleep(0.3)
             token = 9 if self.fault == "differs" else 7
             return [[[token] * (limit - (self.fault == "short"))] for limit in job.limits]
 

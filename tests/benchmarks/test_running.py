@@ -10,7 +10,7 @@ from benchmarks import bench, results
 from benchmarks.__main__ import run_workloads
 from benchmarks.models import Model
 from benchmarks.options import parse_options
-from benchmarks.processes import Worker
+from benchmarks.processes import Worker, unpaused
 from benchmarks.protocol import EOS_ID, BenchmarkError, Job, Outcome, Setup
 from benchmarks.random_model import CONFIGS
 from benchmarks.trials import Trial, check_lengths, take_turns
@@ -128,3 +128,17 @@ def test_bad_arguments_are_refused_before_any_work(arguments, words, capsys):
     with pytest.raises(SystemExit):
         parse_options(arguments.split())
     assert words in capsys.readouterr().err
+
+
+def test_long_runs_are_cut_into_turns_and_each_gets_its_own_outcome(start):
+    shared, other = start("slow"), start("slow")
+    jobs = [dataclasses.replace(JOB, max_new_tokens=count) for count in (1, 2, 3)]
+    trials = [Trial(w, [j], turn=0.01) for w, j in zip((shared, shared, other), jobs, strict=True)]
+    trials[0].take_turn()
+    assert trials[0].unfinished and not trials[0].outcomes
+    assert set(take_turns(trials, repeats=1, budget=60)) == set(trials)
+    assert [trial.outcomes[0].tokens[0] for trial in trials] == [[7], [7, 7], [7, 7, 7]]
+
+
+def test_only_the_pauses_inside_a_call_are_taken_off_its_time():
+    assert unpaused((10, 20), [(0, 5), (8, 11), (13, 15), (19, 30)]) == 6

@@ -15,13 +15,16 @@ from t5x_lite.network.kernels.library import available, processor_flags
 _MEMORY_BOUND_ROWS = 8
 
 
+def take_products(rows: int, *, int8: bool = False) -> bool:
+    """Whether products of this many rows go to the kernels."""
+    # XLA uses wider vectors and int8 dot products where there are any, and these kernels do not.
+    wider = {"avx512f", "avx_vnni"} if int8 else {"avx512f"}
+    return (rows <= _MEMORY_BOUND_ROWS or not wider & processor_flags()) and available()
+
+
 def can_project(rows: int, weight: Shaped[Array, "outputs inputs"]) -> bool:
     outputs, inputs = weight.shape
-    if outputs % 16 or inputs % 32 or not available():
-        return False
-    # XLA uses wider vectors and int8 dot products where there are any, and these kernels do not.
-    wider = {"avx512f", "avx_vnni"} if weight.dtype == jnp.int8 else {"avx512f"}
-    return rows <= _MEMORY_BOUND_ROWS or not wider & processor_flags()
+    return outputs % 16 == inputs % 32 == 0 and take_products(rows, int8=weight.dtype == jnp.int8)
 
 
 def project(
