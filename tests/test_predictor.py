@@ -113,7 +113,7 @@ def test_a_healed_prompt_continues_its_word(flan_predictor, prompt, start):
     )
 
 
-@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.1), ("int8", 0.25)])
+@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.1), ("int8", 0.1)])
 def test_reduced_precision_stays_close_on_flan(flan_predictor, precision, error):
     reduced = t5x_lite.Predictor.from_pretrained("google/flan-t5-small", precision=precision)
     result = reduced.generate(HOUSE, prompts="Das Haus")
@@ -200,7 +200,7 @@ def test_a_warm_up_covers_healing_and_a_constrained_prompt(tiny_folder):
     for options in ({"heal_prompt": True}, constrained):
         predictor.warm_up(input_tokens=32, max_new_tokens=2, **options)
         before = predictor.stats.compilations
-        for prompt in ("SELECT na", "SELECT namely"):
+        for prompt in ("SELECT ", "SELECT na", "SELECT namely"):
             predictor.generate("a", prompts=prompt, max_new_tokens=2, **options)
         assert predictor.stats.compilations == before
 

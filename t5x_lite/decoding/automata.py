@@ -75,7 +75,7 @@ def _upload(automata: tuple[Automaton, ...]) -> tuple[Array, Array, Array, dict[
     """Pads to one of a few sizes, since each size compiles the step anew."""
     node_starts = np.cumsum([0] + [len(each.first_edge) for each in automata])
     edge_starts = np.cumsum([0] + [len(each.edge_token) for each in automata])
-    size = 1 << 14
+    size = 1 << 15  # Holds every first piece of a word, which a prompt that ends in a space needs.
     while size <= max(node_starts[-1], edge_starts[-1]):
         size *= 8
 

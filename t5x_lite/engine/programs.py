@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from t5x_lite.prefill import prefill_chunk
 from t5x_lite.types import Params
 
 Outputs = tuple[KeysValues, ...]
+_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,15 +126,20 @@ def _run(
     return outputs, state, progress
 
 
-_jit_run = functools.partial(
-    jax.jit, _run, static_argnames=("model", "search"), donate_argnames=("state", "outputs")
-)
-run = _jit_run()
-# When the CPU kernels do all the heavy work, waking XLA's threads for the rest costs more than it
-# saves.
-run_beside_kernels = _jit_run(
-    compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-)
+def run(*arguments: Any, one_thread: bool) -> tuple[Outputs, SearchState, Progress]:
+    """`_run`, compiled. `one_thread` is for when the CPU kernels do all the heavy work: waking
+    XLA's threads for the rest then costs more than it saves."""
+    return _compiled_run(one_thread)(*arguments)
+
+
+@functools.cache
+def _compiled_run(one_thread: bool) -> Callable[..., tuple[Outputs, SearchState, Progress]]:
+    return jax.jit(
+        _run,
+        static_argnames=("model", "search"),
+        donate_argnames=("state", "outputs"),
+        compiler_options=_ONE_THREAD if one_thread else None,
+    )
 
 
 def _settled(state: SearchState) -> Int[Array, " slots"]:

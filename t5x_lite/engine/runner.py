@@ -84,8 +84,7 @@ class Runner:
         structure = jax.tree.structure(rules), tuple(x.shape for x in jax.tree.leaves(rules))
         network.count_program("run", search, structure, cache.input_mask.shape, cache.capacity)
         rows = len(slots) * search.num_lanes
-        light = kernels.take_products(rows) and not self._used & _VOCABULARY_WIDE
-        outputs, state, progress = (programs.run_beside_kernels if light else programs.run)(
+        outputs, state, progress = programs.run(
             network.model,
             search,
             network.params,
@@ -96,6 +95,7 @@ class Runner:
             np.array([request is not None for request in slots]),
             np.int32(max_steps),
             np.int32(until_ended),
+            one_thread=kernels.take_products(rows) and not self._used & _VOCABULARY_WIDE,
         )
         self._pool = state, replace(cache, outputs=outputs)
         progress = jax.device_get(progress)

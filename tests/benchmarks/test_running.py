@@ -101,11 +101,11 @@ def test_tools_take_turns_and_a_slow_one_stops_at_the_budget():
     turns = []
 
     def trial(name, seconds):
-        def run(job):
+        def run(job, turn):
             turns.append(name)
-            return outcome([[7, 7, 7]] * 2, seconds)
+            yield outcome([[7, 7, 7]] * 2, seconds)
 
-        return Trial(types.SimpleNamespace(run=run), [JOB], name)
+        return Trial(types.SimpleNamespace(run_in_turns=run), [JOB], name)
 
     done = take_turns([trial("quick", 1), trial("slow", 20)], repeats=3, budget=30)
     assert [trial.case for trial in done] == ["slow", "quick"]

@@ -8,7 +8,7 @@ import scipy.special
 
 import t5x_lite
 from t5x_lite.decoding import beam_search, temperature_sample
-from t5x_lite.decoding.selection import keep_best, top_k
+from t5x_lite.decoding.selection import Bans, keep_best, top_k
 
 TABLE = np.random.default_rng(3).normal(size=(6, 6)).astype("float32") * 1.5
 
@@ -132,6 +132,8 @@ def test_selection_agrees_with_sorting(vocab, count):
     scores = np.random.default_rng(vocab).normal(size=(3, vocab)).astype("float32")
     scores[1, -count:] += 9
     expected = np.argsort(-scores)[:, :count]
-    np.testing.assert_array_equal(jax.jit(top_k, static_argnums=1)(scores, count)[1], expected)
+    no_bans = Bans(np.array([-1]), np.array([vocab]))
+    _, ids = jax.jit(lambda scores: top_k(scores, count, no_bans, native=False))(scores)
+    np.testing.assert_array_equal(ids, expected)
     kept = jax.jit(keep_best)(scores, 1.0, jnp.full(3, count))
     assert [np.flatnonzero(row).tolist() for row in kept] == np.sort(expected).tolist()

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -14,10 +15,14 @@ import jax.monitoring
 import numpy as np
 import pytest
 
+from t5x_lite import Predictor
 from t5x_lite.engine import programs
+from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 
 CONFIG = tiny.make_config()
+# The smallest sizes that the CPU kernels take.
+FOR_KERNELS = tiny.make_config(272, emb_dim=32, head_dim=32, mlp_dim=32)
 NUM_IDS = 259
 
 
@@ -44,15 +49,21 @@ def compiled_programs():
 
 
 @pytest.mark.parametrize(
-    "settings",
+    ("config", "settings"),
     [
-        {"max_batch_size": 3, "prefill_chunk_size": 7, "decode_buckets": [10]},
-        {"max_batch_size": 8, "prefill_buckets": [6], "prefix_cache_bytes": 60_000},
+        (CONFIG, {"max_batch_size": 3, "prefill_chunk_size": 7, "decode_buckets": [10]}),
+        (FOR_KERNELS, {"max_batch_size": 8, "prefill_buckets": [8], "prefix_cache_bytes": 480_000}),
     ],
 )
-def test_any_mix_gives_each_request_its_solo_result(byte_predictor, settings):
-    predictor = byte_predictor(max_input_tokens=40, max_length=40, **settings)
-    solo = byte_predictor(max_input_tokens=40, max_length=40, prefix_cache_bytes=0)
+def test_any_mix_gives_each_request_its_solo_result(tmp_path, config, settings):
+    load = functools.partial(
+        Predictor.from_pretrained,
+        tiny.write_folder(tmp_path, config),
+        vocabulary=ByteVocabulary(),
+        max_input_tokens=40,
+        max_length=40,
+    )
+    predictor, solo = load(**settings), load(prefix_cache_bytes=0)
     for seed in range(3):
         rng = random.Random(seed)
         sources, prompts, limits = random_requests(rng, 14)
@@ -73,14 +84,14 @@ def test_any_mix_gives_each_request_its_solo_result(byte_predictor, settings):
             assert (sample.tokens, sample.finish_reason) == (alone.tokens, alone.finish_reason)
 
             finished, live = tiny.beam_search(
-                CONFIG, source, prompt, limit, 3, lambda _: range(259)
+                config, source, prompt, limit, 3, lambda _: range(259)
             )
             live = [(score / tiny.penalty(len(prompt) + limit), new) for score, new in live]
             expected = sorted(finished + live, reverse=True)[:2]
             assert [each.tokens for each in beams[row].hypotheses] == [new for _, new in expected]
             np.testing.assert_allclose(beams[row].score, expected[0][0], rtol=1e-4)
             for result in (sample, beams[row]):
-                plain = tiny.token_log_probs(CONFIG, source, prompt, result.tokens)
+                plain = tiny.token_log_probs(config, source, prompt, result.tokens)
                 np.testing.assert_allclose(result.token_log_probs, plain, atol=1e-4)
     assert predictor.stats.prefix_cache_tokens > 0
 
@@ -118,8 +129,8 @@ def test_nothing_compiles_after_a_warm_up(byte_predictor):
     predictor = byte_predictor(max_length=99)
     with compiled_programs() as names:
         predictor.warm_up(temperature=1.0)
-    network = [name for name in names if name in ("jit(encode)", "jit(prefill)", "jit(run)")]
-    assert 0 < len(network) <= predictor.stats.compilations
+    network = [name for name in names if name in ("jit(encode)", "jit(prefill)", "jit(_run)")]
+    assert "jit(_run)" in network and len(network) <= predictor.stats.compilations
     before = predictor.stats.compilations
     with compiled_programs() as names:
         for size, length in itertools.product((3, 30, 50), (0, 2, 3, 5, 28)):
@@ -133,9 +144,9 @@ def test_admitting_sixteen_takes_as_many_device_calls_as_two(byte_predictor, mon
     calls = []
     for name in ("encode", "prefill", "with_capacity", "copy_rows", "reshape", "admit", "run"):
 
-        def counted(*args, name=name, program=getattr(programs, name)):  # noqa: B008
+        def counted(*args, name=name, program=getattr(programs, name), **options):  # noqa: B008
             calls.append(name)
-            return program(*args)
+            return program(*args, **options)
 
         monkeypatch.setattr(programs, name, counted)
     for count in (2, 16):
@@ -190,8 +201,8 @@ def test_ctrl_c_after_the_state_was_donated_leaves_the_predictor_usable(
 ):
     predictor, run = byte_predictor(), programs.run
 
-    def interrupted(*args):
-        run(*args)
+    def interrupted(*args, **options):
+        run(*args, **options)
         raise KeyboardInterrupt
 
     other = predictor.stream([9, 1], min_new_tokens=20, max_new_tokens=20)
