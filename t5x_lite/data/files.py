@@ -116,6 +116,7 @@ class FileTask:
                 path,
                 required=required,
                 optional=optional,
+                chosen_by={self.input_column: "INPUT_COLUMN", self.target_column: "TARGET_COLUMN"},
                 encoding=self.encoding,
                 quotes=self.quotes,
             )

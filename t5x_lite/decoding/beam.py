@@ -98,7 +98,9 @@ class BeamSearch(Search):
         tokens, scores = propose(allowed)
         closing = state.live.forced_close
         if rules.grammar:
-            mask, closing = grammar.review(state, tokens, scores, logits.shape[-1], competing=True)
+            mask, closing = grammar.review(
+                state, tokens, scores, logits.shape[-1], competing=True, native=self.native
+            )
             tokens, scores = propose(apply_mask(allowed, mask))
         log_probs = jnp.take_along_axis(logits, tokens, axis=-1) - normaliser
         batch, _, proposals = tokens.shape

@@ -1,7 +1,6 @@
 """`beam_search` and `temperature_sample`: T5X's arguments, turned into a search and its options."""
 
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any
 
 import jax
@@ -25,6 +24,7 @@ from t5x_lite.decoding.search import Rules, Search
 from t5x_lite.decoding.state import Hypotheses, Options, Reason, broadcast_options, take_lanes
 from t5x_lite.network.cache import Cache
 from t5x_lite.types import InputError, PyTree
+from t5x_lite.validation import check_int, check_optional_int
 from t5x_lite.vocabulary import Vocabulary
 
 EMPTY_SCORE = -1e7
@@ -72,8 +72,11 @@ def beam_search(
     del decode_rng
     inputs = _checked_inputs(inputs, num_decodes)
     _check("alpha", alpha, np.isfinite, "a finite number")
-    width = inputs.shape[1] if max_decode_len is None else max_decode_len
-    if not 1 <= width <= inputs.shape[1]:
+    _check("max_decode_step", max_decode_step, np.isfinite, "a whole number")
+    _check("min_log_prob", min_log_prob, lambda p: ~np.isnan(p), "a number")
+    check_optional_int("max_decode_len", max_decode_len, minimum=1)
+    width = max_decode_len or inputs.shape[1]
+    if width > inputs.shape[1]:
         raise InputError(
             f"max_decode_len is {width}, but the decoder's inputs are {inputs.shape[1]} wide. "
             "Give a value from 1 to that width, or widen the inputs."
@@ -247,8 +250,7 @@ def _row_keys(rng: Array | None, batch: int) -> Array:
 
 
 def _checked_inputs(inputs: Any, num_decodes: int) -> Int[Array, "batch width"]:
-    if not isinstance(num_decodes, Integral) or num_decodes < 1:
-        raise InputError(f"num_decodes is {num_decodes!r}; give a whole number from 1 up.")
+    check_int("num_decodes", num_decodes, minimum=1)
     inputs = jnp.asarray(inputs, jnp.int32)
     if inputs.ndim != 2 or 0 in inputs.shape:
         raise InputError(f"inputs has shape {inputs.shape}; give [batch, width], neither 0.")

@@ -5,17 +5,19 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from t5x_lite.constraints.base import Cursor
 from t5x_lite.decoding.selection import mask_words
-from t5x_lite.decoding.state import Reason, SearchState
+from t5x_lite.decoding.state import SearchState
 from t5x_lite.stats import Stats
 
 _ALL = np.uint32(0xFFFFFFFF)
@@ -112,13 +114,13 @@ def review(
     vocab_size: int,
     *,
     competing: bool,
+    native: bool,
 ) -> tuple[UInt32[Array, "batch lanes words"], Bool[Array, "batch lanes"]]:
     """A mask under which picking again equals masking first, and which lanes are being closed.
 
     Beams compete with each other; samples do not.
     """
-    options, live, lanes = state.options, state.live, state.lanes
-    alive = state.running[:, None] & (live.score > -jnp.inf) & (live.reason == Reason.RUNNING)
+    options, lanes, alive = state.options, state.lanes, state.active
     columns = jnp.broadcast_arrays(
         options.grammar[:, None],
         (state.position - options.prompt_length)[:, None],
@@ -129,11 +131,16 @@ def review(
     score_bits = lax.bitcast_convert_type(scores, jnp.int32)
     message = jnp.concatenate([jnp.stack(columns, -1), tokens, score_bits], -1, dtype=jnp.int32)
     words = mask_words(vocab_size)
-    reply = io_callback(
-        functools.partial(_review_on_host, words=words, competing=competing),
-        jax.ShapeDtypeStruct((*alive.shape, words + 1), jnp.uint32),
-        message,
-    )
+    answer = functools.partial(_review_on_host, words=words, competing=competing)
+    shape = jax.ShapeDtypeStruct((*alive.shape, words + 1), jnp.uint32)
+    if native and jax.default_backend() == "cpu" and jax.device_count() == 1:
+        # The buffers are already on the host, and wrapping them as arrays costs as much as a mask.
+        def fill(_: object, out: Any, message: Any) -> None:
+            np.asarray(out)[...] = answer(message)
+
+        reply = buffer_callback(fill, shape, has_side_effect=True)(message)
+    else:
+        reply = io_callback(answer, shape, message)
     return reply[..., :-1], reply[..., -1] != 0
 
 

@@ -53,9 +53,8 @@ class Sampler(Search):
     def step(self, state: SearchState, logits: Logits, rules: Rules) -> SearchState:
         picks = self._pick(state, logits, rules)
         longer, lanes = self.extend(state, picks, rules)
-        active = state.running[:, None] & (state.live.reason == Reason.RUNNING)
         stuck = replace(state.live, reason=jnp.full_like(state.live.reason, Reason.DEAD_END))
-        live = select(active, select(picks.score > -jnp.inf, longer, stuck), state.live)
+        live = select(state.active, select(picks.score > -jnp.inf, longer, stuck), state.live)
         position = state.position + state.running
         going_on = (live.reason == Reason.RUNNING).any(axis=1)
         running = state.running & going_on & (position < state.options.max_length)
@@ -81,7 +80,9 @@ class Sampler(Search):
         if rules.grammar:
             # The second pick has the same noise, so it is the one that masking first would make.
             value, token = top_k(scores + noise, 1, bans, native=self.native)
-            mask, closing = grammar.review(state, token, value, vocab_size, competing=False)
+            mask, closing = grammar.review(
+                state, token, value, vocab_size, competing=False, native=self.native
+            )
             scores = apply_mask(scores, mask)
         scores = self._cut(scores, options)
         value, token = top_k(scores + noise, 1, bans, native=self.native)

@@ -52,7 +52,7 @@ class Search(abc.ABC):
     num_lanes: int
     eos_id: int
     native: bool = False
-    """Picks with the CPU kernels, which a caller's own `vmap` or `jax.export` could not take."""
+    """Uses the CPU's short cuts, which a caller's own `vmap` or `jax.export` could not take."""
 
     @abc.abstractmethod
     def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from t5x_lite import sharding
 from t5x_lite.engine.limits import ACCELERATOR, CPU, Limits
-from t5x_lite.network import T5Config
+from t5x_lite.network import T5Config, kernels
 from t5x_lite.network.shapes import check_partitions
 
 # The cache is briefly held twice while it moves to another shape.
@@ -17,8 +17,10 @@ _CACHE_SHARE_OF_MEMORY = 0.2
 
 
 def config_for(config: T5Config, precision: str) -> T5Config:
-    """Reduced weights bring a bfloat16 cache, except on CPUs, which would only widen it again."""
-    reduced = precision != "float32" and jax.default_backend() != "cpu"
+    """Reduced weights bring a bfloat16 cache, unless XLA on a CPU would only widen it again."""
+    reduced = precision != "float32" and (
+        jax.default_backend() != "cpu" or kernels.take_attention(config.head_dim)
+    )
     return dataclasses.replace(config, dtype="bfloat16" if reduced else "float32", remat=False)
 
 

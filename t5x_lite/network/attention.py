@@ -43,13 +43,13 @@ class Attention(nn.Module):
         offset: Int[Array, " batch"] | None = None,
     ) -> tuple[Float[Array, "batch tokens embed"], KeysValues]:
         queries, keys, values = self._heads(x, self.query, self.key, self.value)
-        memory = KeysValues(keys, values)
+        memory = self._stored(keys, values)
         if past is not None and offset is not None:
             memory = past.write(memory, offset)
         return self._attend(queries, memory, bias, dropout), memory
 
     def memorise(self, encoded: Float[Array, "batch inputs embed"]) -> KeysValues:
-        return KeysValues(*self._heads(encoded, self.key, self.value))
+        return self._stored(*self._heads(encoded, self.key, self.value))
 
     def attend_to(
         self, x: Float[Array, "batch tokens embed"], memory: KeysValues, bias: Bias, dropout: bool
@@ -61,13 +61,23 @@ class Attention(nn.Module):
         config = self.config
         shape = (*x.shape[:2], config.num_heads, config.head_dim)
         outputs = apply_together(self, x, layers)
-        return [y.astype(config.dtype).reshape(shape).swapaxes(1, 2) for y in outputs]
+        return [y.reshape(shape).swapaxes(1, 2) for y in outputs]
+
+    def _uses_kernels(self) -> bool:
+        # The kernel has no gradient, and only the prediction layout is sure to need none.
+        predicting = self.out.has_variable("params", "weight")
+        return predicting and kernels.take_attention(self.config.head_dim)
+
+    def _stored(self, keys: Array, values: Array) -> KeysValues:
+        memory = KeysValues(keys.astype(self.config.dtype), values.astype(self.config.dtype))
+        return jax.tree.map(kernels.as_bits, memory) if self._uses_kernels() else memory
 
     def _attend(self, queries: Array, memory: KeysValues, bias: Bias, dropout: bool) -> Array:
-        # The kernel has no gradient, and only the prediction layout is sure to need none.
-        if self.out.has_variable("params", "weight") and kernels.can_attend(memory.keys):
+        if self._uses_kernels() and kernels.can_attend(memory.keys):
             mixed = kernels.attend(queries.swapaxes(1, 2), memory.keys, memory.values, bias)
         else:
+            memory = jax.tree.map(kernels.from_bits, memory)
+            queries = queries.astype(self.config.dtype)
             mixed = self._mix(queries, memory, bias, dropout).swapaxes(1, 2)
         return self.out(mixed.reshape(*mixed.shape[:2], -1))
 

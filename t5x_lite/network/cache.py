@@ -16,6 +16,8 @@ def resize(array: Array, size: int, axis: int) -> Array:
 
 @struct.dataclass
 class KeysValues:
+    """For the CPU kernels, bfloat16 is held as its bits."""
+
     keys: Float[Array, "batch heads entries dim"]
     values: Float[Array, "batch heads entries dim"]
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from t5x_lite.types import InputError
+from t5x_lite.validation import check_float, check_int
 
 ACTIVATIONS = ("relu", "gelu", "gelu_exact", "silu", "linear")
 
@@ -38,17 +39,34 @@ class T5Config:
 
     def __post_init__(self) -> None:
         # A config is a static argument of jitted functions, so equal ones must hash alike.
-        object.__setattr__(self, "mlp_activations", tuple(self.mlp_activations))
-        object.__setattr__(self, "dtype", jnp.dtype(self.dtype).name)
-        if self.dtype not in ("float32", "bfloat16"):
-            raise InputError(
-                f"dtype is {self.dtype}; use float32 or bfloat16 (T5 overflows float16)."
-            )
-        for name in self.mlp_activations:
-            if name not in ACTIVATIONS:
-                raise InputError(f"Unknown MLP activation {name!r}; choose from {ACTIVATIONS}.")
+        object.__setattr__(self, "mlp_activations", _activation_names(self.mlp_activations))
+        object.__setattr__(self, "dtype", _dtype_name(self.dtype))
+        for field in dataclasses.fields(self):
+            if field.type is int:
+                check_int(field.name, getattr(self, field.name), minimum=1)
+        check_float("dropout_rate", self.dropout_rate, minimum=0, maximum=1)
+        check_float("layer_norm_epsilon", self.layer_norm_epsilon, minimum=0)
 
     @property
     def mlp_input_names(self) -> tuple[str, ...]:
         count = len(self.mlp_activations)
         return ("wi",) if count == 1 else tuple(f"wi_{index}" for index in range(count))
+
+
+def _activation_names(activations: Any) -> tuple[str, ...]:
+    if isinstance(activations, str) or not isinstance(activations, Sequence) or not activations:
+        raise InputError(f"mlp_activations is {activations!r}; give a list, such as ['relu'].")
+    for name in activations:
+        if name not in ACTIVATIONS:
+            raise InputError(f"Unknown MLP activation {name!r}; choose from {ACTIVATIONS}.")
+    return tuple(activations)
+
+
+def _dtype_name(dtype: Any) -> str:
+    try:
+        name = jnp.dtype(dtype).name
+    except TypeError:
+        name = repr(dtype)
+    if name not in ("float32", "bfloat16"):
+        raise InputError(f"dtype is {name}; use float32 or bfloat16 (T5 overflows float16).")
+    return name

@@ -97,6 +97,11 @@ def test_prompts_are_read_as_the_command_line_reads_them(tmp_path, caplog, name,
     assert not caplog.messages
 
 
+def test_a_missing_column_names_its_macro(tmp_path):
+    with pytest.raises(InputError, match="choose one with TARGET_COLUMN"):
+        task_of(tmp_path, "input,label\na,b\n", "rows.csv").read("train")
+
+
 def test_the_advice_for_an_ambiguous_file_works_in_a_job(tmp_path):
     text = 'input\ttarget\n"a\tb\nc"\td\n'
     with pytest.raises(InputError, match=r"line 2: .*--gin.FileTask.quotes=False"):

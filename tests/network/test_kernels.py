@@ -12,9 +12,12 @@ import pytest
 import scipy.linalg
 import scipy.special
 
+import t5x_lite
 from t5x_lite.network import kernels
 from t5x_lite.network.kernels import library
 from t5x_lite.network.quantisation import quantise_weights
+from t5x_lite.vocabulary import ByteVocabulary
+from tests import tiny
 
 pytestmark = pytest.mark.skipif(
     "avx2" not in library.processor_flags()
@@ -76,10 +79,13 @@ def test_a_nan_spoils_its_own_row_and_no_other(dtype, rows):
 
 @pytest.mark.parametrize("tokens", [1, 5, 8, 13, 50])
 @pytest.mark.parametrize("shared", [(), (0,), (1, 2)])
-def test_attention_matches_numpy_under_any_mask(tokens, shared):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_attention_matches_numpy_under_any_mask(tokens, shared, dtype):
     rng, (batch, heads, entries, dim) = np.random.default_rng(tokens), (3, 2, 72, 64)
     queries = rng.normal(size=(batch, tokens, heads, dim)).astype("float32")
-    keys, values = rng.normal(size=(2, batch, heads, entries, dim)).astype("float32")
+    keys, values = rng.normal(size=(2, batch, heads, entries, dim)).astype(dtype)
+    memory = [kernels.as_bits(array) for array in (keys, values)]
+    keys, values = keys.astype("float64"), values.astype("float64")
     shape = [1 if axis in shared else size for axis, size in enumerate((batch, heads, tokens))]
     for density in (1, 0.5, 0.03, 0):
         visible = np.arange(entries) < rng.integers(0, entries + 1, (*shape, 1))
@@ -88,7 +94,7 @@ def test_attention_matches_numpy_under_any_mask(tokens, shared):
         logits = np.einsum("bqhd,bhkd->bhqk", queries.astype("float64"), keys) + bias
         weights = scipy.special.softmax(logits, axis=-1) * visible
         expected = np.einsum("bhqk,bhkd->bqhd", weights, values)
-        np.testing.assert_allclose(kernels.attend(queries, keys, values, bias), expected, atol=2e-5)
+        np.testing.assert_allclose(kernels.attend(queries, *memory, bias), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(("vocab", "count"), [(16, 16), (272, 1), (32128, 8)])
@@ -106,6 +112,24 @@ def test_picking_matches_a_stable_sort(vocab, count):
     values, picked = kernels.top_k(scores, count, banned, end)
     np.testing.assert_array_equal(values, expected)
     np.testing.assert_array_equal(picked, np.where(expected > -np.inf, best, 0))
+
+
+@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.1), ("int8", 0.25)])
+def test_a_reduced_cache_survives_refills_chunks_and_odd_buckets(tmp_path, precision, error):
+    config = tiny.make_config(272, emb_dim=32, head_dim=32, mlp_dim=32)
+    predictor = t5x_lite.Predictor.from_pretrained(
+        tiny.write_folder(tmp_path, config),
+        vocabulary=ByteVocabulary(),
+        precision=precision,
+        max_batch_size=2,
+        prefill_buckets=[5],
+        decode_buckets=[12],
+    )
+    sources, prompts = [[9, 8, 1], [7, 1], [6, 1]], [[4] * 3, [], [5] * 2]
+    results = predictor.generate(sources, prompts=prompts, min_new_tokens=12, max_new_tokens=12)
+    for source, prompt, result in zip(sources, prompts, results, strict=True):
+        exact = tiny.token_log_probs(config, source, prompt, result.tokens)
+        assert 0 < np.abs(np.subtract(result.token_log_probs, exact)).mean() < error
 
 
 def test_callers_in_several_threads_get_their_own_products():

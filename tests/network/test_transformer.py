@@ -5,6 +5,7 @@ from flax import traverse_util
 
 from t5x_lite.network import Transformer, layout
 from t5x_lite.network.shapes import param_shapes
+from t5x_lite.types import InputError
 from tests import tiny
 from tests.checkpoints.helpers import transformers_model
 
@@ -55,6 +56,15 @@ def test_the_prediction_layout_stays_close_to_the_parameters(config, length, pre
     exact = logits(config, params, tokens, tokens)
     difference = logits(config, derived, tokens, tokens) - exact
     assert np.linalg.norm(difference) < error * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("dtype", "x"), ("num_heads", 0), ("emb_dim", "8"), ("mlp_activations", "relu")],
+)
+def test_a_bad_field_of_the_config_is_named(name, value):
+    with pytest.raises(InputError, match=f"{name} is {value!r}"):
+        tiny.make_config(**{name: value})
 
 
 def test_packed_examples_do_not_see_each_other():

@@ -37,15 +37,29 @@ def project(
     return jax.ffi.ffi_call("t5x_lite_project", result)(x, weight, scales)
 
 
-def can_attend(keys: Float[Array, "batch heads entries dim"]) -> bool:
+def take_attention(head_dim: int) -> bool:
+    return head_dim % 32 == 0 and available()
+
+
+def can_attend(keys: Shaped[Array, "batch heads entries dim"]) -> bool:
+    """The keys and values are float32, or `as_bits`."""
     _, _, entries, dim = keys.shape
-    return keys.dtype == jnp.float32 and entries % 8 == 0 and dim % 32 == 0 and available()
+    return keys.dtype != jnp.bfloat16 and entries % 8 == 0 and take_attention(dim)
+
+
+def as_bits(array: Array) -> Array:
+    """Hides bfloat16 from XLA, which may widen a whole array just to write one entry of it."""
+    return array.view(jnp.uint16) if array.dtype == jnp.bfloat16 else array
+
+
+def from_bits(array: Array) -> Array:
+    return array.view(jnp.bfloat16) if array.dtype == jnp.uint16 else array
 
 
 def attend(
     queries: Float[Array, "batch tokens heads dim"],
-    keys: Float[Array, "batch heads entries dim"],
-    values: Float[Array, "batch heads entries dim"],
+    keys: Shaped[Array, "batch heads entries dim"],
+    values: Shaped[Array, "batch heads entries dim"],
     bias: Float[Array, "#batch #heads #tokens entries"],
 ) -> Float[Array, "batch tokens heads dim"]:
     result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
@@ -54,10 +68,10 @@ def attend(
 
 
 def take_rows(
-    array: Float[Array, "batch heads entries dim"], rows: Int[Array, " rows"], entries: int
-) -> Float[Array, "rows heads new_entries dim"]:
+    array: Shaped[Array, "batch heads entries dim"], rows: Int[Array, " rows"], entries: int
+) -> Shaped[Array, "rows heads new_entries dim"]:
     batch, heads, _, dim = array.shape
-    result = jax.ShapeDtypeStruct((len(rows), heads, entries, dim), jnp.float32)
+    result = jax.ShapeDtypeStruct((len(rows), heads, entries, dim), array.dtype)
     return jax.ffi.ffi_call("t5x_lite_take_rows", result)(array, rows.clip(0, batch - 1))
 
 

@@ -7,10 +7,11 @@
 constexpr float kHidden = -1e9f;
 
 // `entries` is a multiple of 8, and `dim` of 32. A query that sees nothing gives zeros.
+template <typename Entry>
 struct Attention {
   const float* queries;
-  const float* keys;
-  const float* values;
+  const Entry* keys;
+  const Entry* values;
   const float* bias;
   float* out;
   int64_t rows, entries, dim;
@@ -30,6 +31,8 @@ struct Attention {
   }
 
  private:
+  static constexpr int64_t kLine = 64 / sizeof(Entry);
+
   // What no query sees is never read: padding, a prefill's future, and most of what beams wrote.
   int64_t ListVisible(int32_t* visible) const {
     int64_t count = 0, distinct_rows = bias_stride ? rows : 1;
@@ -48,9 +51,10 @@ struct Attention {
     return count;
   }
 
-  void Fetch(const float* table, const int32_t* listed, int64_t count) const {
+  void Fetch(const Entry* table, const int32_t* listed, int64_t count) const {
     for (int64_t e = 0; e < count; ++e) {
-      for (int64_t at = 0; at < dim; at += 16) _mm_prefetch(table + listed[e] * dim + at, _MM_HINT_T1);
+      const Entry* entry = table + listed[e] * dim;
+      for (int64_t at = 0; at < dim; at += kLine) _mm_prefetch(entry + at, _MM_HINT_T1);
     }
   }
 
@@ -63,7 +67,7 @@ struct Attention {
     for (int64_t e = 0; e < count; e += 4) {
       Fetch(keys, visible + e + 12, 4);
       Fetch(values, visible + e, 4);
-      const float* four[4];
+      const Entry* four[4];
       UNROLLED for (int c = 0; c < 4; ++c) four[c] = keys + visible[e + c] * dim;
       InPairs(rows, [&](int64_t top, auto height) {
         DotTile<height>(queries + top * stride, stride, four, dim, none, [&](int r, Reals logits) {
@@ -81,7 +85,7 @@ struct Attention {
     // This thread's next task is likely the next head. Each pass asks for a line of its keys.
     int64_t line = 0;
     InPairs(rows, [&](int64_t top, auto height) {
-      for (int64_t at = 0; at < dim; at += 32, line = (line + 16) % dim) {
+      for (int64_t at = 0; at < dim; at += 32, line = (line + kLine) % dim) {
         Mix<height>(weights + top * width, width, totals + top, visible, count, values + at,
                     keys + entries * dim + line, out + top * stride + at);
       }
@@ -104,7 +108,7 @@ struct Attention {
   // Mixes 32 features of the values.
   template <int kRows>
   void Mix(const float* weights, int64_t width, const float* totals, const int32_t* visible,
-           int64_t count, const float* features, const float* coming, float* to) const {
+           int64_t count, const Entry* features, const Entry* coming, float* to) const {
     Reals sums[kRows][4] = {};
     for (int64_t e = 0; e < count; ++e) {
       _mm_prefetch(coming + visible[e] * dim, _MM_HINT_T1);
@@ -126,13 +130,15 @@ struct Attention {
     Reals *biases = packed + 2 * dim, *weights = biases + 2 * reach;
     Pack([&](int64_t row) { return queries + row * stride; }, rows, dim, packed);
     Pack([&](int64_t row) { return bias + row * bias_stride; }, rows, reach, biases);
+    thread_local Scratch widened;
+    const float* table = AsFloats(keys, visible, count, widened);
     NoPrefetcher none;
     for (int64_t e = 0; e < count; e += 16) {
       Fetch(keys, visible + e + 16, std::min<int64_t>(16, count - e));
       Fetch(values, visible + e, 16);
       auto from = [&](int first) {
-        return [keys = keys, dim = dim, listed = visible + e + first](int c, int64_t k) {
-          return Splat(keys[listed[c] * dim + k]);
+        return [table, dim = dim, listed = visible + e + first](int c, int64_t k) {
+          return Splat(table[listed[c] * dim + k]);
         };
       };
       PanelTimes16(packed, rows, dim, from, none, weights + 2 * e);
@@ -141,11 +147,12 @@ struct Attention {
     for (int v = 0; v < Parts(rows, 8); ++v) {
       Store(inverses + 8 * v, ExponentiateLanes(weights + v, biases + v, visible, count));
     }
+    table = AsFloats(values, visible, count, widened);
     int64_t steps = Parts(count, kPanelSteps) * kPanelSteps;
     std::fill(weights + 2 * count, weights + 2 * steps, Reals{});
     for (int64_t at = 0; at < dim; at += 16) {
       auto from = [&](int first) {
-        return [features = values + at + first, dim = dim, visible](int c, int64_t e) {
+        return [features = table + at + first, dim = dim, visible](int c, int64_t e) {
           return Splat((features + visible[e] * dim)[c]);
         };
       };
@@ -155,6 +162,19 @@ struct Attention {
         Store(out + row * stride + at + column, eight * inverses[row]);
       });
     }
+  }
+
+  const float* AsFloats(const Entry* table, const int32_t* visible, int64_t count,
+                        Scratch& scratch) const {
+    if constexpr (std::is_same_v<Entry, float>) return table;
+    float* floats = scratch.Get<float>(entries * dim);
+    for (int64_t e = 0; e < count; ++e) {
+      if (e + 8 < count) Fetch(table, visible + e + 8, 1);
+      for (int64_t at = visible[e] * dim, end = at + dim; at < end; at += 32) {
+        UNROLLED for (int v = 0; v < 32; v += 8) Store(floats + at + v, Load(table + at + v));
+      }
+    }
+    return floats;
   }
 
   // As `Exponentiate`, for eight queries at once. Returns one over each sum.

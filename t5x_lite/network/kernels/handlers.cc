@@ -7,12 +7,18 @@
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
+using Any = ffi::AnyBuffer;
 using Floats = ffi::Buffer<ffi::F32>;
 using Ids = ffi::Buffer<ffi::S32>;
 
 namespace {
 
-ffi::Error Project(Floats x, ffi::AnyBuffer w, Floats scales, ffi::Result<Floats> y) {
+template <typename T>
+T* Data(const Any& buffer) {
+  return static_cast<T*>(buffer.untyped_data());
+}
+
+ffi::Error Project(Floats x, Any w, Floats scales, ffi::Result<Floats> y) {
   PreferHugePages(y->untyped_data(), y->size_bytes());
   auto multiply = [&](const auto* weights) {
     Product(x.typed_data(), weights, scales.typed_data(), y->typed_data(), w.dimensions()[0],
@@ -20,20 +26,21 @@ ffi::Error Project(Floats x, ffi::AnyBuffer w, Floats scales, ffi::Result<Floats
         .Run(x.dimensions()[0]);
   };
   if (w.element_type() == ffi::F32) {
-    multiply(static_cast<const float*>(w.untyped_data()));
+    multiply(Data<float>(w));
   } else if (w.element_type() == ffi::BF16) {
-    multiply(static_cast<const Bfloat16*>(w.untyped_data()));
+    multiply(Data<Bfloat16>(w));
   } else {
-    multiply(static_cast<const int8_t*>(w.untyped_data()));
+    multiply(Data<int8_t>(w));
   }
   return ffi::Error::Success();
 }
 
 // Queries and the result are [batch, tokens, heads, dim]; keys and values are
 // [batch, heads, entries, dim]; the bias is [batch or 1, heads or 1, tokens or 1, entries].
-ffi::Error Attend(Floats queries, Floats keys, Floats values, Floats bias, ffi::Result<Floats> out) {
+template <typename Entry>
+void AttendAll(Floats queries, const Entry* keys, const Entry* values, Floats bias, float* out) {
   auto shape = queries.dimensions(), bias_shape = bias.dimensions();
-  int64_t tokens = shape[1], heads = shape[2], dim = shape[3], entries = keys.dimensions()[2];
+  int64_t tokens = shape[1], heads = shape[2], dim = shape[3], entries = bias_shape[3];
   int64_t blocks = Parts(tokens, kPanelRows);
   Team::Run(shape[0] * heads * blocks, [&](int64_t task) {
     int64_t row = task / blocks / heads, head = task / blocks % heads;
@@ -42,31 +49,40 @@ ffi::Error Attend(Floats queries, Floats keys, Floats values, Floats bias, ffi::
     int64_t query = ((row * tokens + token) * heads + head) * dim;
     int64_t bias_head = row % bias_shape[0] * bias_shape[1] + head % bias_shape[1];
     int64_t bias_row = bias_head * bias_shape[2] + token % bias_shape[2];
-    Attention{queries.typed_data() + query,
-              keys.typed_data() + memory,
-              values.typed_data() + memory,
-              bias.typed_data() + bias_row * entries,
-              out->typed_data() + query,
-              std::min<int64_t>(kPanelRows, tokens - token),
-              entries,
-              dim,
-              heads * dim,
-              bias_shape[2] > 1 ? entries : 0}
+    Attention<Entry>{queries.typed_data() + query,
+                     keys + memory,
+                     values + memory,
+                     bias.typed_data() + bias_row * entries,
+                     out + query,
+                     std::min<int64_t>(kPanelRows, tokens - token),
+                     entries,
+                     dim,
+                     heads * dim,
+                     bias_shape[2] > 1 ? entries : 0}
         .Run();
   });
+}
+
+ffi::Error Attend(Floats queries, Any keys, Any values, Floats bias, ffi::Result<Floats> out) {
+  if (keys.element_type() == ffi::F32) {
+    AttendAll(queries, Data<float>(keys), Data<float>(values), bias, out->typed_data());
+  } else {
+    AttendAll(queries, Data<Bfloat16>(keys), Data<Bfloat16>(values), bias, out->typed_data());
+  }
   return ffi::Error::Success();
 }
 
 // Both are [batch, heads, entries, dim]. Row i of the result is row rows[i], cut or padded.
-ffi::Error TakeRows(Floats from, Ids rows, ffi::Result<Floats> to) {
+ffi::Error TakeRows(Any from, Ids rows, ffi::Result<Any> to) {
   PreferHugePages(to->untyped_data(), to->size_bytes());
   auto shape = to->dimensions();
-  int64_t heads = shape[1], size = shape[2] * shape[3], old_size = from.dimensions()[2] * shape[3];
+  int64_t heads = shape[1], entry_bytes = shape[3] * ffi::ByteWidth(from.element_type());
+  int64_t size = shape[2] * entry_bytes, old_size = from.dimensions()[2] * entry_bytes;
   Team::Run(shape[0] * heads, [&](int64_t task) {
     int64_t source = rows.typed_data()[task / heads] * heads + task % heads;
-    float* start = to->typed_data() + task * size;
-    float* end = std::copy_n(from.typed_data() + source * old_size, std::min(size, old_size), start);
-    std::fill(end, start + size, 0.0f);
+    char* start = Data<char>(*to) + task * size;
+    char* end = std::copy_n(Data<char>(from) + source * old_size, std::min(size, old_size), start);
+    std::fill(end, start + size, 0);
   });
   return ffi::Error::Success();
 }
@@ -93,12 +109,12 @@ ffi::Error Select(Floats scores, Ids banned, Ids ends, ffi::Result<Floats> value
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     t5x_lite_project, Project,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<ffi::AnyBuffer>().Arg<Floats>().Ret<Floats>());
+    ffi::Ffi::Bind().Arg<Floats>().Arg<Any>().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     t5x_lite_attend, Attend,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Ret<Floats>());
+    ffi::Ffi::Bind().Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(t5x_lite_take_rows, TakeRows,
-                              ffi::Ffi::Bind().Arg<Floats>().Arg<Ids>().Ret<Floats>());
+                              ffi::Ffi::Bind().Arg<Any>().Arg<Ids>().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(t5x_lite_log_normaliser, Normalise,
                               ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
