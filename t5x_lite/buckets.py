@@ -22,10 +22,10 @@ def checked(name: str, sizes: Iterable[int] | None) -> Buckets | None:
     """A user's list as a sorted tuple without duplicates; None stays automatic."""
     if sizes is None:
         return None
-    listed = list(sizes) if isinstance(sizes, Iterable) else [None]
-    if not all(isinstance(size, Integral) and size > 0 for size in listed):
+    listed = list(sizes) if isinstance(sizes, Iterable) else None
+    if listed is None or not all(isinstance(size, Integral) and size > 0 for size in listed):
         raise InputError(f"{name} is {sizes!r}; give a list of positive whole numbers.")
-    return tuple(sorted({int(size) for size in listed if size is not None}))
+    return tuple(sorted({int(size) for size in listed}))
 
 
 def resolve(sizes: Buckets | None, maximum: int, *, growth: int = 2) -> Buckets:

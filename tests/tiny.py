@@ -33,6 +33,10 @@ def make_config(vocab_size=264, **changes):
     return dataclasses.replace(config, **changes)
 
 
+# The smallest sizes that the CPU kernels take.
+FOR_KERNELS = make_config(272, emb_dim=32, head_dim=32, mlp_dim=32)
+
+
 @functools.cache
 def random_params(config, seed=0):
     """Confident enough that ties are rare, and ready to end an output now and then."""

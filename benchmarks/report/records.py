@@ -54,9 +54,8 @@ def version_numbers(version: str) -> list[int]:
 
 
 def seconds(record: Record) -> float:
-    """The figure that is compared: the minimum, but for typing, whose calls all differ."""
-    times = record["seconds"]
-    return statistics.median(times) if record["workload"] == "typing" else min(times)
+    """The figure that is compared. A minimum would favour the tool that had more runs."""
+    return statistics.median(record["seconds"])
 
 
 def fastest(records: Iterable[Record]) -> Record | None:

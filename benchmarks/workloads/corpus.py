@@ -45,7 +45,8 @@ def run(bench: Bench) -> None:
             trials.append(Trial(worker, [dataclasses.replace(job, batch_size=size)], CASES[0]))
     for trial in trials:
         trial.describe = functools.partial(describe, trial.jobs[0])
-        trial.turn = TURN_SECONDS
+        # Suspending a process does not stop what it has queued on an accelerator.
+        trial.turn = TURN_SECONDS if bench.options.device == "cpu" else None
     bench.measure(trials)
 
 
@@ -53,8 +54,8 @@ def _our_trials(bench: Bench, worker: Worker, job: Job) -> list[Trial]:
     trials: list[Trial] = []
     for case in filter(bench.wants, CASES):
         ruled = dataclasses.replace(job, early_stopping=case == "early-stopping")
-        # One whole cold pass is enough: both rules, and all precisions, meet the same shapes.
-        short = trials or worker.setup.precision != "float32" or bench.options.short_warm_up
+        # One whole cold pass is enough: both rules meet the same shapes.
+        short = bool(trials) or bench.options.short_warm_up
         warm_up_job = ruled.select(spread_of_lengths(job)) if short else None
         trials.append(Trial(worker, [ruled], case, warm_up_job))
     return trials
@@ -85,22 +86,24 @@ def spread_of_lengths(job: Job) -> list[int]:
     return _by_length(job)[:: -max(1, len(job.inputs) // SUBSET_SIZE)]
 
 
-def middle_lengths(job: Job) -> list[int]:
+def middle_lengths(job: Job, count: int) -> list[int]:
     """Rows of about the median length, which batch with as little padding as the whole does."""
-    start = max(0, (len(job.inputs) - SUBSET_SIZE) // 2)
-    return _by_length(job)[start : start + SUBSET_SIZE]
+    start = max(0, (len(job.inputs) - count) // 2)
+    return _by_length(job)[start : start + count]
 
 
 def best_batch_size(worker: Worker, job: Job) -> int:
     """Walks from the middle of `BATCH_SIZES` to the size that is faster than both neighbours."""
-    subset = job.select(middle_lengths(job))
-    worker.run(subset.select([0]))
+    worker.run(job.select([0]))
 
     @functools.cache
     def seconds(index: int) -> float:
-        outcome = worker.run(dataclasses.replace(subset, batch_size=BATCH_SIZES[index]))
-        logger.info("  %s, batch %d: %.2f s", worker.label, BATCH_SIZES[index], *outcome.seconds)
-        return outcome.seconds[0]
+        """For each token of input, with enough rows for every core to have a batch."""
+        size = BATCH_SIZES[index]
+        subset = job.select(middle_lengths(job, max(SUBSET_SIZE, size * worker.setup.threads)))
+        outcome = worker.run(dataclasses.replace(subset, batch_size=size))
+        logger.info("  %s, batch %d: %.2f s", worker.label, size, *outcome.seconds)
+        return outcome.seconds[0] / sum(map(len, subset.inputs))
 
     here = len(BATCH_SIZES) // 2
     while True:

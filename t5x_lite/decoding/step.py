@@ -14,22 +14,20 @@ from t5x_lite.network.cache import Cache, Placement
 from t5x_lite.types import Params
 
 
-def entries_needed(prompt_length: int | Array, steps_done: int | Array, lanes: int) -> int | Array:
-    """How many cache entries a row has after its next step."""
-    return prompt_length + (steps_done + 1) * lanes
+def _entries_written(state: SearchState) -> Int[Array, " batch"]:
+    prompt_length = state.options.prompt_length
+    return prompt_length + (state.position - prompt_length) * state.num_lanes
 
 
 def capacity_needed(state: SearchState) -> Int[Array, ""]:
     """What the next step needs for every running row; 0 if there is none."""
-    prompt_length = state.options.prompt_length
-    needed = entries_needed(prompt_length, state.position - prompt_length, state.num_lanes)
-    return jnp.where(state.running, needed, 0).max()
+    return jnp.where(state.running, _entries_written(state) + state.num_lanes, 0).max()
 
 
 def _placement(state: SearchState, capacity: int) -> Placement:
     lanes = state.num_lanes
     prompt_length, position = state.options.prompt_length, state.position
-    offset = prompt_length + (position - prompt_length) * lanes
+    offset = _entries_written(state)
     entry = jnp.arange(capacity)
     generated = entry - prompt_length[:, None]
     entry_position = jnp.where(generated < 0, entry, prompt_length[:, None] + generated // lanes)

@@ -83,7 +83,6 @@ class Runner:
         network, search, rules = self._network, self._compiled_search(), self._rules(slots)
         structure = jax.tree.structure(rules), tuple(x.shape for x in jax.tree.leaves(rules))
         network.count_program("run", search, structure, cache.input_mask.shape, cache.capacity)
-        rows = len(slots) * search.num_lanes
         outputs, state, progress = programs.run(
             network.model,
             search,
@@ -95,7 +94,7 @@ class Runner:
             np.array([request is not None for request in slots]),
             np.int32(max_steps),
             np.int32(until_ended),
-            one_thread=kernels.take_products(rows) and not self._used & _VOCABULARY_WIDE,
+            one_thread=self._kernels_do_the_heavy_work(len(slots)),
         )
         self._pool = state, replace(cache, outputs=outputs)
         progress = jax.device_get(progress)
@@ -109,6 +108,12 @@ class Runner:
                 request.settled = progress.leading_tokens[slot, new].tolist()
         self._close_grammars(but=slots)
         return int(progress.steps)
+
+    def _kernels_do_the_heavy_work(self, slots: int) -> bool:
+        # The embedding has the shape and the precision of the largest product's weights.
+        largest = self._network.params["token_embedder"]["weight"]
+        rows = slots * self._search.num_lanes
+        return kernels.can_project(rows, largest) and not self._used & _VOCABULARY_WIDE
 
     def _start_guide(self, request: Request) -> dict[str, int]:
         if isinstance(request.guide, Cursor):

@@ -107,8 +107,9 @@ class Scheduler:
         self._release()
 
     def _release(self) -> None:
-        self._slots = [None if r is None or r.over else r for r in self._slots]
+        # Another thread may cancel at any moment, so each request is asked only once.
         self._steps = {r: steps for r, steps in self._steps.items() if not r.over}
+        self._slots = [r if r in self._steps else None for r in self._slots]
         if self._admission and all(r.over for r in self._admission.requests):
             self._admission = None
         for caller, queue in list(self._queues.items()):

@@ -45,7 +45,7 @@ class T5Config:
             if field.type is int:
                 check_int(field.name, getattr(self, field.name), minimum=1)
         check_float("dropout_rate", self.dropout_rate, minimum=0, maximum=1)
-        check_float("layer_norm_epsilon", self.layer_norm_epsilon, minimum=0)
+        check_float("layer_norm_epsilon", self.layer_norm_epsilon, minimum=1e-30)
 
     @property
     def mlp_input_names(self) -> tuple[str, ...]:

@@ -111,10 +111,10 @@ def _allocator(config: T5Config, dtype: np.dtype, mesh: Mesh | None) -> Callable
 
 
 def _convert(matrix: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Fills `weight`, and returns the scale of each row."""
+    """Fills `weight`, and returns the scales of its rows: none, unless it is int8."""
     if weight.dtype != np.int8:
         weight[...] = matrix
-        return np.ones(len(matrix), np.float32)
+        return np.empty(0, np.float32)
     scale = np.empty(len(matrix), np.float32)
     for start in range(0, len(matrix), _QUANTISED_AT_ONCE):
         rows = slice(start, start + _QUANTISED_AT_ONCE)

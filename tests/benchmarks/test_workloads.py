@@ -62,7 +62,8 @@ def test_a_peer_gets_its_best_batch_size(best):
     def run(job):
         return types.SimpleNamespace(seconds=[abs(math.log((job.batch_size or 1) / best))])
 
-    assert corpus.best_batch_size(types.SimpleNamespace(run=run, label=""), Job([[5]] * 9)) == best
+    peer = types.SimpleNamespace(run=run, label="", setup=types.SimpleNamespace(threads=2))
+    assert corpus.best_batch_size(peer, Job([[5]] * 9)) == best
 
 
 def test_an_output_outside_the_choices_fails_the_run():

@@ -21,8 +21,6 @@ from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 
 CONFIG = tiny.make_config()
-# The smallest sizes that the CPU kernels take.
-FOR_KERNELS = tiny.make_config(272, emb_dim=32, head_dim=32, mlp_dim=32)
 NUM_IDS = 259
 
 
@@ -52,7 +50,10 @@ def compiled_programs():
     ("config", "settings"),
     [
         (CONFIG, {"max_batch_size": 3, "prefill_chunk_size": 7, "decode_buckets": [10]}),
-        (FOR_KERNELS, {"max_batch_size": 8, "prefill_buckets": [8], "prefix_cache_bytes": 480_000}),
+        (
+            tiny.FOR_KERNELS,
+            {"max_batch_size": 8, "prefill_buckets": [8], "prefix_cache_bytes": 480_000},
+        ),
     ],
 )
 def test_any_mix_gives_each_request_its_solo_result(tmp_path, config, settings):

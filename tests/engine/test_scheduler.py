@@ -235,6 +235,23 @@ def test_a_cancellation_in_the_middle_of_a_tick_harms_nobody(monkeypatch):
     assert setup.run(request())["run"] == 1
 
 
+def test_a_cancellation_between_any_two_looks_at_a_request_harms_nobody(monkeypatch):
+    over, looks = Request.over.fget, collections.Counter()
+
+    def cancel_after_some_looks(self):
+        looks[self] -= 1
+        self.cancelled |= looks[self] == 0
+        return over(self)
+
+    monkeypatch.setattr(Request, "over", property(cancel_after_some_looks))
+    for count in range(1, 40):
+        setup, dropped, waiting = rig(max_batch_size=1), request([5, 5], steps=300), request()
+        looks[dropped] = count
+        setup.engine.submit("other", [dropped, waiting])
+        setup.ticks(30)
+        assert waiting.outputs and waiting.error is None
+
+
 def test_the_prefix_cache_drops_the_least_recently_used():
     cache, (first, second, third) = PrefixCache(25), (request([n]) for n in range(3))
     cache.store([first], Block(None, 10))

@@ -116,7 +116,7 @@ def test_picking_matches_a_stable_sort(vocab, count):
 
 @pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.1), ("int8", 0.25)])
 def test_a_reduced_cache_survives_refills_chunks_and_odd_buckets(tmp_path, precision, error):
-    config = tiny.make_config(272, emb_dim=32, head_dim=32, mlp_dim=32)
+    config = tiny.FOR_KERNELS
     predictor = t5x_lite.Predictor.from_pretrained(
         tiny.write_folder(tmp_path, config),
         vocabulary=ByteVocabulary(),
@@ -130,6 +130,20 @@ def test_a_reduced_cache_survives_refills_chunks_and_odd_buckets(tmp_path, preci
     for source, prompt, result in zip(sources, prompts, results, strict=True):
         exact = tiny.token_log_probs(config, source, prompt, result.tokens)
         assert 0 < np.abs(np.subtract(result.token_log_probs, exact)).mean() < error
+
+
+def test_64_bit_mode_changes_nothing(tmp_path):
+    folder = tiny.write_folder(tmp_path, tiny.FOR_KERNELS)
+    predictor = t5x_lite.Predictor.from_pretrained(folder, vocabulary=ByteVocabulary())
+    with jax.enable_x64():
+        result = predictor.generate([9, 1], max_new_tokens=3)
+    assert result.tokens == tiny.greedy(tiny.FOR_KERNELS, [9, 1], [], 3, 259)
+
+
+def test_a_failed_build_is_reported_by_its_error():
+    stderr = "In file included from a.cc:1:\nb.h:2: error: no such thing\n"
+    error = subprocess.CalledProcessError(1, "g++", stderr=stderr)
+    assert library._cause(error) == "b.h:2: error: no such thing"
 
 
 def test_callers_in_several_threads_get_their_own_products():

@@ -60,7 +60,13 @@ def test_the_prediction_layout_stays_close_to_the_parameters(config, length, pre
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("dtype", "x"), ("num_heads", 0), ("emb_dim", "8"), ("mlp_activations", "relu")],
+    [
+        ("dtype", "x"),
+        ("num_heads", 0),
+        ("layer_norm_epsilon", 0),
+        ("emb_dim", "8"),
+        ("mlp_activations", "relu"),
+    ],
 )
 def test_a_bad_field_of_the_config_is_named(name, value):
     with pytest.raises(InputError, match=f"{name} is {value!r}"):

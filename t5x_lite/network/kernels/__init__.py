@@ -15,16 +15,13 @@ from t5x_lite.network.kernels.library import available, processor_flags
 _MEMORY_BOUND_ROWS = 8
 
 
-def take_products(rows: int, *, int8: bool = False) -> bool:
-    """Whether products of this many rows go to the kernels."""
-    # XLA uses wider vectors and int8 dot products where there are any, and these kernels do not.
-    wider = {"avx512f", "avx_vnni"} if int8 else {"avx512f"}
-    return (rows <= _MEMORY_BOUND_ROWS or not wider & processor_flags()) and available()
-
-
 def can_project(rows: int, weight: Shaped[Array, "outputs inputs"]) -> bool:
     outputs, inputs = weight.shape
-    return outputs % 16 == inputs % 32 == 0 and take_products(rows, int8=weight.dtype == jnp.int8)
+    if outputs % 16 or inputs % 32 or not available():
+        return False
+    # XLA uses wider vectors and int8 dot products where there are any, and these kernels do not.
+    wider = {"avx512f", "avx_vnni"} if weight.dtype == jnp.int8 else {"avx512f"}
+    return rows <= _MEMORY_BOUND_ROWS or not wider & processor_flags()
 
 
 def project(
@@ -72,7 +69,8 @@ def take_rows(
 ) -> Shaped[Array, "rows heads new_entries dim"]:
     batch, heads, _, dim = array.shape
     result = jax.ShapeDtypeStruct((len(rows), heads, entries, dim), array.dtype)
-    return jax.ffi.ffi_call("t5x_lite_take_rows", result)(array, rows.clip(0, batch - 1))
+    rows = rows.clip(0, batch - 1).astype(jnp.int32)
+    return jax.ffi.ffi_call("t5x_lite_take_rows", result)(array, rows)
 
 
 def can_select(scores: Float[Array, "*rows vocab"]) -> bool:

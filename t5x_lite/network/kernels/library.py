@@ -45,13 +45,19 @@ def available() -> bool:
         _logger.warning(
             "The CPU kernels could not be built, so prediction will be slower: %s. Set %s=off to "
             "stop trying.",
-            str(getattr(error, "stderr", None) or error).strip().splitlines()[0],
+            _cause(error),
             ENVIRONMENT_VARIABLE,
         )
         return False
     for name in (f"t5x_lite_{target}" for target in _TARGETS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return True
+
+
+def _cause(error: Exception) -> str:
+    """A compiler's first lines may only say which file included which."""
+    lines = str(getattr(error, "stderr", None) or error).strip().splitlines()
+    return next((line for line in lines if "error" in line), lines[0])
 
 
 def _built() -> Path:

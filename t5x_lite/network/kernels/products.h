@@ -90,7 +90,8 @@ class Product {
     Reals values = Reals(sums);
     if constexpr (kInt8) {
       sums -= roundings_[index].excess;
-      values = Rescaled(index, sums, _mm256_zextps128_ps256(_mm_loadu_ps(scales_ + column)));
+      __m128 four = _mm_loadu_ps(scales_ + column);
+      values = Rescaled(index, sums, _mm256_broadcast_ps(&four));
     }
     _mm_storeu_ps(y_ + rows_[index] * columns_ + column, _mm256_castps256_ps128(values));
   }
