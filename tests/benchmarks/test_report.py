@@ -27,7 +27,7 @@ def record(family, precision, seconds, *, jax=None, run="2026-01-01", **fields):
 
 
 RECORDS = [
-    record("t5x_lite", "float32", [1.0, 9.0], jax="0.12.1"),
+    record("t5x_lite", "float32", [0.1, 1.0, 9.0], jax="0.12.1"),
     record("t5x_lite", "int8", [0.5], jax="0.12.1", outputs=["a", "c"]),
     record("t5x_lite", "float32", [4.0], jax="0.9.2"),
     record("ctranslate2", "float32", [2.0]),
