@@ -77,15 +77,18 @@ class Sampler(Search):
             scores = bans.apply(scores) / jnp.where(hot, options.temperature[:, None, None], 1.0)
             noise = jnp.where(hot, gumbel_noise(state, vocab_size), 0.0)
         closing = state.live.forced_close
+        noisy = scores + noise
         if rules.grammar:
             # The second pick has the same noise, so it is the one that masking first would make.
-            value, token = top_k(scores + noise, 1, bans, native=self.native)
+            value, token = top_k(noisy, 1, bans, native=self.native)
             mask, closing = grammar.review(
                 state, token, value, vocab_size, competing=False, native=self.native
             )
-            scores = apply_mask(scores, mask)
-        scores = self._cut(scores, options)
-        value, token = top_k(scores + noise, 1, bans, native=self.native)
+            scores, noisy = apply_mask(scores, mask), apply_mask(noisy, mask)
+        if self.top_k or self.top_p:
+            scores = self._cut(scores, options)
+            noisy = scores + noise
+        value, token = top_k(noisy, 1, bans, native=self.native)
         log_prob = gain = self._log_prob(logits, token)
         if self.rescale_log_probs:
             drawn = self._log_prob(scores, token) if self.random else 0.0
