@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_lite.network import kernels
+from t5x_lite.backends import cpu as kernels
 
 ACCUMULATORS = {"float32": jnp.float32, "bfloat16": jnp.float32, "int8": jnp.int32}
 # The rows of the matrix that is read (far larger than any cache), and the side of those multiplied.

@@ -11,8 +11,8 @@ import numpy as np
 import safetensors.numpy
 
 from benchmarks.protocol import EOS_ID
-from t5x_lite.checkpoints.huggingface import is_transposed, tensor_name
-from t5x_lite.checkpoints.huggingface_config import to_settings
+from t5x_lite.checkpoints.formats.huggingface import is_transposed, tensor_name
+from t5x_lite.checkpoints.formats.huggingface_config import to_settings
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.shapes import param_shapes
 from t5x_lite.vocabulary import Vocabulary

@@ -15,8 +15,8 @@ from typing import Any
 import jsonschema
 
 import t5x_lite
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import JsonSchema
-from t5x_lite.types import ConstraintError
 
 INPUT = "Give an example as JSON."
 

@@ -6,17 +6,17 @@ The names below are imported on first use, so that `t5x-lite --help` does not wa
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from t5x_lite.types import Error
+from t5x_lite.base.errors import Error
 
 if TYPE_CHECKING:
-    from t5x_lite.loading import load
-    from t5x_lite.predictor import Predictor
-    from t5x_lite.results import Result
+    from t5x_lite.checkpoints.loading import load
+    from t5x_lite.text.predictor import Predictor
+    from t5x_lite.text.results import Result
 
 __version__ = "0.1.0"
 __all__ = ["Error", "Predictor", "Result", "load"]
 
-_HOMES = {"load": "loading", "Predictor": "predictor", "Result": "results"}
+_HOMES = {"load": "checkpoints.loading", "Predictor": "text.predictor", "Result": "text.results"}
 _SUBMODULES = ("constraints", "decoding", "models", "network", "vocabulary")
 
 

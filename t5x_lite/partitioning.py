@@ -1,5 +1,5 @@
 """The name that gin files bind as `partitioning.PjitPartitioner`."""
 
-from t5x_lite.jobs.options import PjitPartitioner
+from t5x_lite.jobs.configs import PjitPartitioner
 
 __all__ = ["PjitPartitioner"]

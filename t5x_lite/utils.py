@@ -1,7 +1,7 @@
 """The names that gin files bind as `utils.NAME`."""
 
 from t5x_lite.data.config import DatasetConfig
-from t5x_lite.jobs.options import (
+from t5x_lite.jobs.configs import (
     CheckpointConfig,
     RestoreCheckpointConfig,
     SaveCheckpointConfig,

@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import sys, jax
-from t5x_lite import compilation_cache
+from t5x_lite.backends import compilation_cache
 jax.numpy.ones(2).block_until_ready()
 compilation_cache.configure(eval(sys.argv[1]))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import t5x_lite
-from t5x_lite import decoding, prefill
-from t5x_lite.models import DecoderParams
+from t5x_lite import decoding
+from t5x_lite.models import DecoderParams, prefill
 from t5x_lite.network import Transformer
 from tests import tiny
 

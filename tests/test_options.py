@@ -1,7 +1,7 @@
 import pytest
 
 import t5x_lite
-from t5x_lite.options import OptionTable
+from t5x_lite.text.options import OptionTable
 
 
 @pytest.mark.parametrize("num_inputs", [1, 2, None])

@@ -71,7 +71,7 @@ def object_lines(name, value):
 
 
 def python_lines():
-    from t5x_lite.stats import Stats
+    from t5x_lite.base.stats import Stats
 
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:

@@ -6,8 +6,8 @@ import pytest
 import sentencepiece
 import transformers
 
+from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.checkpoints import open_checkpoint
-from t5x_lite.types import FileError, InputError
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary
 from t5x_lite.vocabulary.added_tokens import AddedToken
 from tests.checkpoints.helpers import small_sentencepiece

@@ -10,7 +10,7 @@ import safetensors.numpy
 import scipy.special
 from flax import traverse_util
 
-from t5x_lite.checkpoints import huggingface, huggingface_config
+from t5x_lite.checkpoints.formats import huggingface, huggingface_config
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network import T5Config, Transformer
 from t5x_lite.network.shapes import param_shapes

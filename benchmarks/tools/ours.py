@@ -43,7 +43,7 @@ class Ours(Tool):
             return lambda: self._stream(job.inputs, job.copies or 1, options)
         masking: Any = contextlib.nullcontext
         if job.masking_first:
-            from t5x_lite.decoding.grammar import masking_first as masking
+            from t5x_lite.search.grammar import masking_first as masking
 
         def call() -> list[Tokens]:
             with masking():

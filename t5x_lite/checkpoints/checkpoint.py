@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from t5x_lite.base.types import Params
 from t5x_lite.network.config import T5Config
-from t5x_lite.types import Params
 from t5x_lite.vocabulary import Vocabulary
 
 TreePath = tuple[str, ...]

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from t5x_lite.checkpoints import huggingface, huggingface_config, tokenizer_writer
+from t5x_lite.base.errors import Error, FileError
 from t5x_lite.checkpoints.checkpoint import Checkpoint, LazyArray, TreePath
 from t5x_lite.checkpoints.folders import write_json
+from t5x_lite.checkpoints.formats import huggingface, huggingface_config, tokenizer_writer
+from t5x_lite.checkpoints.formats.safetensors_files import INDEX_FILE, WEIGHTS_FILE
+from t5x_lite.checkpoints.formats.stored_arrays import flatten
 from t5x_lite.checkpoints.opening import Source, open_checkpoint
-from t5x_lite.checkpoints.safetensors_files import INDEX_FILE, WEIGHTS_FILE
-from t5x_lite.checkpoints.stored_arrays import flatten
 from t5x_lite.network.config import T5Config
-from t5x_lite.types import Error, FileError
 from t5x_lite.vocabulary import Vocabulary
 
 __all__ = ["export"]

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from t5x_lite.types import CheckpointError
+from t5x_lite.base.errors import CheckpointError
 
 # Every writer, ours or T5X's, works under a longer name and renames when it has finished.
 _FINISHED = re.compile(r"checkpoint_([0-9]+)")

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from t5x_lite.checkpoints import huggingface_config, safetensors_files, tokenizer_reader
-from t5x_lite.checkpoints.huggingface import CONFIG_FILE
-from t5x_lite.types import CheckpointError
+from t5x_lite.base.errors import CheckpointError
+from t5x_lite.checkpoints.formats import huggingface_config, safetensors_files, tokenizer_reader
+from t5x_lite.checkpoints.formats.huggingface import CONFIG_FILE
 
 _LEGACY_NAMES = ("t5-small", "t5-base", "t5-large", "t5-3b", "t5-11b")
 

@@ -12,11 +12,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 
-from t5x_lite.checkpoints import own_format, stored_arrays
+from t5x_lite.base.errors import CheckpointError, FileError
+from t5x_lite.base.types import Params, PyTree
 from t5x_lite.checkpoints.checkpoint import LazyArray, TreePath
 from t5x_lite.checkpoints.folders import checkpoints_by_step, name_some
+from t5x_lite.checkpoints.formats import own_format, stored_arrays
 from t5x_lite.network.config import T5Config
-from t5x_lite.types import CheckpointError, FileError, Params, PyTree
 from t5x_lite.vocabulary import Vocabulary
 
 _DELETING = ".deleting"

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from flax import traverse_util
 
-from t5x_lite.checkpoints import hub, huggingface, own_format, t5x
+from t5x_lite.base.errors import CheckpointError, InputError
+from t5x_lite.checkpoints import hub
 from t5x_lite.checkpoints.checkpoint import Checkpoint, Contents, LazyArray, TreePath
 from t5x_lite.checkpoints.folders import list_checkpoints, name_some
-from t5x_lite.checkpoints.tokenizer_reader import with_default_sentinels
+from t5x_lite.checkpoints.formats import huggingface, own_format, t5x
+from t5x_lite.checkpoints.formats.tokenizer_reader import with_default_sentinels
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.shapes import param_shapes
-from t5x_lite.types import CheckpointError, InputError
 from t5x_lite.vocabulary import SentencePieceVocabulary, Vocabulary
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
+from t5x_lite.base.errors import Error
 from t5x_lite.cli import commands
 from t5x_lite.cli.flags import UsageError, parse
-from t5x_lite.types import Error
 
 _COMMANDS = {"predict": commands.predict, "score": commands.score, "export": commands.export}
 

@@ -11,16 +11,16 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import t5x_lite
-from t5x_lite.cli import inputs, options, runner
+from t5x_lite.base.errors import Error, InputError
+from t5x_lite.cli import inputs, option_flags, pipeline
 from t5x_lite.cli.constraints import constraint_from
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.layouts import Answer
 from t5x_lite.readers import Row
-from t5x_lite.results import Result
-from t5x_lite.types import Error, InputError
+from t5x_lite.text.results import Result
 
 if TYPE_CHECKING:
-    from t5x_lite.predictor import Predictor
+    from t5x_lite.text.predictor import Predictor
 
 # The answer to a blank line. A header takes its fields from this, before any result exists.
 _EMPTY_RESULT: Answer = dataclasses.asdict(Result("", "", [], [], 0, 0, "")) | dict.fromkeys(
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 def predict(args: argparse.Namespace) -> None:
-    output_format = runner.output_format(args)
+    output_format = pipeline.output_format(args)
     search = _search_options(args)
     input_column = args.input_column or "input"
     prompt_column = _prompt_column(args, input_column)
@@ -68,15 +68,15 @@ def predict(args: argparse.Namespace) -> None:
                 yield fields
 
     scalars = [name for name, value in _EMPTY_RESULT.items() if value != []]
-    work = runner.Work(answer, _EMPTY_RESULT, scalars + runners_up)
-    runner.run(args, source, work, output_format)
+    work = pipeline.Work(answer, _EMPTY_RESULT, scalars + runners_up)
+    pipeline.run(args, source, work, output_format)
     for ending, remark in _CUT_SHORT.items():
         if endings[ending]:
             logger.warning("%s answer(s) %s.", f"{endings[ending]:,}", remark)
 
 
 def score(args: argparse.Namespace) -> None:
-    output_format = runner.output_format(args)
+    output_format = pipeline.output_format(args)
     input_column, target_column = args.input_column or "input", args.target_column or "target"
     source = _score_input(args, input_column, target_column)
     shared = None if args.texts else args.target
@@ -100,7 +100,9 @@ def score(args: argparse.Namespace) -> None:
                     error.index += start
                 raise
 
-    runner.run(args, source, runner.Work(answer, {"log_prob": None}, ["log_prob"]), output_format)
+    pipeline.run(
+        args, source, pipeline.Work(answer, {"log_prob": None}, ["log_prob"]), output_format
+    )
 
 
 def export(args: argparse.Namespace) -> None:
@@ -113,16 +115,16 @@ def export(args: argparse.Namespace) -> None:
 
 def _search_options(args: argparse.Namespace) -> dict[str, Any]:
     """Has the library check them now, so that a contradiction does not wait for the model."""
-    search = options.given(args, options.GENERATE_OPTIONS)
+    search = option_flags.given(args, option_flags.GENERATE_OPTIONS)
     if (constraint := constraint_from(args)) is not None:
         search["constraint"] = constraint
     if search:
-        from t5x_lite.options import OptionTable
+        from t5x_lite.text.options import OptionTable
 
         try:
             OptionTable(search, None)
         except InputError as error:
-            raise UsageError(options.keywords_as_flags(str(error))) from error
+            raise UsageError(option_flags.keywords_as_flags(str(error))) from error
     return search
 
 
@@ -171,7 +173,9 @@ def _score_input(args: argparse.Namespace, input_column: str, target_column: str
 
 
 def _load(args: argparse.Namespace) -> "Predictor":
-    keywords = options.given(args, options.MODEL_OPTIONS) | {"vocabulary": _vocabulary(args)}
+    keywords = option_flags.given(args, option_flags.MODEL_OPTIONS) | {
+        "vocabulary": _vocabulary(args)
+    }
     return t5x_lite.Predictor.from_pretrained(args.model, **keywords)
 
 
@@ -189,5 +193,5 @@ def _errors_in_flags() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        error.args = (options.keywords_as_flags(str(error)),)
+        error.args = (option_flags.keywords_as_flags(str(error)),)
         raise

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.readers import read_choices, read_text
-from t5x_lite.types import ConstraintError
 
 
 def constraint_from(args: argparse.Namespace) -> Any:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from t5x_lite import __version__
-from t5x_lite.cli import options, values
+from t5x_lite.base.errors import InputError
+from t5x_lite.cli import option_flags, values
 from t5x_lite.readers import FORMATS
-from t5x_lite.types import InputError
 
 DEFAULT_MODEL = "google/flan-t5-small"
 
@@ -63,7 +63,7 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     _add_input(parser)
     _add_output(parser)
     add = parser.add_argument_group("search").add_argument
-    for option in options.GENERATE_OPTIONS:
+    for option in option_flags.GENERATE_OPTIONS:
         option.add_to(add)
     _add_constraint(parser)
     _add_model(parser)
@@ -74,7 +74,7 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
     add("--target", type=values.text, metavar="TEXT", action="append",
         help="one for all inputs, one for each TEXT, or several for one TEXT")  # fmt: skip
     add("--target-column", type=values.text, metavar="NAME", help="(default: target)")
-    options.TRUNCATE.add_to(add)
+    option_flags.TRUNCATE.add_to(add)
     _add_input(parser)
     _add_output(parser)
     _add_model(parser)
@@ -83,7 +83,7 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
 def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
     parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
-    options.VOCABULARY.add_to(parser.add_argument)
+    option_flags.VOCABULARY.add_to(parser.add_argument)
 
 
 def _add_input(parser: argparse.ArgumentParser) -> None:
@@ -124,7 +124,7 @@ def _add_constraint(parser: argparse.ArgumentParser) -> None:
 def _add_model(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("-m", "--model", default=DEFAULT_MODEL, help=f"{_SOURCES} (default: %(default)s)")
-    for option in options.MODEL_OPTIONS:
+    for option in option_flags.MODEL_OPTIONS:
         option.add_to(add)
     add("--no-compilation-cache", dest="compilation_cache", action="store_const", const=False,
         help="keep no compiled programs on disk")  # fmt: skip

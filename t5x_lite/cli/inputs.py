@@ -12,9 +12,9 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 
+from t5x_lite.base.errors import FileError
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.readers import STANDARD_INPUT, Row, format_of, name_of, path_of, read_rows
-from t5x_lite.types import FileError
 
 _READ_AHEAD_ROWS = 1024
 _PAUSE_SECONDS = 0.05

@@ -12,8 +12,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.readers import Row
-from t5x_lite.types import InputError
 
 Answer = Mapping[str, Any]
 

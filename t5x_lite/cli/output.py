@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.cli.inputs import Input
 from t5x_lite.cli.layouts import Answer, Layout
 from t5x_lite.readers import Row
-from t5x_lite.types import FileError, InputError
 
 _RESUME_ADVICE = "Resume with the same input and flags, or start again with --overwrite."
 

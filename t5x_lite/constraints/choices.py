@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.base import Automaton, Constraint, Start
 from t5x_lite.constraints.spelling import require_text, spelling_of
-from t5x_lite.types import ConstraintError
 from t5x_lite.vocabulary import Vocabulary
 
 

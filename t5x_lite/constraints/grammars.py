@@ -3,17 +3,17 @@
 import abc
 import functools
 
-from t5x_lite.constraints import expressions as ex
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.base import Constraint, Cursor, Start
-from t5x_lite.constraints.gbnf import parse_gbnf
-from t5x_lite.constraints.lark_outline import outline_lark
-from t5x_lite.constraints.lark_writer import write_lark
-from t5x_lite.constraints.matcher import GrammarCursor, check_lark
-from t5x_lite.constraints.patterns import parse_pattern
-from t5x_lite.constraints.references import ANY_ID, ReferenceCursor, resolver, with_marks
-from t5x_lite.constraints.scanner import Scanner
+from t5x_lite.constraints.compiler import expressions as ex
+from t5x_lite.constraints.compiler.gbnf import parse_gbnf
+from t5x_lite.constraints.compiler.lark_outline import outline_lark
+from t5x_lite.constraints.compiler.lark_writer import write_lark
+from t5x_lite.constraints.compiler.patterns import parse_pattern
+from t5x_lite.constraints.compiler.scanner import Scanner
+from t5x_lite.constraints.runtime.matcher import GrammarCursor, check_lark
+from t5x_lite.constraints.runtime.references import ANY_ID, ReferenceCursor, resolver, with_marks
 from t5x_lite.constraints.spelling import missing_character, require_text, spelling_of
-from t5x_lite.types import ConstraintError
 from t5x_lite.vocabulary import Vocabulary
 
 _Model = tuple[Vocabulary, int]

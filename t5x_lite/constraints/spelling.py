@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from t5x_lite.types import ConstraintError
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.vocabulary import Vocabulary
 
 

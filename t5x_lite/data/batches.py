@@ -8,9 +8,9 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.data.config import DatasetConfig
-from t5x_lite.data.tasks import Provider
-from t5x_lite.types import InputError
+from t5x_lite.data.providers import Provider
 
 Rows = dict[str, np.ndarray]
 Shard: TypeAlias = seqio.ShardInfo

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Mapping
 
+from t5x_lite.base.checks import check_flag, check_int, check_optional_int
+from t5x_lite.base.errors import InputError
 from t5x_lite.data.files import FileTask
-from t5x_lite.types import InputError
-from t5x_lite.validation import check_flag, check_int, check_optional_int
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,10 @@ import jax
 import seqio
 import tensorflow as tf
 
+from t5x_lite.base.checks import check_optional_int
 from t5x_lite.data.batches import PredictionConverter, Rows
 from t5x_lite.data.config import DatasetConfig
-from t5x_lite.data.tasks import Provider
-from t5x_lite.validation import check_optional_int
+from t5x_lite.data.providers import Provider
 
 Infer = Callable[[str, Rows, int], Any]
 """`(mode, rows, window) -> outputs`, each with one entry for each row."""

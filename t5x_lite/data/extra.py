@@ -3,7 +3,7 @@
 import importlib.metadata
 import importlib.util
 
-from t5x_lite.types import MissingExtraError
+from t5x_lite.base.errors import MissingExtraError
 
 _MODULES = ("seqio", "gin", "sacrebleu", "tensorboard")
 

@@ -9,11 +9,11 @@ from typing import Any
 import seqio
 import tensorflow as tf
 
+from t5x_lite.base.checks import check_flag, check_path
+from t5x_lite.base.errors import InputError
 from t5x_lite.data import metrics
 from t5x_lite.data.vocabularies import SeqioVocabulary
 from t5x_lite.readers import Row, read_rows
-from t5x_lite.types import InputError
-from t5x_lite.validation import check_flag, check_path
 from t5x_lite.vocabulary import Vocabulary
 
 Columns = dict[str, list[str]]

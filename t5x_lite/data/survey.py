@@ -9,9 +9,9 @@ from typing import Any
 
 import seqio
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.files import FileTask
-from t5x_lite.types import InputError
 
 logger = logging.getLogger(__name__)
 

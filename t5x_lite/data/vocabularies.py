@@ -7,7 +7,7 @@ import numpy as np
 import seqio
 import tensorflow as tf
 
-from t5x_lite.types import FileError, InputError
+from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
 from t5x_lite.vocabulary.pieces import parse_model
 

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from t5x_lite.buckets import Buckets
-from t5x_lite.decoding.step import decode_to_logits
+from t5x_lite.base.buckets import Buckets
+from t5x_lite.base.types import Params, PyTree
 from t5x_lite.network import Transformer
 from t5x_lite.network.cache import Cache, Placement
-from t5x_lite.types import Params, PyTree
+from t5x_lite.search.step import decode_to_logits
 from t5x_lite.vocabulary import Vocabulary
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax.experimental import io_callback
 from jaxtyping import Array, Int
 
+from t5x_lite.base.errors import ConstraintError
+from t5x_lite.base.stats import Stats
 from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start
-from t5x_lite.decoding import automata, grammar
-from t5x_lite.decoding.search import Rules
-from t5x_lite.decoding.state import Hypotheses, Options, replace
-from t5x_lite.stats import Stats
-from t5x_lite.types import ConstraintError
+from t5x_lite.search import automata, grammar
+from t5x_lite.search.base import Rules
+from t5x_lite.search.state import Hypotheses, Options, replace
 from t5x_lite.vocabulary import Vocabulary
 
 

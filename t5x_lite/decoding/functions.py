@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_lite.base.checks import check_int, check_optional_int
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.types import PyTree
 from t5x_lite.constraints.base import Constraint
-from t5x_lite.decoding.beam import BeamSearch
 from t5x_lite.decoding.callbacks import ModelDecoder
 from t5x_lite.decoding.constrained import BatchConstraint
 from t5x_lite.decoding.loops import (
@@ -19,12 +21,11 @@ from t5x_lite.decoding.loops import (
     TokensToLogits,
     run_on_shared_cache,
 )
-from t5x_lite.decoding.sampling import GREEDY_TEMPERATURE, Sampler
-from t5x_lite.decoding.search import Rules, Search
-from t5x_lite.decoding.state import Hypotheses, Options, Reason, broadcast_options, take_lanes
 from t5x_lite.network.cache import Cache
-from t5x_lite.types import InputError, PyTree
-from t5x_lite.validation import check_int, check_optional_int
+from t5x_lite.search.base import Rules, Search
+from t5x_lite.search.beam import BeamSearch
+from t5x_lite.search.sampling import GREEDY_TEMPERATURE, Sampler
+from t5x_lite.search.state import Hypotheses, Options, Reason, broadcast_options, take_lanes
 from t5x_lite.vocabulary import Vocabulary
 
 EMPTY_SCORE = -1e7

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from t5x_lite import buckets
+from t5x_lite.base import buckets
+from t5x_lite.base.types import PyTree
 from t5x_lite.decoding.callbacks import DecodingState, ModelDecoder
-from t5x_lite.decoding.search import Rules, Search
-from t5x_lite.decoding.state import Hypotheses, Options, SearchState, replace, select
-from t5x_lite.decoding.step import capacity_needed, next_logits
 from t5x_lite.network.cache import Cache
-from t5x_lite.types import PyTree
+from t5x_lite.search.base import Rules, Search
+from t5x_lite.search.state import Hypotheses, Options, SearchState, replace, select
+from t5x_lite.search.step import capacity_needed, next_logits
 
 Carry = tuple[SearchState, PyTree]
 TokensToLogits = Callable[[DecodingState], tuple[Array, PyTree]]

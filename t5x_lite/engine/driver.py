@@ -4,11 +4,11 @@ waiting for a result does the next piece of everyone's work."""
 import threading
 from collections.abc import Callable, Hashable, Sequence
 
+from t5x_lite.base.stats import Stats
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.prefix_cache import PrefixCache
 from t5x_lite.engine.request import Kind, Request
 from t5x_lite.engine.scheduler import Device, Scheduler
-from t5x_lite.stats import Stats
 
 Submission = tuple[Hashable, list[Request]]
 

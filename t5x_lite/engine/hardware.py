@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import psutil
 from jax.sharding import Mesh
 
-from t5x_lite import sharding
+from t5x_lite.backends import cpu as kernels
+from t5x_lite.backends import meshes
 from t5x_lite.engine.limits import ACCELERATOR, CPU, Limits
-from t5x_lite.network import T5Config, kernels
+from t5x_lite.network import T5Config
 from t5x_lite.network.shapes import check_partitions
 
 # The cache is briefly held twice while it moves to another shape.
@@ -28,7 +29,7 @@ def local_mesh(config: T5Config, num_partitions: int | None) -> Mesh | None:
     """Each process schedules its own requests, so it uses only its own devices."""
     if num_partitions is None:
         return None
-    mesh = sharding.make_mesh(num_partitions, jax.local_devices())
+    mesh = meshes.make_mesh(num_partitions, jax.local_devices())
     check_partitions(config, num_partitions)
     return mesh if mesh.size > 1 else None
 

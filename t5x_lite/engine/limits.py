@@ -4,8 +4,8 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from t5x_lite import buckets
-from t5x_lite.buckets import Buckets
+from t5x_lite.base import buckets
+from t5x_lite.base.buckets import Buckets
 
 _RESUMED_CHUNK = 8
 

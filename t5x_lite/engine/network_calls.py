@@ -6,14 +6,14 @@ from collections.abc import Hashable, Sequence
 import jax
 import numpy as np
 
-from t5x_lite import buckets
-from t5x_lite.decoding.state import replace
-from t5x_lite.decoding.stops import Spellings
+from t5x_lite.base import buckets
+from t5x_lite.base.stats import Stats
+from t5x_lite.base.types import Params
 from t5x_lite.engine import programs
 from t5x_lite.engine.limits import Shape
 from t5x_lite.network.cache import Cache
-from t5x_lite.stats import Stats
-from t5x_lite.types import Params
+from t5x_lite.search.state import replace
+from t5x_lite.search.stops import Spellings
 from t5x_lite.vocabulary import Vocabulary
 
 Rows = Sequence[Sequence[int]]

@@ -11,15 +11,17 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite import losses, sharding
-from t5x_lite.decoding.search import Rules, Search
-from t5x_lite.decoding.state import Hypotheses, Options, SearchState, Tree, replace
-from t5x_lite.decoding.step import capacity_needed, decode_to_logits, next_logits
+from t5x_lite.backends import cpu as kernels
+from t5x_lite.backends import meshes
+from t5x_lite.base.types import Params
 from t5x_lite.engine.limits import Shape
-from t5x_lite.network import Transformer, kernels
+from t5x_lite.models import losses
+from t5x_lite.models.prefill import prefill_chunk
+from t5x_lite.network import Transformer
 from t5x_lite.network.cache import Cache, KeysValues, Placement, resize
-from t5x_lite.prefill import prefill_chunk
-from t5x_lite.types import Params
+from t5x_lite.search.base import Rules, Search
+from t5x_lite.search.state import Hypotheses, Options, SearchState, Tree, replace
+from t5x_lite.search.step import capacity_needed, decode_to_logits, next_logits
 
 Outputs = tuple[KeysValues, ...]
 _ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
@@ -39,7 +41,7 @@ class Model:
         def pin(leaf: Array) -> Array:
             batch = None if len(leaf) % mesh.shape["data"] else "batch"
             axes = (batch, "heads") if leaf.ndim == 4 else (batch,)
-            return lax.with_sharding_constraint(leaf, sharding.named_sharding(mesh, axes))
+            return lax.with_sharding_constraint(leaf, meshes.named_sharding(mesh, axes))
 
         return jax.tree.map(pin, tree)
 

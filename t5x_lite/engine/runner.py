@@ -6,18 +6,18 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from t5x_lite.backends import cpu as kernels
 from t5x_lite.constraints.base import Automaton, Cursor
-from t5x_lite.decoding import automata, grammar
-from t5x_lite.decoding.beam import BeamSearch
-from t5x_lite.decoding.sampling import Sampler
-from t5x_lite.decoding.search import Rules, Search
-from t5x_lite.decoding.state import OPTION_SPECS, Hypotheses, Options, Reason, SearchState, replace
 from t5x_lite.engine import programs
 from t5x_lite.engine.limits import Shape
 from t5x_lite.engine.network_calls import NetworkCalls, padded, padded_rows
 from t5x_lite.engine.request import Kind, Output, Request
-from t5x_lite.network import kernels
 from t5x_lite.network.cache import Cache
+from t5x_lite.search import automata, grammar
+from t5x_lite.search.base import Rules, Search
+from t5x_lite.search.beam import BeamSearch
+from t5x_lite.search.sampling import Sampler
+from t5x_lite.search.state import OPTION_SPECS, Hypotheses, Options, Reason, SearchState, replace
 
 _REPETITION = {"repetition_penalty", "no_repeat_ngram_size"}
 # The options that have XLA pass over the whole vocabulary at each step.

@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
-from t5x_lite import buckets
+from t5x_lite.base import buckets
+from t5x_lite.base.stats import Stats
 from t5x_lite.engine.limits import Limits, Shape
 from t5x_lite.engine.prefix_cache import Block, PrefixCache
 from t5x_lite.engine.request import Kind, Request
-from t5x_lite.stats import Stats
 
 # Between runs, other threads' requests are admitted and Ctrl-C is noticed.
 _STEPS_PER_RUN = 32

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from t5x_lite import buckets
+from t5x_lite.base import buckets
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.network_calls import NetworkCalls
 

@@ -14,8 +14,8 @@ from typing import Any
 import gin
 
 from t5x_lite import constraints
+from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.jobs.macros import Macros
-from t5x_lite.types import FileError, InputError
 
 DEFAULTS = "t5x_lite/configs/defaults.gin"
 # A flag has no imports, so gin finds only the names that some file has already mentioned.

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from t5x_lite.data import tasks
+from t5x_lite.base.errors import InputError
+from t5x_lite.data import providers
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.evaluation import has_metrics
 from t5x_lite.jobs import outputs, setup
+from t5x_lite.jobs.configs import PjitPartitioner, RestoreCheckpointConfig
 from t5x_lite.jobs.inference import Inference
 from t5x_lite.jobs.inference_eval import InferenceEval, TaskMetrics
-from t5x_lite.jobs.options import PjitPartitioner, RestoreCheckpointConfig
 from t5x_lite.models import EncoderDecoderModel
-from t5x_lite.types import InputError
 
 
 def evaluate(
@@ -31,7 +31,7 @@ def evaluate(
     precision = setup.checked_precision(precision, restore_checkpoint_cfg.dtype)
     config = setup.seeded(dataset_cfg, seed)
     provider = setup.load_task(model, config)
-    if not any(map(has_metrics, tasks.require_split(provider, config))):
+    if not any(map(has_metrics, providers.require_split(provider, config))):
         raise InputError(
             f"{provider.name!r} has no metrics. Give it metric_fns, or run t5x_lite.infer."
         )

@@ -10,17 +10,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from t5x_lite.base.checks import check_flag, check_int
+from t5x_lite.base.errors import InputError
 from t5x_lite.checkpoints import Checkpoint
-from t5x_lite.data import SeqioVocabulary, batches, tasks
+from t5x_lite.data import SeqioVocabulary, batches, providers
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.survey import survey
 from t5x_lite.jobs import bindings, outputs, setup
+from t5x_lite.jobs.configs import PjitPartitioner, RestoreCheckpointConfig
 from t5x_lite.jobs.infer_file import InferFile, Record
 from t5x_lite.jobs.inference import MODES, Inference
-from t5x_lite.jobs.options import PjitPartitioner, RestoreCheckpointConfig
 from t5x_lite.models import EncoderDecoderModel
-from t5x_lite.types import InputError
-from t5x_lite.validation import check_flag, check_int
 
 DEFAULT_OUTPUT_LENGTH = 256
 
@@ -59,7 +59,7 @@ def infer(
     identity = f"{bindings.config_text()}{_fingerprint(checkpoint)}"
     files = [
         _plan(task, config, mode, shard, folder, identity)
-        for task in tasks.require_split(provider, config)
+        for task in providers.require_split(provider, config)
     ]
     setup.describe(folder, model, mesh)
     run = functools.partial(inference, inference.prepare(checkpoint.params), mode)

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from t5x_lite.base.errors import FileError
 from t5x_lite.data import batches
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.jobs import outputs
 from t5x_lite.jobs.inference import Outputs
-from t5x_lite.types import FileError
 
 logger = logging.getLogger(__name__)
 

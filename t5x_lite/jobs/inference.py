@@ -11,14 +11,16 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from t5x_lite import buckets, sharding
+from t5x_lite.backends import meshes
+from t5x_lite.base import buckets
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.types import Batch, Params
 from t5x_lite.data.batches import PROMPT_FEATURE, Rows, feature_widths
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.jobs.console import progress_bar
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network import layout
 from t5x_lite.training.placement import abstract_params, place_batch
-from t5x_lite.types import Batch, InputError, Params
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ class Inference:
                 f"The batch size, {batch_size}, must be a multiple of the data-parallel devices "
                 f"({mesh.shape['data']})."
             )
-        jit = functools.partial(jax.jit, out_shardings=sharding.named_sharding(mesh, ()))
+        jit = functools.partial(jax.jit, out_shardings=meshes.named_sharding(mesh, ()))
         self._predict = jit(self._predict_batch)
         self._score = jit(lambda params, batch, key: (model.score_batch(params, batch), {}))
 

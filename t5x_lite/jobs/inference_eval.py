@@ -8,13 +8,13 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from t5x_lite.data import tasks
+from t5x_lite.base.types import Params
+from t5x_lite.data import providers
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.evaluation import TaskEvaluator, check_limits, has_metrics
 from t5x_lite.data.survey import survey
 from t5x_lite.jobs import bindings, outputs
 from t5x_lite.jobs.inference import Inference
-from t5x_lite.types import Params
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class InferenceEval:
     def __init__(
         self,
         inference: Inference,
-        provider: tasks.Provider,
+        provider: providers.Provider,
         config: DatasetConfig,
         folder: Path,
         *,
@@ -36,7 +36,7 @@ class InferenceEval:
     ) -> None:
         check_limits(bindings.bound_to)
         inference.check_search(config)
-        measured = list(filter(has_metrics, tasks.tasks_with_split(provider, config)))
+        measured = list(filter(has_metrics, providers.tasks_with_split(provider, config)))
         lengths = survey(measured, config).lengths
         self._inference, self._folder = inference, folder / "inference_eval"
         self._evaluator = TaskEvaluator(

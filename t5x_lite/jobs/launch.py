@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from t5x_lite.base.errors import Error, InputError
 from t5x_lite.jobs import console
-from t5x_lite.types import Error, InputError
 
 _FUNCTIONS = {"train": "train", "eval": "evaluate", "infer": "infer"}
 
@@ -59,7 +59,7 @@ def run(job: str, arguments: Sequence[str]) -> Any:
     flags = _parser(job).parse_args(_spelled_out(arguments))
     _join_processes(flags)
     function = _function(job)
-    from t5x_lite import compilation_cache
+    from t5x_lite.backends import compilation_cache
     from t5x_lite.data import runtime
     from t5x_lite.jobs import bindings
 

@@ -7,7 +7,7 @@ from typing import Any
 import gin
 from gin import config_parser
 
-from t5x_lite.types import InputError
+from t5x_lite.base.errors import InputError
 
 logger = logging.getLogger(__name__)
 

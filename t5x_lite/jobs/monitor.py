@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
+from t5x_lite.base.errors import Error
 from t5x_lite.data.runtime import ScalarWriter
 from t5x_lite.jobs.console import progress_bar
-from t5x_lite.types import Error
 
 logger = logging.getLogger(__name__)
 

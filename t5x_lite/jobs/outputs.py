@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from t5x_lite.types import FileError, InputError
-from t5x_lite.validation import check_path
+from t5x_lite.base.checks import check_path
+from t5x_lite.base.errors import FileError, InputError
 
 
 def checked_folder(macro: str, path: Any) -> Path:

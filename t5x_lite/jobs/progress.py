@@ -6,13 +6,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.types import Params
 from t5x_lite.checkpoints.manager import TrainingCheckpoints
 from t5x_lite.jobs import setup
+from t5x_lite.jobs.configs import CheckpointConfig, SaveCheckpointConfig
 from t5x_lite.jobs.monitor import DivergenceError
-from t5x_lite.jobs.options import CheckpointConfig, SaveCheckpointConfig
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.training import Trainer, TrainState
-from t5x_lite.types import InputError, Params
 
 logger = logging.getLogger(__name__)
 

@@ -8,18 +8,18 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from t5x_lite import sharding
+from t5x_lite.backends import meshes
+from t5x_lite.base.checks import check_float, check_int
+from t5x_lite.base.errors import InputError
 from t5x_lite.checkpoints import Checkpoint, open_checkpoint
-from t5x_lite.data import tasks
+from t5x_lite.data import providers
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.vocabularies import own_vocabulary
 from t5x_lite.jobs import bindings, outputs
-from t5x_lite.jobs.options import PjitPartitioner
+from t5x_lite.jobs.configs import PjitPartitioner
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network import layout
 from t5x_lite.network.shapes import check_partitions, param_axes, param_shapes
-from t5x_lite.types import InputError
-from t5x_lite.validation import check_float, check_int
 
 
 def check_model(model: EncoderDecoderModel) -> None:
@@ -40,7 +40,9 @@ def checked_precision(precision: str | None, default: str | None = None) -> str:
     return chosen
 
 
-def load_task(model: EncoderDecoderModel, config: DatasetConfig, **options: bool) -> tasks.Provider:
+def load_task(
+    model: EncoderDecoderModel, config: DatasetConfig, **options: bool
+) -> providers.Provider:
     """Finds the task, and gives `model` the vocabulary that they share."""
     vocabulary = own_vocabulary(model.output_vocabulary)
     if own_vocabulary(model.input_vocabulary) != vocabulary:
@@ -51,7 +53,7 @@ def load_task(model: EncoderDecoderModel, config: DatasetConfig, **options: bool
             f"VOCABULARY has {vocabulary.vocab_size:,} ids, but the model has only {size:,}. "
             "Give the vocabulary that the model was made for."
         )
-    provider, vocabulary = tasks.load_task(config, vocabulary, size, **options)
+    provider, vocabulary = providers.load_task(config, vocabulary, size, **options)
     model.input_vocabulary = model.output_vocabulary = vocabulary
     return provider
 
@@ -87,6 +89,6 @@ def _model_info(model: EncoderDecoderModel, mesh: Mesh) -> Iterator[str]:
     yield f"Devices: {mesh.shape['data']} (data) by {mesh.shape['model']} (model)"
     for path, axes in sorted(param_axes(config).items()):
         shape = ", ".join(f"{axis}={size}" for axis, size in zip(axes, shapes[path], strict=True))
-        shard = sharding.named_sharding(mesh, axes).shard_shape(shapes[path])
+        shard = meshes.named_sharding(mesh, axes).shard_shape(shapes[path])
         yield f"{'/'.join(path):<64} ({shape}), {shard} on each device"
     yield f"Total number of parameters: {sum(map(math.prod, shapes.values()))}"

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.data.vocabularies import own_vocabulary
 from t5x_lite.jobs import bindings
-from t5x_lite.jobs.options import RestoreCheckpointConfig, saved_checkpoints
+from t5x_lite.jobs.configs import RestoreCheckpointConfig, saved_checkpoints
 from t5x_lite.network import T5Config
-from t5x_lite.types import InputError
 from t5x_lite.vocabulary import Vocabulary
 
 

@@ -9,18 +9,19 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from t5x_lite.data import batches, tasks
+from t5x_lite.base.checks import check_flag, check_int, check_optional_int
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.types import Batch
+from t5x_lite.data import batches, providers
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.survey import TRAINING_SAMPLE, survey
 from t5x_lite.jobs import outputs, setup
+from t5x_lite.jobs.configs import CheckpointConfig, PjitPartitioner
 from t5x_lite.jobs.monitor import DivergenceError, Monitor
-from t5x_lite.jobs.options import CheckpointConfig, PjitPartitioner
 from t5x_lite.jobs.progress import Progress
-from t5x_lite.jobs.validation import Validation
+from t5x_lite.jobs.train_eval import Validation
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.training import Trainer, TrainState, placement
-from t5x_lite.types import Batch, InputError
-from t5x_lite.validation import check_flag, check_int, check_optional_int
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +101,7 @@ class _TrainingData:
 
     def __init__(self, model: EncoderDecoderModel, config: DatasetConfig, mesh: Mesh) -> None:
         self._provider = setup.load_task(model, config, training=True)
-        self._tasks = tasks.require_split(self._provider, config)
+        self._tasks = providers.require_split(self._provider, config)
         self.config, self._converter_cls, self._mesh = config, model.feature_converter_cls, mesh
 
     def survey(self) -> None:

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite.network import kernels
+from t5x_lite.backends import cpu as kernels
 from t5x_lite.network.cache import KeysValues
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.layers import Dense, Dropout, apply_together

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from t5x_lite.types import InputError
-from t5x_lite.validation import check_float, check_int
+from t5x_lite.base.checks import check_float, check_int
+from t5x_lite.base.errors import InputError
 
 ACTIVATIONS = ("relu", "gelu", "gelu_exact", "silu", "linear")
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from t5x_lite.backends.quantisation import rotate
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.products import einsum, project
-from t5x_lite.network.quantisation import rotate
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,

@@ -14,12 +14,13 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
-from t5x_lite import sharding
+from t5x_lite.backends import meshes
+from t5x_lite.backends.quantisation import quantise_weights
+from t5x_lite.base.errors import CheckpointError, InputError
+from t5x_lite.base.types import Params
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.layers import fused_name
-from t5x_lite.network.quantisation import quantise_weights
 from t5x_lite.network.shapes import Path, param_axes, param_shapes
-from t5x_lite.types import CheckpointError, InputError, Params
 
 PRECISIONS = ("float32", "bfloat16", "int8")
 _QUANTISED_AT_ONCE = 512
@@ -125,5 +126,5 @@ def _convert(matrix: np.ndarray, weight: np.ndarray) -> np.ndarray:
 def _place(array: np.ndarray, mesh: Mesh | None, axes: tuple[str, ...]) -> jax.Array:
     if mesh is None:
         return jax.device_put(array).block_until_ready()
-    placement = sharding.named_sharding(mesh, axes)
+    placement = meshes.named_sharding(mesh, axes)
     return jax.make_array_from_callback(array.shape, placement, lambda index: array[index])

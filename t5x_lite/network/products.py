@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Shaped
 
-from t5x_lite.network import kernels
-from t5x_lite.network.quantisation import quantise_activations
+from t5x_lite.backends import cpu as kernels
+from t5x_lite.backends.quantisation import quantise_activations
 
 # XLA's CPU kernels repack their right operand at every call. Up to this many rows, that costs
 # more than the product, so the weights go on the left and the few rows get repacked instead.

@@ -1,7 +1,7 @@
 """The parameter tree of a config: each array's path, logical axes and shape."""
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.network.config import T5Config
-from t5x_lite.types import InputError
 
 Path = tuple[str, ...]
 

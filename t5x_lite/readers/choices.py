@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.readers.lines import Source, name_of, read_text
-from t5x_lite.types import InputError
 
 
 def read_choices(path: Source) -> list[str]:

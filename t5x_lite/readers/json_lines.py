@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.readers.lines import Lines
 from t5x_lite.readers.rows import Row, Wanted
-from t5x_lite.types import InputError
 
 _ADVICE = "JSON Lines has one whole object on each line; `jq -c '.[]'` converts an array."
 

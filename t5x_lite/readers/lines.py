@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from t5x_lite.types import FileError, InputError
+from t5x_lite.base.errors import FileError, InputError
 
 Source = str | os.PathLike[str]
 Lines = Iterator[tuple[int, str]]

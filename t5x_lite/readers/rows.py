@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from t5x_lite.types import InputError
+from t5x_lite.base.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)

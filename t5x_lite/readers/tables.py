@@ -6,9 +6,9 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.readers.lines import MAX_LINE_CHARACTERS, Lines
 from t5x_lite.readers.rows import Row, Wanted
-from t5x_lite.types import InputError
 
 MAX_HEADER_LINE = 50
 

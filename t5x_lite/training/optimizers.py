@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from t5x_lite.types import InputError
-from t5x_lite.validation import check_flag, check_float, check_int
+from t5x_lite.base.checks import check_flag, check_float, check_int
+from t5x_lite.base.errors import InputError
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
 

@@ -8,10 +8,10 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
+from t5x_lite.backends.meshes import named_sharding
+from t5x_lite.base.types import Batch, Params, PyTree
 from t5x_lite.network.config import T5Config
 from t5x_lite.network.shapes import param_axes, param_shapes
-from t5x_lite.sharding import named_sharding
-from t5x_lite.types import Batch, Params, PyTree
 
 
 def abstract_params(config: T5Config, mesh: Mesh) -> dict[str, Any]:

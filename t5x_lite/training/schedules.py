@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from t5x_lite.types import InputError
-from t5x_lite.validation import check_float, check_int
+from t5x_lite.base.checks import check_float, check_int
+from t5x_lite.base.errors import InputError
 
 Schedule = Callable[[ArrayLike], Float[Array, ""]]
 

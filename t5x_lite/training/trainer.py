@@ -10,13 +10,14 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from t5x_lite import sharding
+from t5x_lite.backends import meshes
+from t5x_lite.base.checks import check_float, check_int
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.types import Batch, Params, PyTree
 from t5x_lite.network.shapes import check_partitions
 from t5x_lite.training import placement
 from t5x_lite.training.optimizers import Adafactor, Optimizer
 from t5x_lite.training.schedules import Schedule
-from t5x_lite.types import Batch, InputError, Params, PyTree
-from t5x_lite.validation import check_float, check_int
 
 if TYPE_CHECKING:
     from t5x_lite.models import EncoderDecoderModel
@@ -58,10 +59,10 @@ class Trainer:
         self._model = model
         self._learning_rate_fn = learning_rate_fn
         self._num_microbatches = check_int("num_microbatches", num_microbatches or 1, minimum=1)
-        self._mesh = sharding.make_mesh(1) if mesh is None else mesh
+        self._mesh = meshes.make_mesh(1) if mesh is None else mesh
         self._optimizer: Optimizer = model.optimizer_def or Adafactor()
         check_partitions(model.module.config, self._mesh.shape["model"])
-        replicated = sharding.named_sharding(self._mesh, ())
+        replicated = meshes.named_sharding(self._mesh, ())
         params = placement.abstract_params(model.module.config, self._mesh)
         slots = jax.eval_shape(self._optimizer(0.0).init, params)
         self.abstract_state = TrainState(

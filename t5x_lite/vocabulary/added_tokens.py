@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
 
-from t5x_lite.types import InputError
+from t5x_lite.base.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Hashable, Iterable
 
-from t5x_lite.types import InputError
+from t5x_lite.base.errors import InputError
 
 UNKNOWN_TEXT = "<unk>"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import sentencepiece
 
-from t5x_lite.types import FileError, InputError
+from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.vocabulary.added_tokens import AddedToken, TokenFinder, count_ids
 from t5x_lite.vocabulary.base import UNKNOWN_TEXT, Vocabulary
 

@@ -5,10 +5,10 @@ import pytest
 import safetensors.numpy
 import transformers
 
+from t5x_lite.base.errors import CheckpointError, FileError
 from t5x_lite.checkpoints import export as export_module
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.checkpoints.export import export
-from t5x_lite.types import CheckpointError, FileError
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary
 from t5x_lite.vocabulary.added_tokens import AddedToken
 from tests.checkpoints.helpers import (

@@ -6,8 +6,8 @@ import types
 import huggingface_hub
 import pytest
 
+from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints import open_checkpoint
-from t5x_lite.types import CheckpointError
 from tests.checkpoints.helpers import edit_json, save_model, transformers_model
 
 COMMIT = "0" * 40

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.checkpoints import open_checkpoint
-from t5x_lite.types import CheckpointError, InputError
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary
 from tests.checkpoints.helpers import (
     assert_matches_transformers,

@@ -9,8 +9,8 @@ import numpy as np
 import optax
 import pytest
 
+from t5x_lite.base.errors import CheckpointError, FileError
 from t5x_lite.checkpoints import open_checkpoint
-from t5x_lite.types import CheckpointError, FileError
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary
 from t5x_lite.vocabulary.added_tokens import AddedToken
 from tests.checkpoints.helpers import (

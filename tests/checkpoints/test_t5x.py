@@ -9,11 +9,11 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization, traverse_util
 
+from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.checkpoints.folders import list_checkpoints
 from t5x_lite.network import T5Config
 from t5x_lite.network.shapes import param_shapes
-from t5x_lite.types import CheckpointError
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.checkpoints.helpers import DATA, apply_network, assert_trees_equal, read_params

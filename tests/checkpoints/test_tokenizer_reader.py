@@ -4,8 +4,9 @@ import random
 import pytest
 import transformers
 
-from t5x_lite.checkpoints import open_checkpoint, tokenizer_reader
-from t5x_lite.types import CheckpointError
+from t5x_lite.base.errors import CheckpointError
+from t5x_lite.checkpoints import open_checkpoint
+from t5x_lite.checkpoints.formats import tokenizer_reader
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary
 from t5x_lite.vocabulary.pieces import parse_model
 from tests.checkpoints.helpers import small_sentencepiece

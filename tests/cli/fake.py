@@ -7,9 +7,9 @@ import itertools
 import sys
 
 import t5x_lite
+from t5x_lite.base.errors import InputError
 from t5x_lite.cli import main
-from t5x_lite.results import Result
-from t5x_lite.types import InputError
+from t5x_lite.text.results import Result
 
 WINDOW = 4
 LIMIT = 200

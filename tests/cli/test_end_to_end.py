@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import t5x_lite
-from t5x_lite.cli import options
+from t5x_lite.cli import option_flags
 from tests.cli.waiting import wait_for_lines
 
 TEXTS = ["The house is small.", "Good morning", "Where is the station?", "Yes", "No", "Thanks"]
@@ -27,10 +27,10 @@ def keywords(function):
 
 def test_every_option_of_the_predictor_is_a_flag():
     assert keywords(t5x_lite.Predictor.from_pretrained) == {
-        option.name for option in options.MODEL_OPTIONS
+        option.name for option in option_flags.MODEL_OPTIONS
     }
     assert keywords(t5x_lite.Predictor.generate) - {"prompts", "constraint", "progress"} == {
-        option.name for option in options.GENERATE_OPTIONS
+        option.name for option in option_flags.GENERATE_OPTIONS
     }
 
 

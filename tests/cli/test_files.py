@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from t5x_lite.results import Result
+from t5x_lite.text.results import Result
 from tests.cli.fake import LIMIT
 
 pytestmark = pytest.mark.usefixtures("fake")

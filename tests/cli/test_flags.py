@@ -6,7 +6,7 @@ import pytest
 import t5x_lite
 from t5x_lite import constraints
 from t5x_lite.cli.flags import build_parsers
-from t5x_lite.cli.options import keywords_as_flags
+from t5x_lite.cli.option_flags import keywords_as_flags
 
 ROOT = Path(__file__).parents[2]
 

@@ -4,9 +4,9 @@ import random
 import numpy as np
 import pytest
 
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import Choices
-from t5x_lite.constraints.healing import can_heal, healing_automaton
-from t5x_lite.types import ConstraintError
+from t5x_lite.constraints.runtime.healing import can_heal, healing_automaton
 from tests.constraints.walking import (
     BYTES,
     AutomatonCursor,

@@ -5,8 +5,9 @@ import jsonschema
 import numpy as np
 import pytest
 
-from t5x_lite.constraints import JsonSchema, matcher
-from t5x_lite.types import ConstraintError
+from t5x_lite.base.errors import ConstraintError
+from t5x_lite.constraints import JsonSchema
+from t5x_lite.constraints.runtime import matcher
 from tests.constraints.walking import (
     BYTES,
     EOS,

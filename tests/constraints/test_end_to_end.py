@@ -6,9 +6,9 @@ import pytest
 
 from benchmarks import schemas
 from t5x_lite import Predictor
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import Choices, Gbnf, JsonSchema, Lark, Regex
-from t5x_lite.decoding import grammar
-from t5x_lite.types import ConstraintError
+from t5x_lite.search import grammar
 from tests.constraints.test_closing import ORDER, PERSON
 
 INPUT = "Ada is 36."

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import Gbnf, Lark
-from t5x_lite.types import ConstraintError
 from tests.constraints.walking import BYTES, accepts, follows, make_start
 
 LONGEST = 4

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import Gbnf, Lark, Regex, grammars
-from t5x_lite.constraints.matcher import unpack_mask
-from t5x_lite.types import ConstraintError
+from t5x_lite.constraints.runtime.matcher import unpack_mask
 from tests.constraints.walking import (
     BYTES,
     accepts,

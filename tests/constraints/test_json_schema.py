@@ -12,10 +12,10 @@ import numpy as np
 import pydantic
 import pytest
 
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import JsonSchema
-from t5x_lite.constraints.frames import Frames
-from t5x_lite.constraints.patterns import parse_pattern
-from t5x_lite.types import ConstraintError
+from t5x_lite.constraints.compiler.frames import Frames
+from t5x_lite.constraints.compiler.patterns import parse_pattern
 from tests.constraints.walking import BYTES, accepts, follows, make_start, walk
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}

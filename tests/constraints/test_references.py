@@ -8,9 +8,9 @@ import re
 import numpy as np
 import pytest
 
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import Gbnf
-from t5x_lite.constraints.matcher import unpack_mask
-from t5x_lite.types import ConstraintError
+from t5x_lite.constraints.runtime.matcher import unpack_mask
 from t5x_lite.vocabulary import Vocabulary
 from tests.constraints.walking import BYTES, EOS, assert_mask_agrees, follows, make_start, t5
 

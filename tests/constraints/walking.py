@@ -7,7 +7,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from t5x_lite.constraints.base import FREE, Automaton, Cursor, Start
-from t5x_lite.constraints.matcher import pack_mask, unpack_mask
+from t5x_lite.constraints.runtime.matcher import pack_mask, unpack_mask
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary
 
 EOS = 1

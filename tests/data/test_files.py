@@ -4,11 +4,11 @@ import itertools
 import numpy as np
 import pytest
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.data import FileTask, TightPackingConverter, batches, bleu, exact_match
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.survey import survey
-from t5x_lite.types import InputError
 from t5x_lite.vocabulary import ByteVocabulary
 
 BYTES = ByteVocabulary()

@@ -2,10 +2,10 @@ import pytest
 import seqio
 import tensorflow as tf
 
+from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.data import SeqioVocabulary
 from t5x_lite.data.vocabularies import fitting_vocabulary, own_vocabulary
-from t5x_lite.types import FileError, InputError
 from t5x_lite.vocabulary import ByteVocabulary
 
 

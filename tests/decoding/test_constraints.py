@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from t5x_lite import decoding
+from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import Choices, JsonSchema, Regex
-from t5x_lite.decoding import grammar
-from t5x_lite.types import ConstraintError
+from t5x_lite.search import grammar
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.decoding.test_functions import cut

@@ -8,7 +8,7 @@ import scipy.special
 
 import t5x_lite
 from t5x_lite.decoding import beam_search, temperature_sample
-from t5x_lite.decoding.selection import Bans, keep_best, top_k
+from t5x_lite.search.selection import Bans, keep_best, top_k
 
 TABLE = np.random.default_rng(3).normal(size=(6, 6)).astype("float32") * 1.5
 

@@ -2,12 +2,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from t5x_lite.decoding.beam import BeamSearch
-from t5x_lite.decoding.search import Rules
-from t5x_lite.decoding.state import broadcast_options, replace
 from t5x_lite.engine import hardware, programs
 from t5x_lite.engine.limits import Shape
 from t5x_lite.network import Transformer, layout
+from t5x_lite.search.base import Rules
+from t5x_lite.search.beam import BeamSearch
+from t5x_lite.search.state import broadcast_options, replace
 from tests import tiny
 
 # No other test has these sizes, so none finds what was traced here for another backend.

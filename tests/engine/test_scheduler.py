@@ -9,13 +9,13 @@ import threading
 
 import pytest
 
-from t5x_lite import buckets
+from t5x_lite.base import buckets
+from t5x_lite.base.stats import Stats
 from t5x_lite.engine.driver import Engine
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.prefix_cache import Block, PrefixCache
 from t5x_lite.engine.request import Kind, Output, Request
 from t5x_lite.engine.scheduler import Scheduler
-from t5x_lite.stats import Stats
 
 GREEDY, BEAMS = Kind(False, 1), Kind(True, 4)
 

@@ -13,10 +13,10 @@ import seqio
 import tensorflow as tf
 
 from t5x_lite import load
+from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.decoding.callbacks import ModelDecoder
 from t5x_lite.decoding.loops import run_on_shared_cache
 from t5x_lite.jobs import inference, outputs
-from t5x_lite.types import FileError, InputError
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.checkpoints.helpers import DATA

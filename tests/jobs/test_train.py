@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from t5x_lite import Predictor
+from t5x_lite.base.errors import InputError
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.checkpoints.folders import list_checkpoints
 from t5x_lite.jobs import launch
 from t5x_lite.jobs.monitor import DivergenceError
-from t5x_lite.types import InputError
 from tests.jobs.child import die_before
 from tests.jobs.forking import finish, fork
 from tests.jobs.running import WORDS, flags, read_lines, run, scalars, weights, write_rows

@@ -13,9 +13,9 @@ import scipy.linalg
 import scipy.special
 
 import t5x_lite
-from t5x_lite.network import kernels
-from t5x_lite.network.kernels import library
-from t5x_lite.network.quantisation import quantise_weights
+from t5x_lite.backends import cpu as kernels
+from t5x_lite.backends.cpu import library
+from t5x_lite.backends.quantisation import quantise_weights
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.network import Transformer, layout
 from t5x_lite.network.shapes import param_shapes
-from t5x_lite.types import InputError
 from tests import tiny
 from tests.checkpoints.helpers import transformers_model
 

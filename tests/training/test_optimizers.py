@@ -3,8 +3,8 @@ import numpy as np
 import optax
 import pytest
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.training import Adafactor, create_learning_rate_scheduler
-from t5x_lite.types import InputError
 
 
 def rms(x):

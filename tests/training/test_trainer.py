@@ -8,9 +8,9 @@ import optax
 import pytest
 from flax import traverse_util
 
-from t5x_lite.checkpoints import huggingface
+from t5x_lite.base.errors import InputError
+from t5x_lite.checkpoints.formats import huggingface
 from t5x_lite.training import Trainer
-from t5x_lite.types import InputError
 from tests import tiny
 
 CONFIG = tiny.make_config(dropout_rate=0.0)

@@ -1,0 +1,103 @@
+"""The t5x_lite checkpoint: T5X's Orbax layout, and a description of the model beside it.
+
+state/               Orbax arrays: `target` (the parameters) and `optimizer`
+t5x_lite/metadata    JSON: format version, step, config, vocabulary, the job's own state
+"""
+
+import base64
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from t5x_lite.base.errors import CheckpointError, InputError
+from t5x_lite.checkpoints.checkpoint import Contents
+from t5x_lite.checkpoints.folders import damaged, read_json
+from t5x_lite.checkpoints.formats import stored_arrays
+from t5x_lite.network.config import T5Config
+from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
+from t5x_lite.vocabulary.added_tokens import AddedToken
+
+FORMAT_VERSION = 1
+ARRAYS_ITEM = "state"
+DESCRIPTION_ITEM = "t5x_lite"
+# These say how one job computed, not what the model is, so they do not follow it into the next.
+_JOB_FIELDS = ("dtype", "remat")
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    step: int
+    config: T5Config
+    vocabulary: Vocabulary
+    extra: Mapping[str, Any]
+
+    def to_json(self) -> dict[str, Any]:
+        config = dataclasses.asdict(self.config)
+        return {
+            "format_version": FORMAT_VERSION,
+            "step": self.step,
+            "config": {key: value for key, value in config.items() if key not in _JOB_FIELDS},
+            "extra": dict(self.extra),
+            "vocabulary": vocabulary_to_json(self.vocabulary),
+        }
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / DESCRIPTION_ITEM).is_dir() and (path / ARRAYS_ITEM).is_dir()
+
+
+def read_description(path: Path) -> Description:
+    file = path / DESCRIPTION_ITEM / "metadata"
+    content = read_json(file)
+    version = content.get("format_version")
+    if not isinstance(version, int):
+        raise damaged(file, "it has no format_version")
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this t5x_lite reads up to "
+            f"{FORMAT_VERSION}. Upgrade t5x_lite."
+        )
+    try:
+        vocabulary = _vocabulary_from_json(content["vocabulary"])
+        config = T5Config(**content["config"])
+        return Description(content["step"], config, vocabulary, content["extra"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(file, repr(error)) from None
+
+
+def read(path: Path) -> Contents:
+    description = read_description(path)
+    folder = path / ARRAYS_ITEM
+    arrays = stored_arrays.open_params(folder, stored_arrays.orbax_leaves(folder))
+    return Contents(arrays, description.step, description.config, description.vocabulary)
+
+
+def vocabulary_to_json(vocabulary: Vocabulary) -> dict[str, Any]:
+    if not isinstance(vocabulary, ByteVocabulary | SentencePieceVocabulary):
+        raise InputError(
+            f"A {type(vocabulary).__name__} cannot be saved in a checkpoint. Use "
+            "SentencePieceVocabulary or ByteVocabulary from t5x_lite.vocabulary."
+        )
+    added_tokens = [dataclasses.asdict(token) for token in vocabulary.added_tokens]
+    if isinstance(vocabulary, ByteVocabulary):
+        return {"kind": "bytes", "added_tokens": added_tokens}
+    return {
+        "kind": "sentencepiece",
+        "extra_ids": vocabulary.extra_ids,
+        "added_tokens": added_tokens,
+        "spare_characters": vocabulary.spare_characters,
+        "model_base64": base64.b64encode(vocabulary.sp_model).decode(),
+    }
+
+
+def _vocabulary_from_json(content: dict[str, Any]) -> Vocabulary:
+    added_tokens = [AddedToken(**token) for token in content["added_tokens"]]
+    if content["kind"] == "bytes":
+        return ByteVocabulary(added_tokens=added_tokens)
+    return SentencePieceVocabulary(
+        base64.b64decode(content["model_base64"]),
+        content["extra_ids"],
+        added_tokens=added_tokens,
+        spare_characters=content["spare_characters"],
+    )

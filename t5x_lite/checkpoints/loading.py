@@ -1,0 +1,34 @@
+"""Makes an `EncoderDecoderModel` and its parameters from a checkpoint."""
+
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from t5x_lite.base.types import Params
+from t5x_lite.checkpoints import open_checkpoint
+from t5x_lite.models import EncoderDecoderModel
+from t5x_lite.network import Transformer
+from t5x_lite.vocabulary import Vocabulary
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    vocabulary: str | os.PathLike[str] | Vocabulary | None = None,
+    **model_kwargs: Any,
+) -> tuple[EncoderDecoderModel, Params]:
+    """Loads a hub name, a Hugging Face folder, or a T5X or t5x_lite checkpoint.
+
+    The other keywords go to `EncoderDecoderModel`. The parameters have T5X's names and shapes.
+    """
+    checkpoint = open_checkpoint(source, vocabulary=vocabulary)
+    model = EncoderDecoderModel(
+        Transformer(checkpoint.config), checkpoint.vocabulary, checkpoint.vocabulary, **model_kwargs
+    )
+    # Waiting for each transfer keeps one leaf in flight, and not a second copy of the model.
+    params = jax.tree.map(
+        lambda leaf: jax.device_put(np.asarray(leaf)).block_until_ready(), checkpoint.params
+    )
+    return model, params

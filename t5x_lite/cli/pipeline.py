@@ -1,0 +1,116 @@
+"""Takes rows from the input, through a model, to the output."""
+
+import argparse
+import collections
+import dataclasses
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from t5x_lite.base.errors import InputError
+from t5x_lite.cli.flags import UsageError
+from t5x_lite.cli.inputs import Input
+from t5x_lite.cli.layouts import Answer, JsonLinesLayout, Layout, TableLayout, TextLayout
+from t5x_lite.cli.output import Output
+from t5x_lite.readers import Row, format_of, path_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What a command does to its rows.
+
+    Attributes:
+        answer: Answers rows in order, given how many have been answered before them.
+        empty_answer: Every field of an answer, as for a blank line. Plain text has the first.
+        table_fields: The fields that a table has.
+    """
+
+    answer: Callable[[Iterator[Row], int], Iterator[Answer]]
+    empty_answer: Answer
+    table_fields: Sequence[str]
+
+
+def output_format(args: argparse.Namespace) -> str:
+    """The format to write. Checks the output flags too."""
+    path = _output_path(args)
+    if args.resume and path is None:
+        raise UsageError("--resume needs the --output file that it should finish.")
+    if path and path.suffix.lower() == ".json" and not args.output_format:
+        raise UsageError("The output has one object on each line. Name it .jsonl, not .json.")
+    return args.output_format or (format_of(path) if path else "text")
+
+
+def run(args: argparse.Namespace, source: Input, work: Work, kind: str) -> None:
+    with Output(_output_path(args), _layout(kind, source, work)) as output:
+        output.check(source, may_exist=args.resume or args.overwrite)
+        written = answered = 0
+        for row in output.resume(source) if args.resume else ():
+            written += 1
+            answered += not source.is_blank(row)
+        if written:
+            logger.info("%s already has %s row(s).", args.output, f"{written:,}")
+        hidden = not _shows_progress(args, source)
+        with tqdm(total=source.total, initial=written, unit="row", disable=hidden) as bar:
+            for burst in source.bursts():
+                for row, answer in _paired(burst, source, work, answered):
+                    output.write(row, answer)
+                    answered += not source.is_blank(row)
+                    bar.update()
+        output.finish()
+
+
+def _paired(
+    rows: Iterator[Row], source: Input, work: Work, answered: int
+) -> Iterator[tuple[Row, Answer]]:
+    """Each row with its answer; the model reads ahead, and skips blank lines."""
+    waiting: collections.deque[tuple[int | None, Row]] = collections.deque()
+
+    def for_the_model() -> Iterator[Row]:
+        index = 0
+        for row in rows:
+            if source.is_blank(row):
+                waiting.append((None, row))
+            else:
+                waiting.append((index, row))
+                index += 1
+                yield row
+
+    def blank_lines() -> Iterator[tuple[Row, Answer]]:
+        while waiting and waiting[0][0] is None:
+            yield waiting.popleft()[1], {}
+
+    try:
+        for answer in work.answer(for_the_model(), answered):
+            yield from blank_lines()
+            yield waiting.popleft()[1], answer
+    except InputError as error:
+        if error.index is None or (row := dict(waiting).get(error.index)) is None:
+            raise
+        message = re.sub(r"^(\w+) \d+\b", lambda match: f"the {match[1].lower()}", str(error))
+        raise InputError(f"{source.place(row)}: {message}") from error
+    yield from blank_lines()
+
+
+def _output_path(args: argparse.Namespace) -> Path | None:
+    return None if args.output in (None, "-") else path_of(args.output)
+
+
+def _layout(kind: str, source: Input, work: Work) -> Layout:
+    if kind == "text":
+        return TextLayout(next(iter(work.empty_answer)))
+    if kind == "jsonl":
+        return JsonLinesLayout(work.empty_answer)
+    return TableLayout(source.columns, work.table_fields, "," if kind == "csv" else "\t")
+
+
+def _shows_progress(args: argparse.Namespace, source: Input) -> bool:
+    if args.progress is not None:
+        return args.progress
+    answers_are_on_screen = _output_path(args) is None and sys.stdout.isatty()
+    return sys.stderr.isatty() and not (args.quiet or answers_are_on_screen or source.total == 1)

@@ -1,0 +1,1 @@
+"""Translates schemas, GBNF and regular expressions into Lark grammars."""

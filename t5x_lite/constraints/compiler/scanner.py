@@ -1,0 +1,71 @@
+"""Reading a grammar's text, with errors that give the place."""
+
+import re
+
+from t5x_lite.base.errors import ConstraintError
+from t5x_lite.constraints.compiler import expressions as ex
+from t5x_lite.constraints.spelling import require_text
+
+MAX_GRAMMAR_LENGTH = 100_000
+QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+
+
+class Scanner:
+    """A position in a grammar's text, and the rules seen so far."""
+
+    def __init__(self, text: str, subject: str) -> None:
+        require_text(text, subject, MAX_GRAMMAR_LENGTH)
+        self.text, self.subject, self.position = text, subject, 0
+        self.rules: dict[str, ex.Rule] = {}
+        self._defined: set[str] = set()
+        self._first_use: dict[str, int] = {}
+
+    @property
+    def at_end(self) -> bool:
+        return self.position == len(self.text)
+
+    def peek(self, pattern: str) -> re.Match[str] | None:
+        return re.compile(pattern).match(self.text, self.position)
+
+    def take(self, pattern: str) -> re.Match[str] | None:
+        match = self.peek(pattern)
+        if match:
+            self.position = match.end()
+        return match
+
+    def expect(self, pattern: str, description: str) -> re.Match[str]:
+        match = self.take(pattern)
+        if not match:
+            found = "the end" if self.at_end else repr(self.text[self.position])
+            raise self.error(f"expected {description}, found {found}")
+        return match
+
+    def error(self, problem: str, position: int | None = None) -> ConstraintError:
+        before = self.text[: self.position if position is None else position]
+        line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+        return ConstraintError(f"{self.subject}, line {line}, column {column}: {problem}.")
+
+    def check_nesting(self, depth: int, limit: int) -> None:
+        if depth > limit:
+            raise self.error(f"groups are nested more than {limit} deep, which is the limit")
+
+    def rule(self, name: str, position: int) -> ex.Rule:
+        self._first_use.setdefault(name, position)
+        return self.rules.setdefault(name, ex.Rule(ex.NOTHING))
+
+    def define(self, name: str, position: int, body: ex.Node) -> None:
+        if name in self._defined:
+            raise self.error(f"the rule {name} is defined twice", position)
+        self._defined.add(name)
+        self.rule(name, position).body = body
+
+    def finish(self, root: str) -> ex.Rule:
+        """The rule named `root`, once every rule that is used has been defined."""
+        for name, position in self._first_use.items():
+            if name not in self._defined:
+                raise self.error(f"the rule {name} is not defined", position)
+        if root not in self._defined:
+            raise ConstraintError(
+                f"{self.subject} has no rule named {root}, where matching begins."
+            )
+        return self.rules[root]

@@ -1,0 +1,151 @@
+"""JSON strings, with their quotes and escapes."""
+
+import functools
+import json
+import math
+from collections.abc import Collection
+
+from t5x_lite.constraints.compiler import expressions as ex
+from t5x_lite.constraints.compiler.patterns import parse_pattern
+from t5x_lite.constraints.compiler.schema.document import pattern_node, unsupported
+from t5x_lite.constraints.compiler.schema.logic import Case
+
+_DAY = "((0[13578]|1[02])-31|(0[13-9]|1[0-2])-(29|30)|(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8]))"
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,6}})?(Z|[+-]{_CLOCK})"
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,30}[a-zA-Z0-9])?"
+_HOST = rf"{_LABEL}(\.{_LABEL}){{0,5}}"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_PATH = "([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})*"
+_HEX = "[0-9a-fA-F]{1,4}"
+_HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DAYS = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_WEB_ADDRESS = f"//{_HOST}(:[0-9]{{1,5}})?([/?]{_PATH})?"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
+    "email": rf"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@{_HOST}\.[a-zA-Z]{{2,24}}",
+    "hostname": _HOST,
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "ipv6": f"{_HEX}(:{_HEX}){{7}}|({_HEX}(:{_HEX}){{0,3}})?::({_HEX}(:{_HEX}){{0,2}})?",
+    "uri": f"[a-z][a-z0-9+.-]*:({_WEB_ADDRESS}|[a-zA-Z0-9+]{_PATH})(#{_PATH})?",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+
+_QUOTE = ex.Text('"')
+_NEEDS_ESCAPE = '"\\' + "".join(map(chr, range(32)))
+_PLAIN = ex.complement(ex.ranges_of(_NEEDS_ESCAPE))
+# No surrogates, so that an escape is always one character.
+_ESCAPE = parse_pattern(
+    r'\\(["\\/bfnrt]|u([0-9a-cA-Ce-fE-F][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})', ""
+)
+_CHARACTER = ex.Choice(ex.Characters(_PLAIN), _ESCAPE)
+
+
+def string_node(case: Case) -> ex.Node:
+    low, high = case.counts("Length")
+    if high is not None and high < low:
+        return ex.NOTHING
+    high = high and max(min(high, ex.MAX_REPEAT), low)
+    content = _content(case)
+    if excluded := [value for value in case.excluded if isinstance(value, str)]:
+        is_free = content is None and (low, high) == (0, None)
+        return string_other_than(excluded) if is_free else ex.NOTHING
+    if content is None:
+        return _quoted(ex.Repeat(_CHARACTER, low, high))
+    shortest, longest = _lengths(content)
+    if low <= shortest and (high is None or longest <= high):
+        return _quoted(_encoded(content, escapes=True))
+    if longest < low or (high is not None and high < shortest):
+        return ex.NOTHING
+    return _quoted(ex.Sized(_encoded(content, escapes=False), low, high))
+
+
+def string_literal(text: str) -> ex.Node:
+    """Also with escapes, by which any vocabulary that has a backslash can write any character."""
+    escaped = ex.Text(json.dumps(text))
+    if text.isascii() or not all(ex.contains(ex.ANY.ranges, ord(c)) for c in text):
+        return escaped
+    return ex.Choice(ex.Text(json.dumps(text, ensure_ascii=False)), escaped)
+
+
+def string_other_than(names: Collection[str]) -> ex.Node:
+    """The strings that leave, or stop short of, every name. Up to there, none has an escape."""
+    rest = ex.Repeat(_CHARACTER)
+    following: dict[str, set[str]] = {"": set()}
+    for name in names:
+        for length, character in enumerate(name):
+            following[name[:length]].add(character)
+            following.setdefault(name[: length + 1], set())
+    nodes: dict[str, ex.Node] = {}
+    for prefix, characters in reversed(following.items()):
+        others = ex.complement(ex.ranges_of([*_NEEDS_ESCAPE, *characters]))
+        plain = sorted(c for c in characters if ex.contains(_PLAIN, ord(c)))
+        nodes[prefix] = ex.Choice(
+            ex.Sequence(ex.Characters(others), rest),
+            *(ex.Sequence(ex.Text(c), nodes[prefix + c]) for c in plain),
+            *([] if prefix in names else [ex.EMPTY]),
+        )
+    return _quoted(nodes[""])
+
+
+def _quoted(content: ex.Node) -> ex.Node:
+    return ex.Sequence(_QUOTE, content, _QUOTE)
+
+
+def _content(case: Case) -> ex.Node | None:
+    """A format is only advice, so a pattern wins over it, and an unknown one is ignored."""
+    patterns = set(case.all("pattern"))
+    if len(patterns) > 1:
+        raise unsupported("pattern", "twice on one string")
+    if patterns:
+        return pattern_node(patterns.pop(), portable=True)
+    return next((_format_node(name) for name in case.all("format") if name in _FORMATS), None)
+
+
+@functools.cache
+def _format_node(name: str) -> ex.Node:
+    return parse_pattern(_FORMATS[name], f"The format {name}")
+
+
+def _lengths(root: ex.Node) -> tuple[float, float]:
+    """Bounds on the length of a match."""
+    spans: dict[ex.Node, tuple[float, float]] = {}
+    for node in ex.bottom_up(root):
+        lows, highs = ([spans[child][side] for child in node.children] for side in (0, 1))
+        if isinstance(node, ex.Repeat):
+            times = math.inf if node.high is None else node.high
+            spans[node] = lows[0] * node.low, highs[0] * times if highs[0] and times else 0
+        elif isinstance(node, ex.Choice):
+            spans[node] = min(lows), max(highs)
+        elif isinstance(node, ex.Sequence):
+            spans[node] = sum(lows), sum(highs)
+        else:
+            spans[node] = (len(node.text),) * 2 if isinstance(node, ex.Text) else (1, 1)
+    return spans[root]
+
+
+@functools.lru_cache(maxsize=256)
+def _encoded(root: ex.Node, *, escapes: bool) -> ex.Node:
+    """`root` as it is written between quotes. Without `escapes`, less the matches that need one."""
+    encoded: dict[ex.Node, ex.Node] = {}
+    for node in ex.bottom_up(root):
+        children = [encoded[child] for child in node.children]
+        if isinstance(node, ex.Text):
+            text = json.dumps(node.text, ensure_ascii=False)[1:-1]
+            encoded[node] = ex.Text(text) if escapes or text == node.text else ex.NOTHING
+        elif isinstance(node, ex.Characters):
+            plain = ex.intersection(node.ranges, _PLAIN)
+            special = (c for c in '"\\\n\r\t' if escapes and ex.contains(node.ranges, ord(c)))
+            ways = [ex.Text(json.dumps(c)[1:-1]) for c in special]
+            encoded[node] = ex.Choice(*[ex.Characters(plain)] * bool(plain), *ways)
+        elif isinstance(node, ex.Repeat):
+            encoded[node] = ex.Repeat(children[0], node.low, node.high)
+        else:
+            encoded[node] = type(node)(*children)
+    return encoded[root]

@@ -1,0 +1,64 @@
+"""JSON that is valid under a schema."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from t5x_lite.base.errors import ConstraintError
+from t5x_lite.constraints.base import Cursor, Start
+from t5x_lite.constraints.compiler import expressions as ex
+from t5x_lite.constraints.grammars import Grammar
+from t5x_lite.constraints.runtime.closing import ClosingCursor
+from t5x_lite.constraints.runtime.matcher import GrammarCursor
+from t5x_lite.constraints.spelling import require_text
+
+MAX_SCHEMA_LENGTH = 100_000
+
+
+class JsonSchema(Grammar):
+    """The output is JSON that is valid under `schema`, and ends within `max_new_tokens`.
+
+    Args:
+        schema: A dict, its JSON text, or a Pydantic model or `TypeAdapter`.
+
+    Keys come in the schema's order, and an object with `properties` takes no others unless
+    `additionalProperties` says so. A keyword that cannot be enforced is refused by name.
+    """
+
+    _subject = "The JSON Schema"
+
+    def __init__(self, schema: Mapping[str, Any] | str | Any) -> None:
+        super().__init__(schema if isinstance(schema, str) else _as_text(schema))
+
+    @classmethod
+    def _parse(cls, text: str) -> ex.Node:
+        # jsonschema is slow to import.
+        from t5x_lite.constraints.compiler.schema.values import translate
+
+        require_text(text, cls._subject, MAX_SCHEMA_LENGTH)
+        return translate(text)
+
+    def start(self, start: Start) -> Cursor:
+        grammar = GrammarCursor(self._lark(start), start, self._subject)
+        return ClosingCursor(grammar, self._root, start)
+
+
+def _as_text(schema: Any) -> str:
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    elif hasattr(schema, "json_schema"):
+        schema = schema.json_schema()
+    if not isinstance(schema, Mapping | bool):
+        raise ConstraintError(
+            f"JsonSchema takes a dict, JSON text or a Pydantic model, not {type(schema).__name__}."
+        )
+    try:
+        return json.dumps(schema, default=_plain_dict, separators=(",", ":"))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConstraintError(f"The JSON Schema cannot be written as JSON: {error}.") from None
+
+
+def _plain_dict(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)

@@ -1,0 +1,1 @@
+"""Follows a compiled constraint, token by token."""

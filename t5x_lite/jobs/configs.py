@@ -1,0 +1,109 @@
+"""The option classes that gin files fill in, under T5X's names."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jax.sharding import Mesh
+
+from t5x_lite import constraints, readers
+from t5x_lite.backends import meshes
+from t5x_lite.base.checks import check_int, check_optional_int, check_path
+from t5x_lite.base.errors import CheckpointError, InputError
+from t5x_lite.checkpoints.folders import list_checkpoints
+
+
+@dataclasses.dataclass(frozen=True)
+class RestoreCheckpointConfig:
+    """Where a job's weights come from.
+
+    Attributes:
+        path: Whatever `Predictor.from_pretrained` takes, or a list of such.
+        mode: "specific"; or, for a folder of checkpoints, "latest" or "all".
+        dtype: "bfloat16" makes that the precision of eval and infer, unless one is set.
+    """
+
+    path: str | Sequence[str] | None = None
+    _: dataclasses.KW_ONLY
+    mode: str = "specific"
+    dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, allowed in {
+            "mode": ("specific", "latest", "all"),
+            "dtype": (None, "float32", "bfloat16"),
+        }.items():
+            if getattr(self, name) not in allowed:
+                raise InputError(
+                    f"RestoreCheckpointConfig.{name} is {getattr(self, name)!r}; "
+                    f"choose from {allowed}."
+                )
+
+    def sources(self) -> list[str]:
+        if self.path is None:
+            return []
+        paths = self.path if isinstance(self.path, list | tuple) else [self.path]
+        checked = (check_path("CHECKPOINT_PATH or INITIAL_CHECKPOINT_PATH", path) for path in paths)
+        return [source for path in checked for source in self._expand(path)]
+
+    def only_source(self) -> str | None:
+        sources = self.sources()
+        if len(sources) > 1:
+            raise InputError(
+                f"This job reads one checkpoint, but RestoreCheckpointConfig names {len(sources)}. "
+                "Give one path, with the mode 'specific' or 'latest'."
+            )
+        return sources[0] if sources else None
+
+    def _expand(self, path: str) -> list[str]:
+        if self.mode == "specific":
+            return [path]
+        found = saved_checkpoints(path)
+        if not found:
+            raise CheckpointError(
+                f"{path} has no checkpoint_<step> folders, which the mode {self.mode!r} looks "
+                "for. Give a model folder, or use the mode 'specific'."
+            )
+        return found if self.mode == "all" else found[-1:]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SaveCheckpointConfig:
+    """Saves every `period` steps and at the end, and keeps the last `keep`, or all."""
+
+    period: int = 1000
+    keep: int | None = None
+
+    def __post_init__(self) -> None:
+        check_int("SaveCheckpointConfig.period", self.period, minimum=1)
+        check_optional_int("SaveCheckpointConfig.keep", self.keep, minimum=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig:
+    """`restore` is where training starts, when the model folder has nothing to resume from."""
+
+    save: SaveCheckpointConfig | None = None
+    restore: RestoreCheckpointConfig | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class PjitPartitioner:
+    """Splits the model `num_partitions` ways, and the batch over the devices that remain."""
+
+    num_partitions: int = 1
+
+    @property
+    def mesh(self) -> Mesh:
+        return meshes.make_mesh(self.num_partitions)
+
+
+def saved_checkpoints(model_dir: str | None) -> list[str]:
+    found = [] if model_dir is None else list_checkpoints(str(model_dir))
+    return [str(path) for path in found]
+
+
+def read_choices(path: str | None) -> constraints.Constraint | None:
+    """The choices in a file: a JSON list of strings, or else one on each line."""
+    if path is None:
+        return None
+    return constraints.Choices(readers.read_choices(check_path("CHOICES_FILE", path)))

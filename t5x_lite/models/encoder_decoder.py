@@ -1,0 +1,251 @@
+"""`EncoderDecoderModel`: T5X's interface for predicting, scoring and training on arrays."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from t5x_lite import decoding
+from t5x_lite.base import buckets
+from t5x_lite.base.checks import check_float, check_int
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.types import Batch, Params
+from t5x_lite.decoding.callbacks import ModelDecoder
+from t5x_lite.decoding.functions import prompt_lengths
+from t5x_lite.models import losses, prefill
+from t5x_lite.network import Transformer
+from t5x_lite.network.cache import Cache
+from t5x_lite.vocabulary import Vocabulary
+
+_PREDICTION_FEATURES = ("encoder_input_tokens", "decoder_input_tokens")
+_SCORING_FEATURES = (*_PREDICTION_FEATURES, "decoder_target_tokens")
+
+
+@dataclasses.dataclass(frozen=True)
+class DecoderParams:
+    """The defaults of `predict_batch_with_aux`."""
+
+    return_all_decodes: bool = False
+    num_decodes: int = 1
+
+
+class EncoderDecoderModel:
+    """A network, its vocabularies and its search. The parameters are passed to each method.
+
+    `decode_fn` is called with the keywords `inputs`, `cache` (prefilled; every leaf leads with the
+    batch axis), `tokens_to_logits`, `eos_id`, `num_decodes`, `cache_offset` and `initial_index`,
+    with `decode_rng` if there is a key, and with `decoder_params`. It returns tokens of shape
+    `[batch, num_decodes, width]` and their scores, the best last.
+    """
+
+    def __init__(
+        self,
+        module: Transformer,
+        input_vocabulary: Vocabulary,
+        output_vocabulary: Vocabulary,
+        optimizer_def: Any = None,
+        decode_fn: Callable[..., tuple[Array, Array]] = decoding.beam_search,
+        *,
+        feature_converter_cls: Any = None,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        loss_normalizing_factor: float | None = None,
+        default_decoder_params: DecoderParams | None = None,
+        prefill_chunk_size: int | None = None,
+        prefill_buckets: Iterable[int] | None = None,
+        decode_buckets: Iterable[int] | None = None,
+    ) -> None:
+        check_float("label_smoothing", label_smoothing, minimum=0, maximum=1)
+        if prefill_chunk_size is not None:
+            check_int("prefill_chunk_size", prefill_chunk_size, minimum=1)
+        self.module = module
+        self.input_vocabulary = input_vocabulary
+        self.output_vocabulary = output_vocabulary
+        self.optimizer_def = optimizer_def
+        self.decode_fn = decode_fn
+        self.feature_converter_cls = feature_converter_cls
+        self.label_smoothing = label_smoothing
+        self.z_loss = z_loss
+        self.loss_normalizing_factor = loss_normalizing_factor
+        self.default_decoder_params = default_decoder_params or DecoderParams()
+        self.prefill_chunk_size = prefill_chunk_size
+        self.prefill_buckets = buckets.checked("prefill_buckets", prefill_buckets)
+        self.decode_buckets = buckets.checked("decode_buckets", decode_buckets)
+
+    def init_params(self, rng: Array) -> Params:
+        """Random parameters, drawn as T5X draws them."""
+        tokens = jnp.ones((1, 1), jnp.int32)
+        return self.module.init(rng, tokens, tokens)["params"]
+
+    def predict_batch_with_aux(
+        self,
+        params: Params,
+        batch: Batch,
+        rng: Array | None = None,
+        decoder_params: Mapping[str, Any] | None = None,
+        return_all_decodes: bool | None = None,
+        num_decodes: int | None = None,
+        prompt_with_targets: bool = False,
+    ) -> tuple[Int[Array, "batch *decodes width"], dict[str, Float[Array, "batch *decodes"]]]:
+        """Each row's prompt, new tokens and EOS, then zeros; and `{"scores": scores}`.
+
+        With `prompt_with_targets`, the tokens after column 0 of `decoder_input_tokens` are the
+        prompts. Otherwise only its shape counts. With `return_all_decodes`, the best comes last.
+        """
+        batch = self._checked(batch, _PREDICTION_FEATURES)
+        defaults = self.default_decoder_params
+        keywords = dict(decoder_params or {})
+        if rng is not None:
+            if keywords.get("decode_rng") is not None:
+                raise InputError("Got both rng and decoder_params['decode_rng']; give only one.")
+            keywords["decode_rng"] = rng
+        keywords.setdefault("eos_id", self.output_vocabulary.eos_id)
+        keywords.setdefault("cache_offset", 0)
+        keywords.setdefault(
+            "num_decodes", defaults.num_decodes if num_decodes is None else num_decodes
+        )
+        check_int("num_decodes", keywords["num_decodes"], minimum=1)
+
+        inputs = jnp.asarray(batch["decoder_input_tokens"], jnp.int32)
+        inputs = _without(keywords["eos_id"], inputs) if prompt_with_targets else 0 * inputs
+        lengths = prompt_lengths(inputs)
+        cache = _encode(self.module, params, batch["encoder_input_tokens"])
+        if prompt_with_targets:
+            cache = prefill.prefill(
+                self.module,
+                params,
+                cache,
+                inputs,
+                lengths,
+                chunk_size=self.prefill_chunk_size or prefill.default_chunk_size(),
+                context_buckets=self.prefill_buckets,
+            )
+        else:
+            cache = cache.with_capacity(inputs.shape[1])
+        vocabulary = self.output_vocabulary
+        ours = vocabulary if isinstance(vocabulary, Vocabulary) else None
+        tokens, scores = self.decode_fn(
+            inputs=inputs,
+            cache=cache,
+            tokens_to_logits=ModelDecoder(params, self.module, ours, self.decode_buckets),
+            initial_index=lengths,
+            **keywords,
+        )
+        if defaults.return_all_decodes if return_all_decodes is None else return_all_decodes:
+            return tokens, {"scores": scores}
+        return tokens[:, -1], {"scores": scores[:, -1]}
+
+    def predict_batch(
+        self, params: Params, batch: Batch, rng: Array | None = None
+    ) -> Int[Array, "batch *decodes width"]:
+        return self.predict_batch_with_aux(params, batch, rng)[0]
+
+    def score_batch(
+        self, params: Params, batch: Batch, return_intermediates: bool = False
+    ) -> Float[Array, " batch"] | tuple[Float[Array, " batch"], dict[str, Any]]:
+        """The weighted sum of each row's target log-probabilities.
+
+        The intermediates have them token by token, at `["decoder"]["token_scores"][0]`.
+        """
+        batch = self._checked(batch, _SCORING_FEATURES)
+        logits = self._logits(params, batch, None)
+        targets = jnp.asarray(batch["decoder_target_tokens"])
+        token_scores = losses.token_log_probs(logits, targets) * _weights(batch)
+        scores = token_scores.sum(axis=-1)
+        if return_intermediates:
+            return scores, {"decoder": {"token_scores": (token_scores,)}}
+        return scores
+
+    def loss_fn(
+        self, params: Params, batch: Batch, dropout_rng: Array | None
+    ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+        """The loss summed over tokens, and metrics that can be summed over batches."""
+        batch = self._checked(batch, _SCORING_FEATURES)
+        logits = self._logits(params, batch, dropout_rng)
+        targets, weights = jnp.asarray(batch["decoder_target_tokens"]), _weights(batch)
+        cross_entropy, z_loss = (
+            (part * weights).sum() / (self.loss_normalizing_factor or 1.0)
+            for part in losses.token_losses(
+                logits, targets, label_smoothing=self.label_smoothing, z_loss=self.z_loss
+            )
+        )
+        loss = cross_entropy + z_loss
+        target_logits = losses.target_logits(logits, targets)
+        return loss, {
+            "loss": loss,
+            "cross_entropy": cross_entropy,
+            "z_loss": z_loss,
+            "weight_sum": weights.sum(),
+            "correct": ((target_logits >= logits.max(axis=-1)) * weights).sum(),
+        }
+
+    def _logits(
+        self, params: Params, batch: Batch, dropout_rng: Array | None
+    ) -> Float[Array, "batch tokens vocab"]:
+        shapes = {
+            k: v.shape for k, v in batch.items() if k.startswith("decoder_") and v is not None
+        }
+        if len(set(shapes.values())) > 1:
+            raise InputError(f"The decoder's features must have one shape, but have {shapes}.")
+        segments = [batch.get(f"{stack}_segment_ids") for stack in ("encoder", "decoder")]
+        if (segments[0] is None) != (segments[1] is None):
+            raise InputError("A packed batch needs encoder_segment_ids and decoder_segment_ids.")
+        features = [batch[name] for name in _SCORING_FEATURES]
+        return _forward(self.module, params, (*features, *segments), dropout_rng)
+
+    def _checked(self, batch: Batch, names: tuple[str, ...]) -> Batch:
+        """Checks shapes always, and ids when they are known: JAX would clamp a bad one silently."""
+        arrays = {k: np.asarray(v) if isinstance(v, list) else v for k, v in batch.items()}
+        for name in names:
+            if name not in arrays:
+                raise InputError(f"The batch has no {name!r}; it needs {', '.join(names)}.")
+            tokens = arrays[name]
+            shape, rows = np.shape(tokens), np.shape(arrays[names[0]])[:1]
+            if len(shape) != 2 or shape[:1] != rows or 0 in shape or tokens.dtype.kind not in "iu":
+                raise InputError(
+                    f"{name} has shape {shape}; each feature must be integers of shape "
+                    "[batch, length], with the same batch and neither 0."
+                )
+            if not isinstance(tokens, jax.core.Tracer):
+                self._check_ids(name, int(tokens.min()), int(tokens.max()))
+        return arrays
+
+    def _check_ids(self, name: str, low: int, high: int) -> None:
+        vocab_size = self.module.config.vocab_size
+        if low < 0 or high >= vocab_size:
+            raise InputError(
+                f"{name} has the id {low if low < 0 else high}; this model's ids run from 0 to "
+                f"{vocab_size - 1}. Check the vocabulary."
+            )
+
+
+def _weights(batch: Batch) -> Float[Array, "batch tokens"]:
+    weights = batch.get("decoder_loss_weights")
+    return jnp.asarray(
+        batch["decoder_target_tokens"] > 0 if weights is None else weights, "float32"
+    )
+
+
+@jax.jit
+def _without(eos_id: int, inputs: Int[Array, "batch width"]) -> Int[Array, "batch width"]:
+    """Removes EOS from the prompts, and closes the gaps."""
+    removed = (inputs == eos_id) & (jnp.arange(inputs.shape[1]) > 0)
+    return jnp.take_along_axis(jnp.where(removed, 0, inputs), jnp.argsort(removed), axis=1)
+
+
+@functools.partial(jax.jit, static_argnames="module")
+def _encode(module: Transformer, params: Params, tokens: Int[Array, "batch tokens"]) -> Cache:
+    return module.bind({"params": params}).encode(tokens, tokens > 0)
+
+
+@functools.partial(jax.jit, static_argnames="module")
+def _forward(
+    module: Transformer, params: Params, features: tuple[Any, ...], dropout_rng: Array | None
+) -> Float[Array, "batch tokens vocab"]:
+    rngs = {} if dropout_rng is None else {"dropout": dropout_rng}
+    return module.bind({"params": params}, rngs=rngs)(*features, enable_dropout=bool(rngs))

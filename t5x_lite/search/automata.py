@@ -1,0 +1,92 @@
+"""Token automata (choices, healed prompts), walked on the device with no host trip."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Int, UInt32
+
+from t5x_lite.constraints.base import FREE, Automaton
+from t5x_lite.search.selection import mask_words
+
+_EDGES_AT_ONCE = 128
+
+
+@struct.dataclass
+class Automata:
+    """Several automata in one table. A lane's node counts from its row's `base`."""
+
+    first_edge: Int[Array, " nodes"]
+    edge_token: Int[Array, " edges"]
+    edge_target: Int[Array, " edges"]
+    base: Int[Array, " batch"]
+
+    def _edges(self, node: Int[Array, "batch lanes"]) -> tuple[Array, Array]:
+        index = self.base[:, None] + jnp.maximum(node, 0)
+        return self.first_edge[index], self.first_edge[index + 1]
+
+    def mask(
+        self, node: Int[Array, "batch lanes"], wanted: Bool[Array, "batch lanes"], vocab_size: int
+    ) -> UInt32[Array, "batch lanes words"]:
+        """Costs what the widest wanted node has edges: thousands at a root, and few after it."""
+        first, end = self._edges(node)
+        end = jnp.where(wanted & (node != FREE), end, first)
+        rows, lanes, _ = jnp.indices((*node.shape, 1), sparse=True)
+
+        def add_edges(block: Array, mask: Array) -> Array:
+            edge = first[..., None] + block * _EDGES_AT_ONCE + jnp.arange(_EDGES_AT_ONCE)
+            token = self.edge_token.at[edge].get(mode="clip")
+            bit = jnp.where(edge < end[..., None], 1 << (token % 32).astype(jnp.uint32), 0)
+            return mask.at[rows, lanes, token // 32].add(bit.astype(jnp.uint32))
+
+        empty = jnp.zeros((*node.shape, mask_words(vocab_size)), jnp.uint32)
+        mask = lax.fori_loop(0, -(-(end - first).max() // _EDGES_AT_ONCE), add_edges, empty)
+        return jnp.where((node == FREE)[..., None], ~empty, mask)
+
+    def follow(
+        self, node: Int[Array, "batch lanes"], token: Int[Array, "batch lanes"]
+    ) -> Int[Array, "batch lanes"]:
+        """The node after an allowed token, by bisecting the sorted edges."""
+
+        def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = bounds
+            middle = (low + high) // 2
+            past = self.edge_token[middle] > token
+            return jnp.where(past, low, middle), jnp.where(past, middle, high)
+
+        edge, _ = lax.while_loop(lambda b: jnp.any(b[1] - b[0] > 1), halve, self._edges(node))
+        return jnp.where(node == FREE, FREE, self.edge_target[edge])
+
+
+def for_rows(automata: Sequence[Automaton | None]) -> Automata:
+    """A table in which row `i` walks `automata[i]`."""
+    distinct = tuple(sorted({each for each in automata if each is not None}, key=id))
+    *table, bases = _upload(distinct)
+    base = np.array([0 if each is None else bases[each] for each in automata], np.int32)
+    return Automata(*table, base=base)  # type: ignore[arg-type, misc]
+
+
+@functools.lru_cache(maxsize=4)
+def _upload(automata: tuple[Automaton, ...]) -> tuple[Array, Array, Array, dict[Automaton, int]]:
+    """Pads to one of a few sizes, since each size compiles the step anew."""
+    node_starts = np.cumsum([0] + [len(each.first_edge) for each in automata])
+    edge_starts = np.cumsum([0] + [len(each.edge_token) for each in automata])
+    size = 1 << 15  # Holds every first piece of a word, which a prompt that ends in a space needs.
+    while size <= max(node_starts[-1], edge_starts[-1]):
+        size *= 8
+
+    def padded(parts: list[np.ndarray]) -> Array:
+        filler = np.zeros(size - sum(map(len, parts)), np.int32)
+        with jax.ensure_compile_time_eval():  # The result is cached, so it must not be a tracer.
+            return jax.device_put(np.concatenate([*parts, filler], dtype=np.int32))
+
+    return (
+        padded([each.first_edge + at for each, at in zip(automata, edge_starts, strict=False)]),
+        padded([each.edge_token for each in automata]),
+        padded([each.edge_target for each in automata]),
+        dict(zip(automata, node_starts.tolist(), strict=False)),
+    )

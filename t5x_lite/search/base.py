@@ -1,0 +1,113 @@
+"""What beam search and sampling share: the rules before a pick, and the bookkeeping after it."""
+
+import abc
+import dataclasses
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from t5x_lite.search.automata import Automata
+from t5x_lite.search.repetition import discourage_repeats
+from t5x_lite.search.selection import Bans, apply_mask
+from t5x_lite.search.state import (
+    Hypotheses,
+    Lanes,
+    Options,
+    Reason,
+    SearchState,
+    replace,
+    take_lanes,
+)
+from t5x_lite.search.stops import Spellings
+
+Logits = Float[Array, "batch lanes vocab"]
+
+
+@struct.dataclass
+class Rules:
+    """The costly rules that a step is compiled with. Each row's options say whether they apply."""
+
+    automata: Automata | None = None
+    spellings: Spellings | None = None
+    repetition: bool = struct.field(pytree_node=False, default=False)
+    grammar: bool = struct.field(pytree_node=False, default=False)
+
+
+@struct.dataclass
+class Picks:
+    parent: Int[Array, "batch picks"]
+    token: Int[Array, "batch picks"]
+    log_prob: Float[Array, "batch picks"]
+    """The token's, under the model."""
+    score: Float[Array, "batch picks"]
+    """The whole hypothesis's."""
+    forced_close: Bool[Array, "batch picks"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Search(abc.ABC):
+    """Pure functions over a `SearchState`. It is hashable, to be a static argument of `jit`."""
+
+    num_lanes: int
+    eos_id: int
+    native: bool = False
+    """Uses the CPU's short cuts, which a caller's own `vmap` or `jax.export` could not take."""
+
+    @abc.abstractmethod
+    def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:
+        """The state before the first new token."""
+
+    @abc.abstractmethod
+    def step(self, state: SearchState, logits: Logits, rules: Rules) -> SearchState:
+        """Adds one token to each running row, and leaves the others as they are."""
+
+    @abc.abstractmethod
+    def finish(self, state: SearchState) -> Hypotheses:
+        """Each row's results."""
+
+    def restrict(
+        self, state: SearchState, logits: Logits, rules: Rules, zero: Array | float = 0.0
+    ) -> Logits:
+        """The logits after the costly rules that run on the device."""
+        if rules.repetition:
+            logits = discourage_repeats(state, logits, zero)
+        if rules.automata is not None:
+            mask = rules.automata.mask(state.lanes.node, state.active, logits.shape[-1])
+            logits = apply_mask(logits, mask)
+        return logits
+
+    def bans(self, state: SearchState) -> Bans:
+        """EOS before the minimum length, and the ids that have no text."""
+        eos = jnp.where(state.position < state.options.min_length, self.eos_id, -1)
+        return Bans(eos[:, None, None], state.options.num_ids[:, None, None])
+
+    def extend(self, state: SearchState, picks: Picks, rules: Rules) -> tuple[Hypotheses, Lanes]:
+        """Each pick's parent, one token longer. Its reason says whether that token ended it."""
+        parents, lanes = take_lanes((state.live, state.lanes), picks.parent)
+        here = jnp.arange(parents.tokens.shape[-1]) == state.position[:, None, None]
+        writers = jnp.where(here, picks.parent[..., None], lanes.writers)
+        lanes = replace(lanes, last_token=picks.token, parent=picks.parent, writers=writers)
+        reason = jnp.zeros_like(parents.reason)
+        if rules.automata is not None:
+            lanes = replace(lanes, node=rules.automata.follow(lanes.node, picks.token))
+        if rules.spellings is not None:
+            lanes, stopped = rules.spellings.append(lanes, state.options.stops)
+            stopped &= (state.position + 1 >= state.options.min_length)[:, None]
+            reason = jnp.where(stopped, int(Reason.STOP), reason)
+        longer = Hypotheses(
+            tokens=jnp.where(here, picks.token[..., None], parents.tokens),
+            log_probs=jnp.where(here, picks.log_prob[..., None], parents.log_probs),
+            length=parents.length + 1,
+            score=picks.score,
+            reason=jnp.where(picks.token == self.eos_id, int(Reason.EOS), reason),
+            forced_close=picks.forced_close,
+        )
+        return longer, lanes
+
+
+def unfinished_reason(state: SearchState) -> Int[Array, "batch 1"]:
+    """Why a hypothesis that no token ended has stopped, or that it has not."""
+    at_limit = state.position >= state.options.max_length
+    stopped = jnp.where(at_limit, int(Reason.LENGTH), int(Reason.DEAD_END))
+    return jnp.where(state.running, int(Reason.RUNNING), stopped)[:, None]

@@ -1,0 +1,140 @@
+"""Beam search, with T5X's arithmetic."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from t5x_lite.search import grammar
+from t5x_lite.search.base import Logits, Picks, Rules, Search, unfinished_reason
+from t5x_lite.search.selection import apply_mask, log_normaliser, top_k
+from t5x_lite.search.state import (
+    Hypotheses,
+    Options,
+    Reason,
+    SearchState,
+    initial_state,
+    replace,
+    select,
+    take_lanes,
+)
+
+
+def brevity_penalty(length: Int[Array, "*rows"], alpha: Float[Array, "*#rows"]) -> Array:
+    """What a hypothesis's log-probability is divided by; `length` includes the prompt."""
+    return ((5.0 + length) / 6.0) ** alpha
+
+
+def _penalised(
+    hypotheses: Hypotheses, keep: Bool[Array, "batch #lanes"], alpha: Array
+) -> Hypotheses:
+    score = hypotheses.score / brevity_penalty(hypotheses.length, alpha[:, None])
+    return replace(hypotheses, score=jnp.where(keep, score, -jnp.inf))
+
+
+def _concatenate(first: Hypotheses, second: Hypotheses) -> Hypotheses:
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), first, second)
+
+
+@dataclasses.dataclass(frozen=True)
+class BeamSearch(Search):
+    rank_live: bool = False
+    """At the limit, live beams compete with finished ones. In T5X any finished one wins."""
+
+    def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:
+        state = initial_state(options, decoder_inputs, self.num_lanes)
+        empty = jnp.full_like(state.live.score, -jnp.inf)
+        return replace(
+            state,
+            # The beams start out equal, so only one may be extended.
+            live=replace(state.live, score=empty.at[:, 0].set(0.0)),
+            finished=replace(state.live, score=empty),
+            num_ended=jnp.zeros_like(state.position),
+        )
+
+    def step(self, state: SearchState, logits: Logits, rules: Rules) -> SearchState:
+        picks = self._best_extensions(state, logits, rules)
+        candidates, lanes = self.extend(state, picks, rules)
+        ended = candidates.reason != Reason.RUNNING
+        finished, num_ended = self._merge_finished(state, candidates, ended)
+        unfinished = replace(candidates, score=jnp.where(ended, -jnp.inf, candidates.score))
+        _, best = lax.top_k(unfinished.score, self.num_lanes)
+        live, lanes = take_lanes((unfinished, lanes), best)
+        stepped = SearchState(
+            state.options, state.running, state.position + 1, live, lanes, finished, num_ended
+        )
+        # At a dead end the last live beams are kept, to be reported.
+        moved = state.running & (picks.score[:, 0] > -jnp.inf)
+        return replace(select(moved, stepped, state), running=moved & self._can_improve(stepped))
+
+    def finish(self, state: SearchState) -> Hypotheses:
+        """Best first."""
+        finished, options = state.finished, state.options
+        assert finished is not None
+        reason = jnp.broadcast_to(unfinished_reason(state), state.live.reason.shape)
+        live = replace(state.live, reason=reason.astype(finished.reason.dtype))
+        any_finished = finished.score[:, 0] > -jnp.inf
+        if not self.rank_live:
+            return select(any_finished, finished, live)
+        live = _penalised(live, (reason == Reason.LENGTH) | ~any_finished[:, None], options.alpha)
+        both = _concatenate(finished, live)
+        last = options.finished_first[:, None] & (both.reason == Reason.LENGTH)
+        order = jnp.lexsort((-both.score, last | (both.score == -jnp.inf)))
+        return take_lanes(both, order[:, : self.num_lanes])
+
+    def _best_extensions(self, state: SearchState, logits: Logits, rules: Rules) -> Picks:
+        """Twice as many as there are beams, so that enough stay live whichever of them end."""
+        count = 2 * self.num_lanes
+        normaliser = log_normaliser(logits, native=self.native)
+        allowed = self.restrict(state, logits, rules, zero=normaliser)
+
+        def propose(allowed: Logits) -> tuple[Array, Array]:
+            values, tokens = top_k(allowed, count, self.bans(state), native=self.native)
+            scores = state.live.score[..., None] + (values - normaliser)
+            return tokens, jnp.where(scores > -jnp.inf, scores, -jnp.inf)  # NaN too
+
+        tokens, scores = propose(allowed)
+        closing = state.live.forced_close
+        if rules.grammar:
+            mask, closing = grammar.review(
+                state, tokens, scores, logits.shape[-1], competing=True, native=self.native
+            )
+            tokens, scores = propose(apply_mask(allowed, mask))
+        log_probs = jnp.take_along_axis(logits, tokens, axis=-1) - normaliser
+        batch, _, proposals = tokens.shape
+        score, index = lax.top_k(scores.reshape(batch, -1), count)
+        token, log_prob = take_lanes(
+            (tokens.reshape(batch, -1), log_probs.reshape(batch, -1)), index
+        )
+        parent = index // proposals
+        return Picks(parent, token, log_prob, score, take_lanes(closing, parent))
+
+    def _merge_finished(
+        self, state: SearchState, candidates: Hypotheses, ended: Bool[Array, "batch picks"]
+    ) -> tuple[Hypotheses, Int[Array, " batch"]]:
+        assert state.finished is not None and state.num_ended is not None
+        options = state.options
+        among_best = jnp.arange(ended.shape[1]) < self.num_lanes
+        ended &= (candidates.score > -jnp.inf) & (among_best | ~options.early_stopping[:, None])
+        both = _concatenate(state.finished, _penalised(candidates, ended, options.alpha))
+        _, best = lax.top_k(both.score, self.num_lanes)
+        return take_lanes(both, best), state.num_ended + ended.sum(axis=1, dtype=jnp.int32)
+
+    def _can_improve(self, state: SearchState) -> Bool[Array, " batch"]:
+        """Whether going on could change the results that were asked for."""
+        assert state.finished is not None and state.num_ended is not None
+        options = state.options
+        best_live = state.live.score[:, 0]
+        kindest = jnp.maximum(
+            brevity_penalty(options.horizon, options.alpha),
+            brevity_penalty(state.position, options.alpha),
+        )
+        to_beat = take_lanes(state.finished.score, jnp.maximum(options.num_results - 1, 0)[:, None])
+        return (
+            (state.position < options.max_length)
+            & (best_live > options.min_log_prob)
+            & (best_live / kindest >= to_beat[:, 0])
+            & ~(options.early_stopping & (state.num_ended >= self.num_lanes))
+        )

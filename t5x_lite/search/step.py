@@ -1,0 +1,60 @@
+"""One decoder call for all the lanes of all rows, on a cache that the lanes share.
+
+A row's first entries hold its prompt, once. Each step then appends one entry for each lane.
+Nothing moves when beams swap: a lane sees the entries that its ancestors wrote.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from t5x_lite.base.types import Params
+from t5x_lite.network import Transformer
+from t5x_lite.network.cache import Cache, Placement
+from t5x_lite.search.base import Logits
+from t5x_lite.search.state import SearchState
+
+
+def _entries_written(state: SearchState) -> Int[Array, " batch"]:
+    prompt_length = state.options.prompt_length
+    return prompt_length + (state.position - prompt_length) * state.num_lanes
+
+
+def capacity_needed(state: SearchState) -> Int[Array, ""]:
+    """What the next step needs for every running row; 0 if there is none."""
+    return jnp.where(state.running, _entries_written(state) + state.num_lanes, 0).max()
+
+
+def _placement(state: SearchState, capacity: int) -> Placement:
+    lanes = state.num_lanes
+    prompt_length, position = state.options.prompt_length, state.position
+    offset = _entries_written(state)
+    entry = jnp.arange(capacity)
+    generated = entry - prompt_length[:, None]
+    entry_position = jnp.where(generated < 0, entry, prompt_length[:, None] + generated // lanes)
+    distance = (entry_position - position[:, None])[:, None]
+    if lanes == 1:
+        return Placement(offset, distance, distance <= 0, active=state.active)
+    ancestors = jnp.take_along_axis(state.lanes.writers, entry_position[:, None], 2, mode="clip")
+    writer = jnp.where(distance == 0, jnp.arange(lanes)[:, None], ancestors)
+    own = (generated[:, None] < 0) | (writer == generated[:, None] % lanes)
+    return Placement(offset, distance, own & (distance <= 0), active=state.active)
+
+
+def next_logits(
+    module: Transformer, params: Params, state: SearchState, cache: Cache
+) -> tuple[Logits, Cache]:
+    return decode_to_logits(
+        module, params, state.lanes.last_token, cache, _placement(state, cache.capacity)
+    )
+
+
+def decode_to_logits(
+    module: Transformer,
+    params: Params,
+    tokens: Int[Array, "batch tokens"],
+    cache: Cache,
+    placement: Placement,
+) -> tuple[Logits, Cache]:
+    network = module.bind({"params": params})
+    hidden, cache = network.decode(tokens, cache, placement)
+    return network.logits(hidden), cache

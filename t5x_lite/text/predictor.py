@@ -1,0 +1,362 @@
+"""`Predictor`: text in, results out."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from t5x_lite.backends import compilation_cache as persistent_cache
+from t5x_lite.base import buckets
+from t5x_lite.base.checks import check_flag, check_int
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.stats import Stats
+from t5x_lite.checkpoints import open_checkpoint
+from t5x_lite.constraints.base import Constraint
+from t5x_lite.engine import hardware
+from t5x_lite.engine.driver import Engine
+from t5x_lite.engine.limits import Limits
+from t5x_lite.engine.network_calls import NetworkCalls
+from t5x_lite.engine.programs import Model
+from t5x_lite.engine.runner import Runner
+from t5x_lite.engine.scoring import score_pairs
+from t5x_lite.models.prefill import default_chunk_size
+from t5x_lite.network import Transformer, layout
+from t5x_lite.text.options import OptionTable, check_count, is_listed
+from t5x_lite.text.results import Result
+from t5x_lite.text.tasks import Task, TaskMaker, TextOrIds, is_one_item
+from t5x_lite.text.warm_up import warm_up_calls
+from t5x_lite.vocabulary import Vocabulary
+
+PREFIX_CACHE_BYTES = 256 * 2**20
+# `generate_iter` sorts a window at a time. The first is small, so that results start early.
+_FIRST_WINDOW, _LARGEST_WINDOW = 64, 1024
+
+
+class Predictor:
+    """Generates and scores text. Make one with `from_pretrained`; threads may share it."""
+
+    def __init__(self, network: NetworkCalls, limits: Limits, prefix_cache_bytes: int) -> None:
+        self._network = network
+        self._limits = limits
+        self._maker = TaskMaker(network.vocabulary, network.model.module.config.vocab_size, limits)
+        make_runner = functools.partial(Runner, network=network)
+        self._engine = Engine(limits, make_runner, prefix_cache_bytes, network.stats)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        *,
+        vocabulary: str | os.PathLike[str] | Vocabulary | None = None,
+        precision: str = "float32",
+        prefill_chunk_size: int | None = None,
+        prefill_buckets: Iterable[int] | None = None,
+        decode_buckets: Iterable[int] | None = None,
+        max_batch_size: int | None = None,
+        max_input_tokens: int = 2048,
+        max_length: int = 2048,
+        prefix_cache_bytes: int = PREFIX_CACHE_BYTES,
+        num_partitions: int | None = None,
+        compilation_cache: bool | str | os.PathLike[str] = True,
+    ) -> "Predictor":
+        """Loads a hub name, a Hugging Face folder, or a T5X or t5x_lite checkpoint.
+
+        Args:
+            vocabulary: A SentencePiece file or a vocabulary, in place of the checkpoint's.
+            precision: "float32", "bfloat16" or "int8".
+            prefill_chunk_size: The most prompt tokens of one row in one decoder call.
+            prefill_buckets: The context lengths to compile for the prefill.
+            decode_buckets: The context lengths to compile for decoding.
+            max_batch_size: How many requests are decoded at once.
+            max_input_tokens: The limit on an input.
+            max_length: The limit on a prompt and its new tokens together.
+            prefix_cache_bytes: Memory for inputs and prompts seen before; 0 keeps none.
+            num_partitions: Splits the model this many ways, and the batch over the rest of this
+                process's devices. By default, one device is used.
+            compilation_cache: A folder for compiled programs, or False to keep none.
+        """
+        layout.check_precision(precision)
+        check_int("prefix_cache_bytes", prefix_cache_bytes, minimum=0, maximum=2**62)
+        if max_batch_size is not None:
+            check_int("max_batch_size", max_batch_size, minimum=1)
+        chunk_size = default_chunk_size() if prefill_chunk_size is None else prefill_chunk_size
+        limits = Limits(
+            check_int("max_input_tokens", max_input_tokens, minimum=1),
+            check_int("max_length", max_length, minimum=1),
+            check_int("prefill_chunk_size", chunk_size, minimum=1),
+            buckets.checked("prefill_buckets", prefill_buckets),
+            buckets.checked("decode_buckets", decode_buckets),
+            max_batch_size,
+        )
+        persistent_cache.configure(compilation_cache)
+        checkpoint = open_checkpoint(source, vocabulary=vocabulary)
+        config = hardware.config_for(checkpoint.config, precision)
+        mesh = hardware.local_mesh(config, num_partitions)
+        params = layout.prediction_params(config, checkpoint.params, precision=precision, mesh=mesh)
+        model = Model(Transformer(config), mesh)
+        network = NetworkCalls(model, params, checkpoint.vocabulary, Stats())
+        return cls(network, hardware.tuned(limits, config), prefix_cache_bytes)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._network.vocabulary
+
+    @property
+    def stats(self) -> Stats:
+        """The running counts, as they are now."""
+        return dataclasses.replace(self._network.stats)
+
+    def generate(
+        self,
+        inputs: TextOrIds | Iterable[TextOrIds],
+        *,
+        prompts: TextOrIds | Sequence[TextOrIds | None] | None = None,
+        num_beams: int = 1,
+        num_return_sequences: int = 1,
+        alpha: float = 0.6,
+        early_stopping: bool = False,
+        max_new_tokens: int | Sequence[int | None] | None = None,
+        min_new_tokens: int | Sequence[int] = 0,
+        temperature: float | Sequence[float] = 0.0,
+        top_k: int | Sequence[int | None] | None = None,
+        top_p: float | Sequence[float | None] | None = None,
+        seed: int | Sequence[int | None] | None = None,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        constraint: Constraint | Sequence[Constraint | None] | None = None,
+        constrain_prompt: bool = False,
+        heal_prompt: bool = False,
+        truncate: bool = False,
+        progress: bool | None = None,
+    ) -> Any:
+        """A `Result` for a string or a list of ids; a list of them, in order, for a sequence.
+
+        An option whose type allows a sequence takes one value, or one for each input.
+
+        Args:
+            prompts: Text or ids that the output starts with.
+            num_beams: 1 is greedy search, or sampling when there is a temperature.
+            num_return_sequences: The length of `hypotheses`.
+            alpha: The exponent of T5X's brevity penalty.
+            early_stopping: Stops a search once `num_beams` hypotheses have ended.
+            max_new_tokens: Counted after the prompt. By default 256, or what fits `max_length`.
+            min_new_tokens: EOS is not allowed before this many.
+            seed: One seed for many inputs gives input i the seed `seed + i`.
+            stop: The output ends with the token that completes one of these strings.
+            constraint: What the completion must match.
+            constrain_prompt: The prompt and the completion together must match.
+            heal_prompt: The prompt may end inside a word.
+            truncate: Cuts an input that is over the limit, which is otherwise an error.
+            progress: Shows a progress bar. By default, on a terminal.
+        """
+        given = dict(locals())
+        items = _items("inputs", inputs)
+        options = {k: v for k, v in given.items() if k not in _NOT_SEARCH_OPTIONS}
+        table = OptionTable(options, len(items))
+        rows = enumerate(zip(items, _prompts(prompts, len(items)), strict=True))
+        tasks = [self._task(index, source, prompt, table) for index, (source, prompt) in rows]
+        with self._running(tasks), _progress_bar(progress, len(tasks)) as bar:
+            for task in sorted(tasks, key=lambda task: -len(task.requests[0].input)):
+                self._wait_for(task)
+                bar.update()
+        results = [task.result() for task in tasks]
+        return results[0] if is_one_item(inputs) else results
+
+    def generate_iter(
+        self,
+        inputs: Iterable[TextOrIds | tuple[TextOrIds, TextOrIds | None]],
+        *,
+        prompts: TextOrIds | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Iterator[Result]:
+        """Yields a `Result` for each input in order, reading at most 2,048 ahead.
+
+        An item may be a pair `(input, prompt)`. The options are those of `generate`, with one
+        value each. A bad item raises its error after all the results before it.
+        """
+        if isinstance(inputs, str) or not isinstance(inputs, Iterable):
+            raise InputError("generate_iter takes an iterable of inputs. For one, use generate.")
+        table = OptionTable(options, None)
+        tasks = (
+            self._task(index, *_with_prompt(item, prompts), table)
+            for index, item in enumerate(inputs)
+        )
+        return self._results_in_order(tasks, progress)
+
+    def stream(
+        self, inputs: TextOrIds, *, prompts: TextOrIds | None = None, **options: Any
+    ) -> Iterator[str]:
+        """Yields pieces that join to the completion of one input, with `generate`'s options.
+
+        Under beam search, a piece comes once all the beams agree on it.
+        """
+        if not is_one_item(inputs):
+            raise InputError("stream takes one input. For many, use generate or generate_iter.")
+        options.pop("progress", None)
+        task = self._task(0, inputs, _prompts(prompts, 1)[0], OptionTable(options, 1))
+        if task.num_results > 1:
+            raise InputError("stream gives one sequence. Leave num_return_sequences out.")
+        task.requests[0].streaming = True
+        return self._pieces(task)
+
+    def score(
+        self,
+        inputs: TextOrIds | Iterable[TextOrIds],
+        targets: TextOrIds | Iterable[TextOrIds],
+        *,
+        truncate: bool = False,
+    ) -> Any:
+        """The log-probability of each target given its input: a float, or a list for sequences.
+
+        Text gets an EOS, which is scored too; ids are used as they are. One input may have many
+        targets, and one target many inputs.
+        """
+        check_flag("truncate", truncate)
+        sources, answers = _items("inputs", inputs), _items("targets", targets)
+        if is_one_item(inputs):
+            sources *= len(answers)
+        elif is_one_item(targets):
+            answers *= len(sources)
+        check_count("targets", answers, len(sources))
+        pairs = []
+        for index, (source, target) in enumerate(zip(sources, answers, strict=True)):
+            with _blaming(index):
+                ids, _ = self._maker.input_ids(source, truncate=truncate)
+                pairs.append((ids, self._maker.target_ids(target)))
+        scores = score_pairs(self._network, self._limits, pairs)
+        return scores[0] if is_one_item(inputs) and is_one_item(targets) else scores
+
+    def warm_up(
+        self,
+        *,
+        batch_size: int = 1,
+        input_tokens: int = 64,
+        prompt_tokens: int = 32,
+        **options: Any,
+    ) -> None:
+        """Compiles what `generate(inputs, **options)` needs, for inputs and prompts up to a size.
+
+        It runs made-up requests of each compiled length, `batch_size` at a time.
+        """
+        for inputs, prompt, forced in warm_up_calls(
+            self._maker,
+            options,
+            check_int("input_tokens", input_tokens, minimum=1),
+            check_int("prompt_tokens", prompt_tokens, minimum=0),
+        ):
+            batch = [inputs] * check_int("batch_size", batch_size, minimum=1)
+            self.generate(batch, prompts=[prompt] * batch_size, **forced)
+
+    def _task(self, index: int, source: Any, prompt: Any, table: OptionTable) -> Task:
+        with _blaming(index, "has a bad option: "):
+            options = table.row(index)
+        with _blaming(index):
+            return self._maker.task(source, prompt, options)
+
+    @contextlib.contextmanager
+    def _running(self, tasks: Sequence[Task]) -> Iterator[None]:
+        """Frees the slots however the block ends: by an error, Ctrl-C or a dropped iterator."""
+        try:
+            self._submit(tasks, caller=id(tasks))
+            yield
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def _submit(self, tasks: Iterable[Task], caller: int) -> None:
+        if requests := [request for task in tasks for request in task.requests]:
+            self._engine.submit(caller, requests)
+
+    def _wait_for(self, task: Task) -> None:
+        self._engine.work_until(lambda: task.over)
+        task.raise_if_failed()
+
+    def _results_in_order(self, tasks: Iterator[Task], progress: bool | None) -> Iterator[Result]:
+        ahead: collections.deque[Task] = collections.deque()
+        window, exhausted, failure = _FIRST_WINDOW, False, None
+        with self._running(ahead), _progress_bar(progress, None) as bar:
+            while ahead or not exhausted:
+                if not exhausted and len(ahead) <= window:
+                    known = len(ahead)
+                    try:
+                        for task in itertools.islice(tasks, window):
+                            ahead.append(task)
+                    except Exception as error:
+                        failure = error
+                    self._submit(itertools.islice(ahead, known, None), caller=id(ahead))
+                    exhausted = len(ahead) - known < window
+                    window = min(2 * window, _LARGEST_WINDOW)
+                if ahead:
+                    self._wait_for(ahead[0])
+                    bar.update()
+                    yield ahead.popleft().result()
+        if failure is not None:
+            raise failure
+
+    def _pieces(self, task: Task) -> Iterator[str]:
+        request, sent = task.requests[0], 0
+
+        def has_news(seen: int) -> bool:
+            return request.over or len(request.settled) > seen
+
+        with self._running([task]):
+            while True:
+                over, seen = request.over, len(request.settled)
+                text = task.result().completion if over else task.settled_text()
+                if len(text) > sent:
+                    yield text[sent:]
+                    sent = len(text)
+                if over:
+                    return
+                self._engine.work_until(functools.partial(has_news, seen))
+
+
+_NOT_SEARCH_OPTIONS = ("self", "inputs", "prompts", "progress")
+
+
+@contextlib.contextmanager
+def _blaming(index: int, link: str = "") -> Iterator[None]:
+    try:
+        yield
+    except InputError as cause:
+        error = type(cause)(f"Input {index} {link}{cause}")
+        error.index = index
+        raise error from None
+
+
+def _items(name: str, value: Any) -> list[Any]:
+    if is_one_item(value):
+        return [value]
+    if isinstance(value, bytes | Mapping | set | frozenset) or not isinstance(value, Iterable):
+        raise InputError(
+            f"{name} is a {type(value).__name__}; give a string, a list of ids, or a list of those."
+        )
+    return list(value)
+
+
+def _prompts(prompts: Any, count: int) -> list[Any]:
+    if not is_listed(prompts) or is_one_item(prompts) or (count == 1 and len(prompts) == 0):
+        return [prompts] * count
+    check_count("prompts", prompts, count)
+    return list(prompts)
+
+
+def _with_prompt(item: Any, default: TextOrIds | None) -> tuple[Any, Any]:
+    if isinstance(item, tuple) and len(item) == 2 and not is_one_item(item):
+        return item[0], default if item[1] is None else item[1]
+    return item, default
+
+
+def _progress_bar(progress: bool | None, total: int | None) -> tqdm:
+    if progress is None:
+        # tqdm's None means "on a terminal". A short job is over before its bar would show.
+        return tqdm(total=total, unit=" inputs", disable=True if total == 1 else None, delay=1)
+    return tqdm(total=total, unit=" inputs", disable=not progress)
