@@ -8,7 +8,7 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
-from t5x_lite.base.errors import FileError, InputError
+from t5x_lite.base.errors import FileError
 
 ENVIRONMENT_VARIABLE = "T5X_LITE_COMPILATION_CACHE"
 _FOLDER = "jax_compilation_cache_dir"
@@ -25,8 +25,6 @@ def configure(setting: bool | str | os.PathLike[str]) -> None:
     JAX has one cache for the whole process, so the last call decides.
     """
     global _our_folder
-    if not isinstance(setting, bool | str | os.PathLike):
-        raise InputError(f"compilation_cache is {setting!r}; give a folder, True or False.")
     values = jax.config.values
     if values[_FOLDER] != _our_folder or not values["jax_enable_compilation_cache"]:
         return

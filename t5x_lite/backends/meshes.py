@@ -7,6 +7,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.options import named
 
 _MESH_AXES = {
     "batch": "data",
@@ -22,8 +23,8 @@ def make_mesh(num_partitions: int, devices: Sequence[jax.Device] | None = None) 
     devices = jax.devices() if devices is None else devices
     if type(num_partitions) is not int or num_partitions < 1 or len(devices) % num_partitions:
         raise InputError(
-            f"num_partitions is {num_partitions!r}; it must divide the number of devices, "
-            f"which is {len(devices)}."
+            f"{named('num_partitions')} is {num_partitions!r}; it must divide the number of "
+            f"devices, which is {len(devices)}."
         )
     return Mesh(np.array(devices).reshape(-1, num_partitions), ("data", "model"))
 

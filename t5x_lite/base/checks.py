@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -34,6 +35,12 @@ def check_flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise InputError(f"{name} is {value!r}; give True or False.")
     return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    if value not in choices:
+        raise InputError(f"{name} is {value!r}; choose from {', '.join(map(str, choices))}.")
+    return value
 
 
 def check_path(name: str, value: Any) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from flax import traverse_util
 
 from t5x_lite.base.errors import CheckpointError, InputError
+from t5x_lite.base.options import named
 from t5x_lite.checkpoints import hub
 from t5x_lite.checkpoints.checkpoint import Checkpoint, Contents, LazyArray, TreePath
 from t5x_lite.checkpoints.folders import list_checkpoints, name_some
@@ -121,8 +122,8 @@ def _choose_vocabulary(
     if given is None:
         if own is None:
             raise CheckpointError(
-                f"{path} holds no vocabulary. Set vocabulary to the SentencePiece file that the "
-                "model was trained with, or to a ByteVocabulary."
+                f"{path} holds no vocabulary. Set {named('vocabulary')} to the SentencePiece file "
+                "that the model was trained with, or to a ByteVocabulary."
             )
         vocabulary = own
     elif isinstance(given, Vocabulary):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from t5x_lite.base.errors import Error
+from t5x_lite.base.options import named_as_flags
 from t5x_lite.cli import commands
 from t5x_lite.cli.flags import UsageError, parse
 
@@ -19,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = argparse.Namespace()
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
-        with _logging_to_stderr(quiet=args.quiet):
+        with _logging_to_stderr(quiet=args.quiet), named_as_flags():
             _COMMANDS[args.command](args)
     except UsageError as error:
         return _stop(2, f"error: {error}")

@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,12 +10,13 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import t5x_lite
-from t5x_lite.base.errors import Error, InputError
+from t5x_lite.base.errors import InputError
 from t5x_lite.cli import inputs, option_flags, pipeline
 from t5x_lite.cli.constraints import constraint_from
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.layouts import Answer
 from t5x_lite.readers import Row
+from t5x_lite.text.options import EngineOptions, OptionTable
 from t5x_lite.text.results import Result
 
 if TYPE_CHECKING:
@@ -38,7 +38,10 @@ logger = logging.getLogger(__name__)
 
 def predict(args: argparse.Namespace) -> None:
     output_format = pipeline.output_format(args)
-    search = _search_options(args)
+    search = option_flags.given(args, option_flags.SEARCH_OPTIONS)
+    if (constraint := constraint_from(args)) is not None:
+        search["constraint"] = constraint
+    _check_options(args, search)
     input_column = args.input_column or "input"
     prompt_column = _prompt_column(args, input_column)
     source = _predict_input(args, input_column, prompt_column)
@@ -56,16 +59,15 @@ def predict(args: argparse.Namespace) -> None:
         if (first := next(items, None)) is None:
             return
         seed = {} if args.seed is None else {"seed": args.seed + answered}
-        with _errors_in_flags():
-            for result in predictor().generate_iter(
-                itertools.chain([first], items), **search | seed, progress=False
-            ):
-                endings.update([result.finish_reason] + ["truncated"] * result.truncated)
-                fields = dataclasses.asdict(result)
-                if output_format != "jsonl":
-                    others = (each.text for each in result.hypotheses[1:])
-                    fields.update(zip(runners_up, others, strict=False))
-                yield fields
+        for result in predictor().generate_iter(
+            itertools.chain([first], items), **search | seed, progress=False
+        ):
+            endings.update([result.finish_reason] + ["truncated"] * result.truncated)
+            fields = dataclasses.asdict(result)
+            if output_format != "jsonl":
+                others = (each.text for each in result.hypotheses[1:])
+                fields.update(zip(runners_up, others, strict=False))
+            yield fields
 
     scalars = [name for name, value in _EMPTY_RESULT.items() if value != []]
     work = pipeline.Work(answer, _EMPTY_RESULT, scalars + runners_up)
@@ -77,6 +79,7 @@ def predict(args: argparse.Namespace) -> None:
 
 def score(args: argparse.Namespace) -> None:
     output_format = pipeline.output_format(args)
+    _check_options(args, {})
     input_column, target_column = args.input_column or "input", args.target_column or "target"
     source = _score_input(args, input_column, target_column)
     shared = None if args.texts else args.target
@@ -85,8 +88,7 @@ def score(args: argparse.Namespace) -> None:
     def log_probs(rows: Sequence[Row]) -> Iterator[Answer]:
         texts = [args.prefix + row[input_column] for row in rows]
         targets = [shared[0] if shared else row[target_column] for row in rows]
-        with _errors_in_flags():
-            scores = predictor().score(texts, targets, truncate=bool(args.truncate))
+        scores = predictor().score(texts, targets, truncate=bool(args.truncate))
         return ({"log_prob": float(each)} for each in scores)
 
     def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:
@@ -108,24 +110,17 @@ def score(args: argparse.Namespace) -> None:
 def export(args: argparse.Namespace) -> None:
     from t5x_lite.checkpoints.export import export as write_folder
 
-    with _errors_in_flags():
-        write_folder(args.source, args.folder, vocabulary=_vocabulary(args))
+    write_folder(args.source, args.folder, vocabulary=_vocabulary(args))
     logger.info("Wrote %s.", args.folder)
 
 
-def _search_options(args: argparse.Namespace) -> dict[str, Any]:
+def _check_options(args: argparse.Namespace, search: dict[str, Any]) -> None:
     """Has the library check them now, so that a contradiction does not wait for the model."""
-    search = option_flags.given(args, option_flags.GENERATE_OPTIONS)
-    if (constraint := constraint_from(args)) is not None:
-        search["constraint"] = constraint
-    if search:
-        from t5x_lite.text.options import OptionTable
-
-        try:
-            OptionTable(search, None)
-        except InputError as error:
-            raise UsageError(option_flags.keywords_as_flags(str(error))) from error
-    return search
+    try:
+        EngineOptions(**option_flags.given(args, option_flags.ENGINE_OPTIONS))
+        OptionTable(search, None)
+    except InputError as error:
+        raise UsageError(str(error)) from error
 
 
 def _prompt_column(args: argparse.Namespace, input_column: str) -> str:
@@ -173,10 +168,8 @@ def _score_input(args: argparse.Namespace, input_column: str, target_column: str
 
 
 def _load(args: argparse.Namespace) -> "Predictor":
-    keywords = option_flags.given(args, option_flags.MODEL_OPTIONS) | {
-        "vocabulary": _vocabulary(args)
-    }
-    return t5x_lite.Predictor.from_pretrained(args.model, **keywords)
+    keywords = option_flags.given(args, option_flags.ENGINE_OPTIONS)
+    return t5x_lite.Predictor.from_pretrained(args.model, vocabulary=_vocabulary(args), **keywords)
 
 
 def _vocabulary(args: argparse.Namespace) -> Any:
@@ -186,12 +179,3 @@ def _vocabulary(args: argparse.Namespace) -> Any:
     from t5x_lite.vocabulary import ByteVocabulary
 
     return ByteVocabulary()
-
-
-@contextlib.contextmanager
-def _errors_in_flags() -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        error.args = (option_flags.keywords_as_flags(str(error)),)
-        raise

@@ -6,12 +6,14 @@ from typing import NoReturn
 
 from t5x_lite import __version__
 from t5x_lite.base.errors import InputError
-from t5x_lite.cli import option_flags, values
+from t5x_lite.cli import values
+from t5x_lite.cli.option_flags import ENGINE_OPTIONS, SEARCH_OPTIONS, add_flags
 from t5x_lite.readers import FORMATS
 
 DEFAULT_MODEL = "google/flan-t5-small"
 
 _SOURCES = "a hub name, a Hugging Face folder, or a T5X or t5x_lite checkpoint"
+_VOCABULARY = "a SentencePiece file, or 'bytes' (default: the model's own)"
 
 
 class UsageError(InputError):
@@ -37,7 +39,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     parser.add_argument("--version", action="version", version=f"t5x-lite {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands: dict[str, argparse.ArgumentParser] = {}
-    for name, summary, usage, add_flags in (
+    for name, summary, usage, add_arguments in (
         ("predict", "Generate an answer for each input.", "[TEXT ...]", _add_predict),
         ("score", "Give each target's log-probability.", "[TEXT ...]", _add_score),
         ("export", "Write a model as a Hugging Face folder.", "SOURCE FOLDER", _add_export),
@@ -51,7 +53,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
         )
         command.set_defaults(command=name)
         command.add_argument("-q", "--quiet", action="store_true", help="report only errors")
-        add_flags(command)
+        add_arguments(command)
     return parser, commands
 
 
@@ -62,19 +64,18 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     add("--prompt-column", type=values.text, metavar="NAME", help="(default: prompt)")
     _add_input(parser)
     _add_output(parser)
-    add = parser.add_argument_group("search").add_argument
-    for option in option_flags.GENERATE_OPTIONS:
-        option.add_to(add)
+    add_flags(parser.add_argument_group("search"), SEARCH_OPTIONS.values())
     _add_constraint(parser)
     _add_model(parser)
 
 
 def _add_score(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("target").add_argument
+    group = parser.add_argument_group("target")
+    add = group.add_argument
     add("--target", type=values.text, metavar="TEXT", action="append",
         help="one for all inputs, one for each TEXT, or several for one TEXT")  # fmt: skip
     add("--target-column", type=values.text, metavar="NAME", help="(default: target)")
-    option_flags.TRUNCATE.add_to(add)
+    add_flags(group, [SEARCH_OPTIONS["truncate"]])
     _add_input(parser)
     _add_output(parser)
     _add_model(parser)
@@ -83,7 +84,7 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
 def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
     parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
-    option_flags.VOCABULARY.add_to(parser.add_argument)
+    parser.add_argument("--vocabulary", metavar="FILE", help=_VOCABULARY)
 
 
 def _add_input(parser: argparse.ArgumentParser) -> None:
@@ -122,9 +123,10 @@ def _add_constraint(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
+    group = parser.add_argument_group("model")
+    add = group.add_argument
     add("-m", "--model", default=DEFAULT_MODEL, help=f"{_SOURCES} (default: %(default)s)")
-    for option in option_flags.MODEL_OPTIONS:
-        option.add_to(add)
+    add("--vocabulary", metavar="FILE", help=_VOCABULARY)
+    add_flags(group, ENGINE_OPTIONS.values())
     add("--no-compilation-cache", dest="compilation_cache", action="store_const", const=False,
         help="keep no compiled programs on disk")  # fmt: skip

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from t5x_lite.base.errors import ConstraintError
+from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Automaton, Constraint, Start
 from t5x_lite.constraints.spelling import require_text, spelling_of
 from t5x_lite.vocabulary import Vocabulary
@@ -76,7 +77,8 @@ def _automaton(
     strings = choices._starting_with(typed)
     if not strings:
         raise ConstraintError(
-            f"No choice starts with the prompt {typed!r}. Correct it, or turn off constrain_prompt."
+            f"No choice starts with the prompt {typed!r}. Correct it, or turn off "
+            f"{named('constrain_prompt')}."
         )
     spelling.require(pending, "Healing the prompt")
     sequences = []

@@ -1,6 +1,7 @@
 """The parameter tree of a config: each array's path, logical axes and shape."""
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.options import named
 from t5x_lite.network.config import T5Config
 
 Path = tuple[str, ...]
@@ -53,6 +54,6 @@ def check_partitions(config: T5Config, num_partitions: int) -> None:
     for name in ("num_heads", "mlp_dim", "vocab_size"):
         if getattr(config, name) % num_partitions:
             raise InputError(
-                f"num_partitions is {num_partitions}, which does not divide the model's {name} "
-                f"({getattr(config, name)}). Choose a number that does."
+                f"{named('num_partitions')} is {num_partitions}, which does not divide the "
+                f"model's {name} ({getattr(config, name)}). Choose a number that does."
             )

@@ -11,11 +11,9 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 
+from t5x_lite.base.limits import MAX_STOP_BYTES, MAX_STOPS
 from t5x_lite.constraints.base import FREE
 from t5x_lite.network.cache import resize
-
-MAX_STOPS = 16
-MAX_STOP_BYTES = 64
 
 Tree = TypeVar("Tree")
 

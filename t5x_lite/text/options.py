@@ -1,114 +1,148 @@
-"""The options of `Predictor.generate`: checked, and dealt out to each input."""
+"""The options of `Predictor`: declared, checked, and dealt out to each input.
+
+`t5x-lite --help` reads these, so nothing here imports JAX or NumPy.
+"""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from t5x_lite.base.checks import check_flag, check_float, check_int
+from t5x_lite.base.buckets import Buckets
 from t5x_lite.base.errors import InputError
-from t5x_lite.constraints.base import Constraint
-from t5x_lite.search.state import MAX_STOP_BYTES, MAX_STOPS
+from t5x_lite.base.limits import MAX_BEAMS, MAX_STOP_BYTES, MAX_STOPS, PRECISIONS
+from t5x_lite.base.options import LENGTHS, SWITCH, Kind, Options, named, one_of, option, real, whole
 
-MAX_BEAMS = 1024
-_PER_INPUT = (
-    "max_new_tokens",
-    "min_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "seed",
-    "constraint",
-)
+if TYPE_CHECKING:
+    from t5x_lite.constraints import Constraint
+
+
+def _check_stops(name: str, value: Any) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
+        raise InputError(f"{name} is {value!r}; give a list of strings that are not empty.")
+    if len(stops) > MAX_STOPS:
+        raise InputError(f"{name} has {len(stops)} strings; the limit is {MAX_STOPS}.")
+    for stop in stops:
+        if stop != stop.encode(errors="replace").decode():
+            raise InputError(f"The stop {stop!a} is not valid Unicode.")
+        if len(stop.encode()) > MAX_STOP_BYTES:
+            raise InputError(f"The stop {stop!r} is over {MAX_STOP_BYTES} bytes; shorten it.")
+    return tuple(stops)
+
+
+def _check_constraint(name: str, value: Any) -> "Constraint":
+    from t5x_lite.constraints import Constraint
+
+    if not isinstance(value, Constraint):
+        raise InputError(
+            f"{name} is {value!r:.40}; wrap it in Choices, Regex, JsonSchema, Gbnf or Lark, from "
+            "t5x_lite.constraints."
+        )
+    return value
+
+
+def _check_cache(name: str, value: Any) -> Any:
+    if not isinstance(value, bool | str | os.PathLike):
+        raise InputError(f"{name} is {value!r}; give a folder, True or False.")
+    return value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GenerateOptions:
-    num_beams: int = 1
-    num_return_sequences: int = 1
-    alpha: float = 0.6
-    early_stopping: bool = False
-    max_new_tokens: int | None = None
-    min_new_tokens: int = 0
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    repetition_penalty: float | None = None
-    no_repeat_ngram_size: int | None = None
-    stop: str | Sequence[str] | None = None
-    constraint: Constraint | None = None
-    constrain_prompt: bool = False
-    heal_prompt: bool = False
-    truncate: bool = False
+class EngineOptions(Options):
+    """How a model is run."""
+
+    precision: str = option("float32", one_of(*PRECISIONS), "That of the weights.")
+    max_input_tokens: int = option(2048, whole(1), "The limit on an input.")
+    max_length: int = option(2048, whole(1), "The limit on a prompt and its new tokens together.")
+    max_batch_size: int | None = option(None, whole(1), "How many inputs are decoded at once.")
+    prefill_chunk_size: int | None = option(
+        None, whole(1), "The most prompt tokens of one input in one decoder call."
+    )
+    prefill_buckets: Buckets | None = option(None, LENGTHS, "The prompt lengths to compile.")
+    decode_buckets: Buckets | None = option(None, LENGTHS, "The decoding lengths to compile.")
+    prefix_cache_bytes: int = option(
+        256 * 2**20, whole(0, 2**62), "Memory for inputs and prompts seen before; 0 keeps none."
+    )
+    num_partitions: int | None = option(
+        None, whole(1), "Splits the model this many ways, and the batch over the other devices."
+    )
+    compilation_cache: bool | str | os.PathLike[str] = option(
+        True, Kind(_check_cache, str, "FOLDER"), "Where compiled programs are kept between runs."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerateOptions(Options):
+    """What one input asks for."""
+
+    num_beams: int = option(
+        1, whole(1, MAX_BEAMS), "1 is greedy search, or sampling when there is a temperature."
+    )
+    num_return_sequences: int = option(1, whole(1), "The hypotheses to keep for each input.")
+    alpha: float = option(0.6, real(-10, 10), "The exponent of T5X's brevity penalty.")
+    early_stopping: bool = option(
+        False, SWITCH, "Stops a search once as many hypotheses have ended as there are beams."
+    )
+    max_new_tokens: int | None = option(
+        None, whole(1), "Counted after the prompt. By default 256, or what fits.", per_input=True
+    )
+    min_new_tokens: int = option(0, whole(0), "EOS may not come before this many.", per_input=True)
+    temperature: float = option(0.0, real(0, 1e6), "Samples, if above 0.", per_input=True)
+    top_k: int | None = option(None, whole(0), "Samples among this many tokens.", per_input=True)
+    top_p: float | None = option(
+        None, real(1e-30, 1), "Samples within this much probability.", per_input=True
+    )
+    seed: int | None = option(
+        None, whole(0, 2**64 - 1), "Input i, from 0, is sampled with this plus i.", per_input=True
+    )
+    repetition_penalty: float | None = option(None, real(1e-6, 1e6), "Above 1 discourages repeats.")
+    no_repeat_ngram_size: int | None = option(
+        None, whole(0), "No run of this many tokens comes twice."
+    )
+    stop: tuple[str, ...] | None = option(
+        None,
+        Kind(_check_stops, str, "TEXT", repeats=True),
+        "The output ends with the token that completes one of these strings.",
+    )
+    constraint: "Constraint | None" = option(
+        None, Kind(_check_constraint), "What the completion must match.", per_input=True
+    )
+    constrain_prompt: bool = option(
+        False, SWITCH, "The prompt and the completion together must match the constraint."
+    )
+    heal_prompt: bool = option(False, SWITCH, "The prompt may end inside a word.")
+    truncate: bool = option(False, SWITCH, "Cuts an input that is over the limit.")
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, np.generic):
-                object.__setattr__(self, name, value.item())
-        self._check_values()
-        self._check_stops()
-        self._check_agreement()
-
-    @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
-
-    def _check_values(self) -> None:
-        check_int("num_beams", self.num_beams, minimum=1, maximum=MAX_BEAMS)
-        check_int("num_return_sequences", self.num_return_sequences, minimum=1)
-        check_int("min_new_tokens", self.min_new_tokens, minimum=0)
-        check_float("alpha", self.alpha, minimum=-10, maximum=10)
-        check_float("temperature", self.temperature, minimum=0, maximum=1e6)
-        for name in ("early_stopping", "constrain_prompt", "heal_prompt", "truncate"):
-            check_flag(name, getattr(self, name))
-        for name, minimum in (("max_new_tokens", 1), ("top_k", 0), ("no_repeat_ngram_size", 0)):
-            if getattr(self, name) is not None:
-                check_int(name, getattr(self, name), minimum=minimum)
-        if self.seed is not None:
-            check_int("seed", self.seed, minimum=0, maximum=2**64 - 1)
-        if self.top_p is not None:
-            check_float("top_p", self.top_p, minimum=1e-30, maximum=1)
-        if self.repetition_penalty is not None:
-            check_float("repetition_penalty", self.repetition_penalty, minimum=1e-6, maximum=1e6)
-
-    def _check_stops(self) -> None:
-        listed = isinstance(self.stop, Sequence | None)
-        if not listed or not all(isinstance(stop, str) and stop for stop in self.stops):
-            raise InputError(f"stop is {self.stop!r}; give a list of strings that are not empty.")
-        if len(self.stops) > MAX_STOPS:
-            raise InputError(f"stop has {len(self.stops)} strings; the limit is {MAX_STOPS}.")
-        for stop in self.stops:
-            if stop != stop.encode(errors="replace").decode():
-                raise InputError(f"The stop {stop!a} is not valid Unicode.")
-            if len(stop.encode()) > MAX_STOP_BYTES:
-                raise InputError(f"The stop {stop!r} is over {MAX_STOP_BYTES} bytes; shorten it.")
-
-    def _check_agreement(self) -> None:
+        super().__post_init__()
         sampling = self.temperature > 0
         if sampling and self.num_beams > 1:
             raise InputError(
-                f"num_beams is {self.num_beams} and temperature is {self.temperature}, but beam "
-                "search does not sample. Leave one of them out."
+                f"{self._states('num_beams')} and {self._states('temperature')}, but beam search "
+                "does not sample. Leave one of them out."
             )
         for name, cuts in (("top_k", self.top_k), ("top_p", self.top_p not in (None, 1))):
             if cuts and not sampling:
-                raise InputError(f"{name} only applies to sampling. Give a temperature above 0.")
+                raise InputError(
+                    f"{named(name)} only applies to sampling. Give a temperature above 0."
+                )
         if not sampling and self.num_return_sequences > self.num_beams:
             raise InputError(
-                f"num_return_sequences is {self.num_return_sequences}, but num_beams is "
-                f"{self.num_beams}. Raise num_beams, or sample with a temperature."
+                f"{self._states('num_return_sequences')}, but {self._states('num_beams')}. "
+                f"Raise {named('num_beams')}, or sample with a temperature."
             )
         if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
             raise InputError(
-                f"min_new_tokens is {self.min_new_tokens}, but max_new_tokens is only "
-                f"{self.max_new_tokens}."
+                f"{self._states('min_new_tokens')}, but {self._states('max_new_tokens')}."
             )
+
+    def _states(self, name: str) -> str:
+        return f"{named(name)} is {getattr(self, name)}"
 
 
 def is_listed(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or np.ndim(value) > 0
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
 def check_count(name: str, values: Sequence[Any], count: int) -> None:
@@ -124,24 +158,21 @@ class OptionTable:
 
     def __init__(self, values: Mapping[str, Any], count: int | None) -> None:
         """`count` is None when the number of inputs is not known."""
-        known = [field.name for field in dataclasses.fields(GenerateOptions)]
-        if unknown := values.keys() - set(known):
+        known = {f.name: f.metadata["per_input"] for f in dataclasses.fields(GenerateOptions)}
+        if unknown := values.keys() - known:
             raise InputError(f"There is no option {min(unknown)!r}. There are: {', '.join(known)}.")
-        self._columns = {n: list(values[n]) for n in _PER_INPUT if is_listed(values.get(n))}
+        self._columns = {n: list(v) for n, v in values.items() if known[n] and is_listed(v)}
         self._shared = {name: value for name, value in values.items() if name not in self._columns}
-        constraints = self._columns.get("constraint", [values.get("constraint")])
         # Before the counts, as a list of labels would pass for one constraint for each input.
-        if not all(isinstance(each, Constraint | None) for each in constraints):
-            raise InputError(
-                f"constraint is {values['constraint']!r:.40}; wrap it in Choices, Regex, "
-                "JsonSchema, Gbnf or Lark, from t5x_lite.constraints."
-            )
+        constraints = self._columns.get("constraint", [values.get("constraint")])
+        for each in filter(lambda each: each is not None, constraints):
+            _check_constraint("constraint", each)
         for name, column in self._columns.items():
             if count is None:
                 raise InputError(f"{name} takes one value here. Only generate takes a list.")
             check_count(name, column, count)
         if values.get("constrain_prompt") and all(each is None for each in constraints):
-            raise InputError("constrain_prompt is set, but there is no constraint. Give one.")
+            raise InputError(f"{named('constrain_prompt')} is set, but there is no constraint.")
         self._common = None if self._columns else GenerateOptions(**self._shared)
 
     def row(self, index: int) -> GenerateOptions:

@@ -12,9 +12,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from t5x_lite.backends import compilation_cache as persistent_cache
-from t5x_lite.base import buckets
 from t5x_lite.base.checks import check_flag, check_int
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.options import documents
 from t5x_lite.base.stats import Stats
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.constraints.base import Constraint
@@ -27,13 +27,18 @@ from t5x_lite.engine.runner import Runner
 from t5x_lite.engine.scoring import score_pairs
 from t5x_lite.models.prefill import default_chunk_size
 from t5x_lite.network import Transformer, layout
-from t5x_lite.text.options import OptionTable, check_count, is_listed
+from t5x_lite.text.options import (
+    EngineOptions,
+    GenerateOptions,
+    OptionTable,
+    check_count,
+    is_listed,
+)
 from t5x_lite.text.results import Result
 from t5x_lite.text.tasks import Task, TaskMaker, TextOrIds, is_one_item
 from t5x_lite.text.warm_up import warm_up_calls
 from t5x_lite.vocabulary import Vocabulary
 
-PREFIX_CACHE_BYTES = 256 * 2**20
 # `generate_iter` sorts a window at a time. The first is small, so that results start early.
 _FIRST_WINDOW, _LARGEST_WINDOW = 64, 1024
 
@@ -49,6 +54,7 @@ class Predictor:
         self._engine = Engine(limits, make_runner, prefix_cache_bytes, network.stats)
 
     @classmethod
+    @documents(EngineOptions)
     def from_pretrained(
         cls,
         source: str | os.PathLike[str],
@@ -61,7 +67,7 @@ class Predictor:
         max_batch_size: int | None = None,
         max_input_tokens: int = 2048,
         max_length: int = 2048,
-        prefix_cache_bytes: int = PREFIX_CACHE_BYTES,
+        prefix_cache_bytes: int = 256 * 2**20,
         num_partitions: int | None = None,
         compilation_cache: bool | str | os.PathLike[str] = True,
     ) -> "Predictor":
@@ -69,30 +75,15 @@ class Predictor:
 
         Args:
             vocabulary: A SentencePiece file or a vocabulary, in place of the checkpoint's.
-            precision: "float32", "bfloat16" or "int8".
-            prefill_chunk_size: The most prompt tokens of one row in one decoder call.
-            prefill_buckets: The context lengths to compile for the prefill.
-            decode_buckets: The context lengths to compile for decoding.
-            max_batch_size: How many requests are decoded at once.
-            max_input_tokens: The limit on an input.
-            max_length: The limit on a prompt and its new tokens together.
-            prefix_cache_bytes: Memory for inputs and prompts seen before; 0 keeps none.
-            num_partitions: Splits the model this many ways, and the batch over the rest of this
-                process's devices. By default, one device is used.
-            compilation_cache: A folder for compiled programs, or False to keep none.
         """
-        layout.check_precision(precision)
-        check_int("prefix_cache_bytes", prefix_cache_bytes, minimum=0, maximum=2**62)
-        if max_batch_size is not None:
-            check_int("max_batch_size", max_batch_size, minimum=1)
-        chunk_size = default_chunk_size() if prefill_chunk_size is None else prefill_chunk_size
+        options = EngineOptions(**_fields_of(EngineOptions, locals()))
         limits = Limits(
-            check_int("max_input_tokens", max_input_tokens, minimum=1),
-            check_int("max_length", max_length, minimum=1),
-            check_int("prefill_chunk_size", chunk_size, minimum=1),
-            buckets.checked("prefill_buckets", prefill_buckets),
-            buckets.checked("decode_buckets", decode_buckets),
-            max_batch_size,
+            options.max_input_tokens,
+            options.max_length,
+            options.prefill_chunk_size or default_chunk_size(),
+            options.prefill_buckets,
+            options.decode_buckets,
+            options.max_batch_size,
         )
         persistent_cache.configure(compilation_cache)
         checkpoint = open_checkpoint(source, vocabulary=vocabulary)
@@ -112,6 +103,7 @@ class Predictor:
         """The running counts, as they are now."""
         return dataclasses.replace(self._network.stats)
 
+    @documents(GenerateOptions)
     def generate(
         self,
         inputs: TextOrIds | Iterable[TextOrIds],
@@ -142,23 +134,10 @@ class Predictor:
 
         Args:
             prompts: Text or ids that the output starts with.
-            num_beams: 1 is greedy search, or sampling when there is a temperature.
-            num_return_sequences: The length of `hypotheses`.
-            alpha: The exponent of T5X's brevity penalty.
-            early_stopping: Stops a search once `num_beams` hypotheses have ended.
-            max_new_tokens: Counted after the prompt. By default 256, or what fits `max_length`.
-            min_new_tokens: EOS is not allowed before this many.
-            seed: One seed for many inputs gives input i the seed `seed + i`.
-            stop: The output ends with the token that completes one of these strings.
-            constraint: What the completion must match.
-            constrain_prompt: The prompt and the completion together must match.
-            heal_prompt: The prompt may end inside a word.
-            truncate: Cuts an input that is over the limit, which is otherwise an error.
             progress: Shows a progress bar. By default, on a terminal.
         """
-        given = dict(locals())
+        options = _fields_of(GenerateOptions, locals())
         items = _items("inputs", inputs)
-        options = {k: v for k, v in given.items() if k not in _NOT_SEARCH_OPTIONS}
         table = OptionTable(options, len(items))
         rows = enumerate(zip(items, _prompts(prompts, len(items)), strict=True))
         tasks = [self._task(index, source, prompt, table) for index, (source, prompt) in rows]
@@ -319,7 +298,8 @@ class Predictor:
                 self._engine.work_until(functools.partial(has_news, seen))
 
 
-_NOT_SEARCH_OPTIONS = ("self", "inputs", "prompts", "progress")
+def _fields_of(options: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: arguments[field.name] for field in dataclasses.fields(options)}
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 
 from t5x_lite.base import buckets
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Automaton, Cursor, Start
 from t5x_lite.constraints.runtime.healing import healing_automaton
 from t5x_lite.engine.limits import Limits
@@ -130,8 +131,8 @@ class TaskMaker:
             return ids, False
         if not truncate:
             raise InputError(
-                f"has {len(ids):,} tokens; the limit is {limit:,}. Raise max_input_tokens, or "
-                "pass truncate=True."
+                f"has {len(ids):,} tokens; the limit is {limit:,}. "
+                f"Raise {named('max_input_tokens')}, or pass {named('truncate', True)}."
             )
         ending = ids[-1:] if ids[-1] == self.vocabulary.eos_id else ()
         return ids[: limit - len(ending)] + ending, True
@@ -141,7 +142,7 @@ class TaskMaker:
         if len(ids) > self.limits.max_length:
             raise InputError(
                 f"has a target of {len(ids):,} tokens; the limit is {self.limits.max_length:,}. "
-                "Raise max_length."
+                f"Raise {named('max_length')}."
             )
         return ids
 
@@ -181,7 +182,7 @@ class TaskMaker:
         if needed > room:
             raise InputError(
                 f"has a prompt of {prompt_length:,} tokens and asks for {needed:,} more; the limit "
-                f"on both together is {self.limits.max_length:,}. Raise max_length."
+                f"on both together is {self.limits.max_length:,}. Raise {named('max_length')}."
             )
         return options.max_new_tokens or min(max(DEFAULT_NEW_TOKENS, needed), room)
 
@@ -221,12 +222,12 @@ def _search_options(start: Start, prompt: Prompt, options: GenerateOptions) -> d
     ):
         if getattr(options, name) not in (None, off):
             row[name] = getattr(options, name)
-    if options.stops:
+    if options.stop:
         given = prompt.text
         if start.vocabulary.adds_leading_space:  # The next token brings the space again.
             given = given.removesuffix(prompt.pending.lstrip()).rstrip(" ")
         row |= {
-            "stops": stop_table(options.stops),
+            "stops": stop_table(options.stop),
             "prompt_tail": tail_of(given.encode()),
             "unseen_bytes": LEADING_SPACE if start.drops_space else len(prompt.pending.encode()),
         }

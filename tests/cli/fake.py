@@ -8,6 +8,7 @@ import sys
 
 import t5x_lite
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.options import named
 from t5x_lite.cli import main
 from t5x_lite.text.results import Result
 
@@ -47,7 +48,8 @@ class FakePredictor:
             raise KeyboardInterrupt
         if len(text) > LIMIT and not truncate:
             error = InputError(
-                f"Input {index} is too long. Raise max_input_tokens, or pass truncate=True."
+                f"Input {index} is too long. Raise {named('max_input_tokens')}, or pass "
+                f"{named('truncate', True)}."
             )
             error.index = index
             raise error

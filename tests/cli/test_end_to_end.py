@@ -1,7 +1,6 @@
 """The command with the real predictor, on a tiny model."""
 
 import csv
-import inspect
 import json
 import signal
 from pathlib import Path
@@ -9,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import t5x_lite
-from t5x_lite.cli import option_flags
 from tests.cli.waiting import wait_for_lines
 
 TEXTS = ["The house is small.", "Good morning", "Where is the station?", "Yes", "No", "Thanks"]
@@ -18,20 +16,6 @@ TEXTS = ["The house is small.", "Good morning", "Where is the station?", "Yes", 
 @pytest.fixture(scope="module")
 def predictor(tiny_folder):
     return t5x_lite.Predictor.from_pretrained(tiny_folder, max_batch_size=1)
-
-
-def keywords(function):
-    parameters = inspect.signature(function).parameters.values()
-    return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-
-
-def test_every_option_of_the_predictor_is_a_flag():
-    assert keywords(t5x_lite.Predictor.from_pretrained) == {
-        option.name for option in option_flags.MODEL_OPTIONS
-    }
-    assert keywords(t5x_lite.Predictor.generate) - {"prompts", "constraint", "progress"} == {
-        option.name for option in option_flags.GENERATE_OPTIONS
-    }
 
 
 def test_a_killed_run_resumes_to_the_librarys_samples(cli, start, tiny_folder, predictor):

@@ -6,7 +6,6 @@ import pytest
 import t5x_lite
 from t5x_lite import constraints
 from t5x_lite.cli.flags import build_parsers
-from t5x_lite.cli.option_flags import keywords_as_flags
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,11 +40,11 @@ def test_a_text_may_start_with_a_dash(cli):
         ("translate a", "invalid choice"),
         ("predict a --num-beam 4", "--num-beam"),
         ("predict a --num-beams 0", "--num-beams is 0; give a whole number from 1 up"),
-        ("predict a --max-batch-size 0", "must be a whole number of 1 or more, not '0'"),
+        ("predict a --max-batch-size 0", "--max-batch-size is 0; give a whole number from 1 up"),
         ("predict a --decode-buckets 64,x", "--decode-buckets"),
         ("predict a --temperature nan", "--temperature is nan"),
         ("predict a --temperature 1 --top-p 1.5", "--top-p"),
-        ("predict a --temperature 1 --num-beams 2", "--num-beams is 2 and temperature"),
+        ("predict a --temperature 1 --num-beams 2", "--num-beams is 2 and --temperature"),
         ("predict a --top-p 0.5", "--top-p only applies to sampling"),
         ("predict a --constrain-prompt", "no constraint"),
         ("predict a --precision fp16", "bfloat16"),
@@ -116,19 +115,6 @@ def test_a_malformed_constraint_names_its_file(cli, fake, flag, name, content):
     Path(name).write_text(content)
     assert f"error: {name}: " in cli(f"predict a {flag} {name}").error
     assert not fake.loads
-
-
-@pytest.mark.parametrize(
-    "message, reworded",
-    [
-        ("Raise max_length, or pass truncate=True.", "Raise --max-length, or pass --truncate."),
-        ("Set num_beams=1 or pass vocabulary=.", "Set --num-beams 1 or pass --vocabulary."),
-        ("seed is -1; give another seed.", "--seed is -1; give another seed."),
-        ("The vocabulary of /max_length/top_k has no 'top_p'.", None),
-    ],
-)
-def test_errors_name_flags_and_not_keywords(message, reworded):
-    assert keywords_as_flags(message) == (reworded or message)
 
 
 def test_the_manual_names_every_flag():

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from t5x_lite.base.errors import CheckpointError
+from t5x_lite.base.options import named
 from t5x_lite.checkpoints.checkpoint import LazyArray
 from t5x_lite.checkpoints.folders import damaged, read_json
 
@@ -127,7 +128,7 @@ def _describe(name: str, entry: dict[str, Any], path: Path, start: int, size: in
     if entry["dtype"] not in _DTYPES:
         raise CheckpointError(
             f"{name} in {path} is stored as {entry['dtype']}, and quantised files are not read. "
-            'Load the model\'s floating-point weights, with precision="int8" if need be.'
+            f"Load the floating-point weights, with {named('precision', 'int8')} if need be."
         )
     dtype, shape = np.dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
     begin, end = (start + offset for offset in entry["data_offsets"])

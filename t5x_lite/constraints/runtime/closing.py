@@ -11,6 +11,7 @@ import math
 
 import numpy as np
 
+from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Cursor, Start
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.frames import Frame
@@ -192,9 +193,10 @@ class ClosingCursor(Cursor):
         if needed > self._left:
             logger.warning(
                 "The shortest JSON for this schema takes %s tokens, but the limit is %d, so the "
-                "output will be cut off. Raise max_new_tokens.",
+                "output will be cut off. Raise %s.",
                 needed if needed < _NEVER else "thousands of",
                 self._left,
+                named("max_new_tokens"),
             )
             self._ample = -math.inf
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from t5x_lite.base.errors import ConstraintError
+from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Cursor, Start
 from t5x_lite.constraints.spelling import LeadIn, spelling_of
 from t5x_lite.vocabulary import ByteVocabulary, Vocabulary
@@ -200,7 +201,7 @@ class GrammarCursor(Cursor):
     def _refusal(self, what: str) -> ConstraintError:
         return ConstraintError(
             f"{self._subject} does not allow {what} of the prompt. Correct the prompt, or turn "
-            "off constrain_prompt."
+            f"off {named('constrain_prompt')}."
         )
 
     def _spaced_tokens(self) -> _Tokens:

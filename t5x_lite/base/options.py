@@ -1,0 +1,99 @@
+"""Declares an option once: its default, its check and its help.
+
+Flags and docstrings are derived from the declarations. An error names an option through `named`,
+so that it reads `max_length` in Python and `--max-length` on the command line.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from t5x_lite.base import buckets, checks
+
+Check = Callable[[str, Any], Any]
+"""Takes an option's name and value, and returns the value in its plain form, or raises."""
+
+_as_flags = contextvars.ContextVar("as_flags", default=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """The values that an option takes, and how a flag spells one. A switch has no `parse`."""
+
+    check: Check
+    parse: Callable[[str], Any] | None = None
+    metavar: str | None = None
+    choices: Sequence[str] | None = None
+    repeats: bool = False
+
+
+def whole(minimum: int, maximum: int = 2**31 - 1) -> Kind:
+    return Kind(functools.partial(checks.check_int, minimum=minimum, maximum=maximum), int, "N")
+
+
+def real(minimum: float, maximum: float) -> Kind:
+    return Kind(functools.partial(checks.check_float, minimum=minimum, maximum=maximum), float, "X")
+
+
+def one_of(*choices: str) -> Kind:
+    return Kind(functools.partial(checks.check_choice, choices=choices), str, choices=choices)
+
+
+def lengths(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+SWITCH = Kind(checks.check_flag)
+LENGTHS = Kind(buckets.checked, lengths, "N,N,...")
+
+
+def option(default: Any, kind: Kind, description: str, *, per_input: bool = False) -> Any:
+    """A dataclass field. With `per_input`, a call may give one value for each of its inputs."""
+    metadata = {"kind": kind, "help": description, "per_input": per_input}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+class Options:
+    """The base of a frozen dataclass whose fields are `option`s."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if value is not None or field.default is not None:
+                checked = field.metadata["kind"].check(named(field.name), value)
+                object.__setattr__(self, field.name, checked)
+
+
+def documents(options: type) -> Callable[[Any], Any]:
+    """Adds the help of each option to the `Args` that a function's docstring ends with."""
+
+    def decorate(function: Any) -> Any:
+        lines = (f"    {f.name}: {f.metadata['help']}" for f in dataclasses.fields(options))
+        function.__doc__ = "\n".join([inspect.getdoc(function) or "", *lines])
+        return function
+
+    return decorate
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def named(name: str, value: Any = None) -> str:
+    """An option, with a value if one is given, as the present caller would write it."""
+    if _as_flags.get():
+        return flag(name) if value in (None, True) else f"{flag(name)} {value}"
+    return name if value is None else f"{name}={value!r}"
+
+
+@contextlib.contextmanager
+def named_as_flags() -> Iterator[None]:
+    token = _as_flags.set(True)
+    try:
+        yield
+    finally:
+        _as_flags.reset(token)
