@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.protocol import Job
-from t5x_lite.network.config import T5Config
+from t5x_lite.network import T5Config
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "int8": 1}
 

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_lite.backends import cpu as kernels
+from t5x_lite import backends
+from t5x_lite.backends.base import Unpacked
 
 ACCUMULATORS = {"float32": jnp.float32, "bfloat16": jnp.float32, "int8": jnp.int32}
 # The rows of the matrix that is read (far larger than any cache), and the side of those multiplied.
@@ -55,9 +56,9 @@ def product_rate(side: int, precision: str, on_cpu: bool) -> float:
     seconds = [best_seconds(jax.jit(product), left, right)]
     if on_cpu and precision == "float32":
         seconds.append(best_seconds(np.matmul, np.asarray(left), np.asarray(right)))
-    if kernels.can_project(side, right):
-        scale = jnp.ones(side) if precision == "int8" else None
-        seconds.append(best_seconds(jax.jit(kernels.project), left.astype("float32"), right, scale))
+    backend, matrix = backends.for_prediction(precision), values[1].astype("float32")
+    (weights,) = backend.pack([Unpacked([lambda: matrix], matrix.shape, ("mlp", "embed"), None)])
+    seconds.append(best_seconds(jax.jit(backend.project), left.astype("float32"), weights))
     return 2 * side**3 / min(seconds)
 
 

@@ -14,7 +14,7 @@ from benchmarks.protocol import EOS_ID, BenchmarkError
 from benchmarks.random_model import CONFIGS, write_random_model
 from benchmarks.results import public_name
 from t5x_lite.checkpoints import open_checkpoint
-from t5x_lite.network.config import T5Config
+from t5x_lite.network import T5Config
 from t5x_lite.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)

@@ -10,11 +10,9 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from benchmarks.protocol import EOS_ID
-from t5x_lite.checkpoints.formats.huggingface import is_transposed, tensor_name
+from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.checkpoints.formats.huggingface_config import to_settings
-from t5x_lite.network.config import T5Config
-from t5x_lite.network.shapes import param_shapes
+from t5x_lite.network import T5Config
 from t5x_lite.vocabulary import Vocabulary
 
 VOCAB_SIZE = 32128
@@ -66,7 +64,8 @@ class NumberVocabulary(Vocabulary):
 
 def write_random_model(config: T5Config, folder: Path) -> None:
     """Writes a Hugging Face folder with no tokeniser. Drawing xl's numbers would take a minute."""
-    shapes = param_shapes(config)
+    table = {each.path: each for each in config.parameters()}
+    shapes = {path: each.shape for path, each in table.items()}
     generator = np.random.default_rng(0)
     pool = generator.standard_normal(max(map(math.prod, shapes.values())) + OFFSETS, np.float32)
     offsets = dict(zip(shapes, generator.integers(OFFSETS, size=len(shapes)), strict=True))
@@ -77,11 +76,11 @@ def write_random_model(config: T5Config, folder: Path) -> None:
             return np.ones(shape, np.float32)
         window = pool[offsets[path] :][: math.prod(shape)]
         scaled = window * np.float32(_deviation(config, path, shape))
-        return scaled.reshape(shape[::-1] if is_transposed(path) else shape)
+        return scaled.reshape(shape[::-1] if table[path].transposed else shape)
 
     def write_file(index: int) -> dict[str, str]:
         name = f"model-{index + 1:05}-of-{FILE_COUNT:05}.safetensors"
-        tensors = {tensor_name(path): tensor(path) for path in list(shapes)[index::FILE_COUNT]}
+        tensors = {table[path].name: tensor(path) for path in list(shapes)[index::FILE_COUNT]}
         safetensors.numpy.save_file(tensors, folder / name, metadata={"format": "pt"})
         return dict.fromkeys(tensors, name)
 
@@ -90,7 +89,7 @@ def write_random_model(config: T5Config, folder: Path) -> None:
     weight_map = {key: name for file in files for key, name in file.items()}
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    (folder / "config.json").write_text(json.dumps(to_settings(config, eos_id=EOS_ID)))
+    (folder / "config.json").write_text(json.dumps(to_settings(config, SpecialTokens())))
 
 
 def _deviation(config: T5Config, path: tuple[str, ...], shape: tuple[int, ...]) -> float:

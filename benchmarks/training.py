@@ -52,15 +52,17 @@ def our_step(workload: Workload) -> Step:
 
     from t5x_lite.checkpoints import open_checkpoint
     from t5x_lite.models import EncoderDecoderModel
-    from t5x_lite.network import Transformer
+    from t5x_lite.network.families import network_for
     from t5x_lite.training import Adafactor, Trainer, create_learning_rate_scheduler
 
     checkpoint = open_checkpoint(workload.model)
-    config = dataclasses.replace(checkpoint.config, dropout_rate=workload.dropout)
+    config = checkpoint.config.replace(dropout_rate=workload.dropout)
     adamw = functools.partial(optax.adamw, weight_decay=WEIGHT_DECAY)
     optimizer = adamw if workload.optimizer == "adamw" else Adafactor()
     vocabulary = checkpoint.vocabulary
-    model = EncoderDecoderModel(Transformer(config), vocabulary, vocabulary, optimizer)
+    model = EncoderDecoderModel(
+        network_for(config, vocabulary.special_tokens), vocabulary, vocabulary, optimizer
+    )
     trainer = Trainer(model, create_learning_rate_scheduler("constant", LEARNING_RATE))
     state, key = trainer.state_from(checkpoint.params), jax.random.key(0)
     inputs, targets = workload.tokens(config.vocab_size)

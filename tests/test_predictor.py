@@ -1,5 +1,6 @@
 """What users ask of `Predictor`, on real models where the text matters."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -15,10 +16,21 @@ from t5x_lite.constraints import Regex
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.checkpoints.helpers import edit_tensors
+from tests.compiled import compiled_programs
 
 HOUSE = "translate English to German: The house is small."
 WALK = "translate English to German: We walked along the river until the sun went down."
 CONFIG = tiny.make_config()
+
+
+@contextlib.contextmanager
+def x64_everywhere():
+    """JAX's own context manager would not reach the engine's thread."""
+    jax.config.update("jax_enable_x64", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", False)
 
 
 def transformers_tokens(model, sources, prompt=(), **options):
@@ -113,14 +125,16 @@ def test_a_healed_prompt_continues_its_word(flan_predictor, prompt, start):
     )
 
 
-@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.1), ("int8", 0.1)])
-def test_reduced_precision_stays_close_on_flan(flan_predictor, precision, error):
+@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.02), ("int8", 0.08)])
+def test_reduced_precision_stays_close_over_whole_outputs(flan_predictor, precision, error):
     reduced = t5x_lite.Predictor.from_pretrained("google/flan-t5-small", precision=precision)
-    result = reduced.generate(HOUSE, prompts="Das Haus")
-    exact = flan_predictor.generate(HOUSE, prompts="Das Haus")
-    assert result.tokens[0] == exact.tokens[0] and result.finish_reason == "eos"
-    assert result.token_log_probs[0] == pytest.approx(exact.token_log_probs[0], abs=error)
-    assert np.isfinite(result.token_log_probs).all()
+    sources = [HOUSE, WALK]
+    results = reduced.generate(sources, min_new_tokens=24, max_new_tokens=24)
+    for source, result in zip(sources, results, strict=True):
+        ids = [*flan_predictor.vocabulary.encode(source), 1]
+        prefixes = [result.tokens[:count] for count in range(1, 25)]
+        exact = np.diff(flan_predictor.score(ids, prefixes), prepend=0)
+        assert 0 < np.abs(result.token_log_probs - exact).mean() < error
 
 
 def test_an_id_with_no_text_is_never_drawn(byte_predictor):
@@ -199,16 +213,16 @@ def test_a_warm_up_covers_healing_and_a_constrained_prompt(tiny_folder):
     constrained = {"constraint": Regex("SELECT [a-z]+"), "constrain_prompt": True}
     for options in ({"heal_prompt": True}, constrained):
         predictor.warm_up(input_tokens=32, max_new_tokens=2, **options)
-        before = predictor.stats.compilations
-        for prompt in ("SELECT ", "SELECT na", "SELECT namely"):
-            predictor.generate("a", prompts=prompt, max_new_tokens=2, **options)
-        assert predictor.stats.compilations == before
+        with compiled_programs() as names:
+            for prompt in ("SELECT ", "SELECT na", "SELECT namely"):
+                predictor.generate("a", prompts=prompt, max_new_tokens=2, **options)
+        assert names == []
 
 
 def test_numpy_numbers_and_64_bit_mode_change_nothing(tiny_folder):
     predictor = t5x_lite.Predictor.from_pretrained(tiny_folder, prefix_cache_bytes=0)
     expected = predictor.generate("a", num_beams=2, max_new_tokens=3)
-    with jax.enable_x64():
+    with x64_everywhere():
         result = predictor.generate("a", num_beams=np.int64(2), max_new_tokens=np.int32(3))
     assert result.tokens == expected.tokens
 

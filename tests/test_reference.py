@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -42,3 +45,16 @@ def test_matches_t5x(flan, case):
         tokens, aux = predict(params, batch)
         np.testing.assert_array_equal(tokens, case["tokens"])
         np.testing.assert_allclose(aux["scores"], case["scores"], rtol=1e-4)
+
+
+def test_the_compilers_usual_settings_give_t5xs_results_too():
+    """The other tests turn optimisation off, to compile quickly. Users do not."""
+    engine = Path(__file__).with_name("test_predictor.py")
+    cases = [
+        f"{__file__}::test_matches_t5x[beam4_prompt]",
+        f"{engine}::test_beam_log_probs_sum_up_and_agree_with_score",
+        f"{engine}::test_early_stopping_matches_transformers",
+    ]
+    command, usual = [sys.executable, "-m", "pytest", *cases], os.environ | {"XLA_FLAGS": ""}
+    done = subprocess.run(command, env=usual, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

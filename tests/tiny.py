@@ -10,10 +10,10 @@ import safetensors.numpy
 import scipy.special
 from flax import traverse_util
 
-from t5x_lite.checkpoints.formats import huggingface, huggingface_config
+from t5x_lite.base.special_tokens import SpecialTokens
+from t5x_lite.checkpoints.formats import huggingface_config
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network import T5Config, Transformer
-from t5x_lite.network.shapes import param_shapes
 from t5x_lite.vocabulary import ByteVocabulary
 
 EOS = 1
@@ -35,6 +35,10 @@ def make_config(vocab_size=264, **changes):
 
 # The smallest sizes that the CPU kernels take.
 FOR_KERNELS = make_config(272, emb_dim=32, head_dim=32, mlp_dim=32)
+
+
+def param_shapes(config):
+    return {each.path: each.shape for each in config.parameters()}
 
 
 @functools.cache
@@ -59,14 +63,13 @@ def make_model(config, module_class=Transformer, **options):
 
 def write_folder(folder, config):
     """A Hugging Face folder with no tokeniser."""
+    flat = traverse_util.flatten_dict(random_params(config))
     tensors = {
-        huggingface.tensor_name(path): np.ascontiguousarray(
-            value.T if huggingface.is_transposed(path) else value
-        )
-        for path, value in traverse_util.flatten_dict(random_params(config)).items()
+        each.name: np.ascontiguousarray(flat[each.path].T if each.transposed else flat[each.path])
+        for each in config.parameters()
     }
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    settings = huggingface_config.to_settings(config, eos_id=EOS)
+    settings = huggingface_config.to_settings(config, SpecialTokens())
     (folder / "config.json").write_text(json.dumps(settings))
     return folder
 

@@ -8,6 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import named
+from t5x_lite.base.state import Tree
 
 _MESH_AXES = {
     "batch": "data",
@@ -31,3 +32,28 @@ def make_mesh(num_partitions: int, devices: Sequence[jax.Device] | None = None) 
 
 def named_sharding(mesh: Mesh, logical_axes: Sequence[str | None]) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*(_MESH_AXES.get(a or "") for a in logical_axes)))
+
+
+def local_mesh(num_partitions: int | None) -> Mesh | None:
+    """Each process schedules its own requests, so an engine uses only its own devices."""
+    return None if num_partitions is None else make_mesh(num_partitions, jax.local_devices())
+
+
+def place(array: np.ndarray, mesh: Mesh | None, logical_axes: Sequence[str]) -> jax.Array:
+    if mesh is None:
+        return jax.device_put(array).block_until_ready()
+    sharding = named_sharding(mesh, logical_axes)
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def spread(tree: Tree, mesh: Mesh | None) -> Tree:
+    """Pins the sharding of rows and caches, so that programs hand them on without recompiling."""
+    if mesh is None:
+        return tree
+
+    def pin(leaf: jax.Array) -> jax.Array:
+        batch = None if len(leaf) % mesh.shape["data"] else "batch"
+        axes = (batch, "heads") if leaf.ndim == 4 else (batch,)
+        return jax.lax.with_sharding_constraint(leaf, named_sharding(mesh, axes))
+
+    return jax.tree.map(pin, tree)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from t5x_lite.base.types import Params
-from t5x_lite.network.config import T5Config
+from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import Vocabulary
 
 TreePath = tuple[str, ...]
@@ -43,7 +43,7 @@ class LazyArray(abc.ABC):
 class Checkpoint:
     """A model whose names and shapes have been checked. `params` is T5X's tree of `LazyArray`s."""
 
-    config: T5Config
+    config: ModelConfig
     vocabulary: Vocabulary
     step: int
     params: Params = dataclasses.field(repr=False)
@@ -55,5 +55,5 @@ class Contents:
 
     arrays: Mapping[TreePath, LazyArray]
     step: int = 0
-    config: T5Config | None = None
+    config: ModelConfig | None = None
     vocabulary: Vocabulary | None = None

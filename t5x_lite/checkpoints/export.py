@@ -10,13 +10,13 @@ import numpy as np
 import safetensors.numpy
 
 from t5x_lite.base.errors import Error, FileError
-from t5x_lite.checkpoints.checkpoint import Checkpoint, LazyArray, TreePath
+from t5x_lite.checkpoints.checkpoint import Checkpoint, LazyArray
 from t5x_lite.checkpoints.folders import write_json
 from t5x_lite.checkpoints.formats import huggingface, huggingface_config, tokenizer_writer
 from t5x_lite.checkpoints.formats.safetensors_files import INDEX_FILE, WEIGHTS_FILE
 from t5x_lite.checkpoints.formats.stored_arrays import flatten
 from t5x_lite.checkpoints.opening import Source, open_checkpoint
-from t5x_lite.network.config import T5Config
+from t5x_lite.network.config import ModelConfig, Parameter
 from t5x_lite.vocabulary import Vocabulary
 
 __all__ = ["export"]
@@ -24,7 +24,7 @@ __all__ = ["export"]
 # One file's tensors are in memory at a time.
 _MAX_FILE_BYTES = 2 * 1024**3
 
-Arrays = Mapping[TreePath, LazyArray]
+Arrays = Mapping[Parameter, LazyArray]
 
 
 def export(
@@ -32,7 +32,7 @@ def export(
     folder: str | os.PathLike[str],
     *,
     vocabulary: Vocabulary | Source | None = None,
-    config: T5Config | None = None,
+    config: ModelConfig | None = None,
 ) -> None:
     """Writes the model at `source` in float32, with its tokeniser, for transformers.
 
@@ -57,11 +57,12 @@ def export(
 
 
 def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
-    eos_id = checkpoint.vocabulary.eos_id
-    settings = huggingface_config.to_settings(checkpoint.config, eos_id=eos_id)
+    special = checkpoint.vocabulary.special_tokens
+    settings = huggingface_config.to_settings(checkpoint.config, special)
     write_json(folder / huggingface.CONFIG_FILE, settings)
     tokenizer_writer.write(checkpoint.vocabulary, folder)
-    arrays = dict(flatten(checkpoint.params))
+    leaves = dict(flatten(checkpoint.params))
+    arrays = {each: leaves[each.path] for each in checkpoint.config.parameters()}
     groups = _group_by_file(arrays)
     if len(groups) == 1:
         _write_tensors(arrays, folder / WEIGHTS_FILE)
@@ -70,7 +71,7 @@ def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
     for number, group in enumerate(groups, start=1):
         name = f"model-{number:05}-of-{len(groups):05}.safetensors"
         _write_tensors(group, folder / name)
-        weight_map |= dict.fromkeys(map(huggingface.tensor_name, group), name)
+        weight_map |= {each.name: name for each in group}
     metadata = {"total_size": sum(map(_num_bytes, arrays.values()))}
     write_json(folder / INDEX_FILE, {"metadata": metadata, "weight_map": weight_map})
 
@@ -80,22 +81,22 @@ def _num_bytes(array: LazyArray) -> int:
 
 
 def _group_by_file(arrays: Arrays) -> list[Arrays]:
-    groups: list[dict[TreePath, LazyArray]] = []
+    groups: list[dict[Parameter, LazyArray]] = []
     room = 0
-    for path, array in arrays.items():
+    for parameter, array in arrays.items():
         if _num_bytes(array) > room:
             groups.append({})
             room = _MAX_FILE_BYTES
-        groups[-1][path] = array
+        groups[-1][parameter] = array
         room -= _num_bytes(array)
     return list(groups)
 
 
 def _write_tensors(arrays: Arrays, file: Path) -> None:
     tensors = {}
-    for path, array in arrays.items():
-        value = array[...].T if huggingface.is_transposed(path) else array[...]
-        tensors[huggingface.tensor_name(path)] = np.ascontiguousarray(value)
+    for parameter, array in arrays.items():
+        value = array[...].T if parameter.transposed else array[...]
+        tensors[parameter.name] = np.ascontiguousarray(value)
     safetensors.numpy.save_file(tensors, file, metadata={"format": "pt"})
     # safetensors writes a file that only its owner can read.
     file.chmod((file.parent / huggingface.CONFIG_FILE).stat().st_mode)

@@ -9,7 +9,7 @@ import numpy as np
 from t5x_lite.base.types import Params
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.models import EncoderDecoderModel
-from t5x_lite.network import Transformer
+from t5x_lite.network.families import network_for
 from t5x_lite.vocabulary import Vocabulary
 
 
@@ -24,9 +24,9 @@ def load(
     The other keywords go to `EncoderDecoderModel`. The parameters have T5X's names and shapes.
     """
     checkpoint = open_checkpoint(source, vocabulary=vocabulary)
-    model = EncoderDecoderModel(
-        Transformer(checkpoint.config), checkpoint.vocabulary, checkpoint.vocabulary, **model_kwargs
-    )
+    vocabulary = checkpoint.vocabulary
+    network = network_for(checkpoint.config, vocabulary.special_tokens)
+    model = EncoderDecoderModel(network, vocabulary, vocabulary, **model_kwargs)
     # Waiting for each transfer keeps one leaf in flight, and not a second copy of the model.
     params = jax.tree.map(
         lambda leaf: jax.device_put(np.asarray(leaf)).block_until_ready(), checkpoint.params

@@ -17,7 +17,7 @@ from t5x_lite.base.types import Params, PyTree
 from t5x_lite.checkpoints.checkpoint import LazyArray, TreePath
 from t5x_lite.checkpoints.folders import checkpoints_by_step, name_some
 from t5x_lite.checkpoints.formats import own_format, stored_arrays
-from t5x_lite.network.config import T5Config
+from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import Vocabulary
 
 _DELETING = ".deleting"
@@ -35,7 +35,7 @@ class TrainingCheckpoints:
         self,
         model_dir: str | os.PathLike[str],
         *,
-        config: T5Config,
+        config: ModelConfig,
         vocabulary: Vocabulary,
         keep: int | None = None,
     ) -> None:

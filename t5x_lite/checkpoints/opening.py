@@ -1,6 +1,5 @@
 """From a name or a path to a checked `Checkpoint`, whatever its format."""
 
-import dataclasses
 import logging
 import os
 import re
@@ -16,8 +15,7 @@ from t5x_lite.checkpoints.checkpoint import Checkpoint, Contents, LazyArray, Tre
 from t5x_lite.checkpoints.folders import list_checkpoints, name_some
 from t5x_lite.checkpoints.formats import huggingface, own_format, t5x
 from t5x_lite.checkpoints.formats.tokenizer_reader import with_default_sentinels
-from t5x_lite.network.config import T5Config
-from t5x_lite.network.shapes import param_shapes
+from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import SentencePieceVocabulary, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -32,7 +30,7 @@ def open_checkpoint(
     source: Source,
     *,
     vocabulary: Vocabulary | Source | None = None,
-    config: T5Config | None = None,
+    config: ModelConfig | None = None,
 ) -> Checkpoint:
     """Opens a model and checks its names, shapes and vocabulary. Weights are read on demand.
 
@@ -91,22 +89,22 @@ def _read(path: Path, *, needs_tokenizer: bool) -> Contents:
     )
 
 
-def _warn_of_changes(recorded: T5Config, given: T5Config) -> None:
+def _warn_of_changes(recorded: ModelConfig, given: ModelConfig) -> None:
     for field in _UNSHAPED_FIELDS:
-        old, new = dataclasses.asdict(recorded)[field], dataclasses.asdict(given)[field]
+        old, new = getattr(recorded, field, None), getattr(given, field, None)
         if old != new:
             logger.warning("The checkpoint has %s=%s; using the config's %s.", field, old, new)
 
 
-def _check_arrays(arrays: Mapping[TreePath, LazyArray], config: T5Config, path: Path) -> None:
-    expected = param_shapes(config)
+def _check_arrays(arrays: Mapping[TreePath, LazyArray], config: ModelConfig, path: Path) -> None:
+    expected = {each.path: each.shape for each in config.parameters()}
     advice = "The checkpoint is incomplete or damaged, or the config is not this model's."
     if missing := ["/".join(key) for key in expected if key not in arrays]:
         raise CheckpointError(f"{path} lacks {name_some(missing)}. {advice}")
     if unused := [array.name for key, array in arrays.items() if key not in expected]:
         raise CheckpointError(
             f"{path} has {name_some(unused)}, for which the config has no place. "
-            "It is not a plain T5, or the config is not this model's."
+            "The architecture is another, or the config is not this model's."
         )
     for key, shape in expected.items():
         if arrays[key].shape != shape:

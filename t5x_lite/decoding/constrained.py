@@ -10,11 +10,12 @@ from jax.experimental import io_callback
 from jaxtyping import Array, Int
 
 from t5x_lite.base.errors import ConstraintError
+from t5x_lite.base.state import replace
 from t5x_lite.base.stats import Stats
 from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start
 from t5x_lite.search import automata, grammar
 from t5x_lite.search.base import Rules
-from t5x_lite.search.state import Hypotheses, Options, replace
+from t5x_lite.search.state import Hypotheses, Options
 from t5x_lite.vocabulary import Vocabulary
 
 
@@ -27,11 +28,10 @@ class BatchConstraint:
     vocab_size: int
 
     def open(self, options: Options, width: int, *, mask_first: bool) -> tuple[Options, Rules]:
-        options = replace(options, finished_first=jnp.ones_like(options.finished_first))
         prompted = options.prompt_length > 0
-        bare = self._start(False, width)
+        bare = self.start(False, width)
         if isinstance(bare, Automaton):
-            after_prompt = self._start(True, width)
+            after_prompt = self.start(True, width)
             assert isinstance(after_prompt, Automaton)
             table = automata.for_rows([bare, after_prompt])
             table = replace(table, base=jnp.where(prompted, table.base[1], table.base[0]))
@@ -55,7 +55,7 @@ class BatchConstraint:
             # Passing a result makes the callback wait for the search.
             io_callback(_close_runs, None, options.grammar, results.length)
 
-    def _start(self, prompted: bool, max_new_tokens: int) -> Automaton | Cursor:
+    def start(self, prompted: bool, max_new_tokens: int) -> Automaton | Cursor:
         # Only the completion is constrained, so any word can stand for the prompt.
         start = Start(
             self.vocabulary.with_spare_characters(self.vocab_size),
@@ -72,7 +72,7 @@ class BatchConstraint:
         handles = []
         rows = zip(np.asarray(prompted).tolist(), np.asarray(budgets).tolist(), strict=True)
         for has_prompt, budget in rows:
-            cursor = self._start(has_prompt, max(budget, 1))
+            cursor = self.start(has_prompt, max(budget, 1))
             assert isinstance(cursor, Cursor)
             handles.append(grammar.open_run(cursor, Stats(), mask_first=mask_first))
         return np.array(handles, np.int32)

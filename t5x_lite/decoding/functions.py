@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_lite import backends
 from t5x_lite.base.checks import check_int, check_optional_int
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.state import replace
 from t5x_lite.base.types import PyTree
 from t5x_lite.constraints.base import Constraint
-from t5x_lite.decoding.callbacks import ModelDecoder
+from t5x_lite.decoding.callbacks import Delegate, ModelDecoder
 from t5x_lite.decoding.constrained import BatchConstraint
 from t5x_lite.decoding.loops import (
     CallbackLoop,
@@ -25,7 +27,7 @@ from t5x_lite.network.cache import Cache
 from t5x_lite.search.base import Rules, Search
 from t5x_lite.search.beam import BeamSearch
 from t5x_lite.search.sampling import GREEDY_TEMPERATURE, Sampler
-from t5x_lite.search.state import Hypotheses, Options, Reason, broadcast_options, take_lanes
+from t5x_lite.search.state import Hypotheses, Options, best_first, broadcast_options, take_lanes
 from t5x_lite.vocabulary import Vocabulary
 
 EMPTY_SCORE = -1e7
@@ -95,7 +97,7 @@ def beam_search(
         num_results=num_decodes,
     )
     loop = CallbackLoop(tokens_to_logits, cache_offset, prefilled=initial_index is not None)
-    search = BeamSearch(int(num_decodes), int(eos_id))
+    search = BeamSearch(int(num_decodes), int(eos_id), backends.plain())
     tokens, scores = _run(search, options, inputs, cache, loop, constraint, vocabulary)
     return tokens[..., :width], scores
 
@@ -165,6 +167,7 @@ def temperature_sample(
     search = Sampler(
         int(num_decodes),
         int(eos_id),
+        backends.plain(),
         random=random,
         top_k=random and _may(topk, lambda k: k > 1),
         top_p=random and _may(topp, lambda p: (p > 0) & (p < 1)),
@@ -187,10 +190,16 @@ def _run(
     vocabulary: Vocabulary | None,
 ) -> Decodes:
     decoder = loop.tokens_to_logits
+    bound = None if constraint is None else _bind(constraint, vocabulary, loop, inputs, cache)
+    options = replace(options, finished_first=jnp.full(len(inputs), bound is not None))
+    ours = isinstance(decoder, ModelDecoder | Delegate)
+    padding = decoder.module.special_tokens.padding if ours else 0  # type: ignore[attr-defined]
+    if isinstance(decoder, Delegate) and not (loop.logit_callback or loop.state_callback):
+        results = decoder.search(search, options, inputs, bound)
+        return _best_last(results, options.finished_first, padding)
     rules = Rules()
-    if constraint is not None:
+    if bound is not None:
         cuts = isinstance(search, Sampler) and (search.top_k or search.top_p)
-        bound = _bind(constraint, vocabulary, loop, inputs, cache)
         options, rules = bound.open(options, inputs.shape[1], mask_first=cuts)
     unchanged = isinstance(cache, Cache) and loop.prefilled and loop.state_callback is None
     if isinstance(decoder, ModelDecoder) and unchanged:
@@ -200,7 +209,7 @@ def _run(
     else:
         results = loop.run(search, options, rules, inputs, cache)
     BatchConstraint.close(options, rules, results)
-    return _best_last(results, options.finished_first)
+    return _best_last(results, options.finished_first, padding)
 
 
 def _bind(
@@ -213,7 +222,7 @@ def _bind(
     if not isinstance(constraint, Constraint):
         raise InputError(f"constraint is {constraint!r}; give one from t5x_lite.constraints.")
     decoder = loop.tokens_to_logits
-    if vocabulary is None and isinstance(decoder, ModelDecoder):
+    if vocabulary is None and isinstance(decoder, ModelDecoder | Delegate):
         vocabulary = decoder.vocabulary
     if not isinstance(vocabulary, Vocabulary):
         raise InputError("A constraint needs a t5x_lite vocabulary here. Pass vocabulary=.")
@@ -221,17 +230,17 @@ def _bind(
 
 
 @jax.jit
-def _best_last(results: Hypotheses, finished_first: Bool[Array, " batch"]) -> Decodes:
-    behind = finished_first[:, None] & (results.reason != Reason.EOS)
-    order = jnp.lexsort((-results.score, behind | (results.score == -jnp.inf)))[:, ::-1]
-    tokens, scores = take_lanes((results.tokens, results.score), order)
+def _best_last(results: Hypotheses, finished_first: Bool[Array, " batch"], padding: int) -> Decodes:
+    order = best_first(results.score, results.reason, finished_first[:, None])[:, ::-1]
+    tokens, lengths, scores = take_lanes((results.tokens, results.length, results.score), order)
     filled = scores > -jnp.inf
-    return jnp.where(filled[..., None], tokens, 0), jnp.where(filled, scores, EMPTY_SCORE)
+    written = filled[..., None] & (jnp.arange(tokens.shape[-1]) < lengths[..., None])
+    return jnp.where(written, tokens, padding), jnp.where(filled, scores, EMPTY_SCORE)
 
 
-def prompt_lengths(inputs: Int[Array, "batch width"]) -> Int[Array, " batch"]:
-    """Up to each row's last id that is not 0, so that a 0 inside a prompt belongs to it."""
-    return jnp.where(inputs != 0, jnp.arange(inputs.shape[1], dtype=jnp.int32), 0).max(axis=1)
+def prompt_lengths(inputs: Int[Array, "batch width"], padding: int = 0) -> Int[Array, " batch"]:
+    """Up to each row's last id that is not padding, so that a prompt may have that id too."""
+    return jnp.where(inputs != padding, jnp.arange(inputs.shape[1], dtype=jnp.int32), 0).max(axis=1)
 
 
 def _prompt_lengths(inputs: Array, initial_index: Array | None) -> Int[Array, " batch"]:

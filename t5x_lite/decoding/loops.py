@@ -10,11 +10,12 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from t5x_lite.base import buckets
+from t5x_lite.base.state import replace
 from t5x_lite.base.types import PyTree
-from t5x_lite.decoding.callbacks import DecodingState, ModelDecoder
+from t5x_lite.decoding.callbacks import DecodingState, Delegate, ModelDecoder
 from t5x_lite.network.cache import Cache
 from t5x_lite.search.base import Rules, Search
-from t5x_lite.search.state import Hypotheses, Options, SearchState, replace, select
+from t5x_lite.search.state import Hypotheses, Options, SearchState, select
 from t5x_lite.search.step import capacity_needed, next_logits
 
 Carry = tuple[SearchState, PyTree]
@@ -23,12 +24,11 @@ LogitCallback = Callable[[Array, DecodingState], Array]
 StateCallback = Callable[[DecodingState], DecodingState]
 
 
-def _as_rows(state: SearchState, inputs: Int[Array, "batch width"], cache: PyTree) -> DecodingState:
-    lanes = state.num_lanes
-    start = jnp.repeat(inputs[:, :1], lanes, axis=0)
+def _as_rows(state: SearchState, cache: PyTree) -> DecodingState:
+    history = state.history
     return DecodingState(
-        cur_index=jnp.repeat(state.position, lanes),
-        sequences=jnp.concatenate([start, state.live.tokens.reshape(len(start), -1)], axis=1),
+        cur_index=jnp.repeat(state.position, state.num_lanes),
+        sequences=history.reshape(-1, history.shape[-1]),
         cur_token=state.lanes.last_token.reshape(-1, 1),
         cache=cache,
     )
@@ -51,7 +51,7 @@ def run_on_shared_cache(
         logits, cache = next_logits(decoder.module, decoder.params, state, cache)
         if logit_callback is not None:
             rows = logits.reshape(-1, logits.shape[-1])
-            logits = logit_callback(rows, _as_rows(state, inputs, cache)).reshape(logits.shape)
+            logits = logit_callback(rows, _as_rows(state, cache)).reshape(logits.shape)
         return search.step(state, logits, rules), cache
 
     def run_from(capacities: list[int], state: SearchState, written: PyTree) -> SearchState:
@@ -87,6 +87,8 @@ class CallbackLoop:
     state_callback: StateCallback | None = None
 
     def vocab_size(self, inputs: Int[Array, "batch width"], cache: PyTree) -> int:
+        if isinstance(self.tokens_to_logits, ModelDecoder | Delegate):
+            return self.tokens_to_logits.module.config.vocab_size
         rows = DecodingState(inputs[:, 0], jnp.pad(inputs, ((0, 0), (0, 1))), inputs[:, :1], cache)
         return jax.eval_shape(self.tokens_to_logits, rows)[0].shape[-1]
 
@@ -103,7 +105,7 @@ class CallbackLoop:
 
         def step(carry: Carry) -> Carry:
             state, cache = carry
-            rows = _as_rows(state, inputs, cache)
+            rows = _as_rows(state, cache)
             rows = replace(rows, cur_index=jnp.minimum(rows.cur_index, inputs.shape[1] - 1))
             if self.state_callback is not None:
                 rows = self.state_callback(rows)

@@ -9,9 +9,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from t5x_lite.engine.request import Request
-
-Ids = tuple[int, ...]
+from t5x_lite.engine.request import Ids, Request
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,6 +35,9 @@ def _shared_length(first: Ids, second: Ids) -> int:
 class PrefixCache:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
+        self.clear()
+
+    def clear(self) -> None:
         self.size = 0
         # The decoder's state depends on the whole input, so the input is the outer key.
         self._rows: dict[Ids, dict[Ids, tuple[Block, int]]] = {}

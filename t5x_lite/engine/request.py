@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out. All of it is token ids."""
+"""What goes into the engine: requests. What comes out: events. All of it is token ids."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,49 +6,67 @@ from typing import Any, NamedTuple
 
 from t5x_lite.constraints.base import Automaton, Cursor
 
+Ids = tuple[int, ...]
+
 
 class Kind(NamedTuple):
     """Requests of one kind can share a batch, whatever their other options."""
 
     beams: bool
     lanes: int
+    t5x_scores: bool = False
+    """Beams at the limit never beat finished ones, or samples are scored as they were drawn."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Output:
-    tokens: list[int]
-    log_probs: list[float]
-    score: float
-    finish_reason: str
-    forced_close: bool
+SCORING = Kind(beams=False, lanes=0)
+"""Asks only for the log-probability of each token of the prompt."""
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Request:
-    input: tuple[int, ...]
-    prompt: tuple[int, ...]
-    max_new_tokens: int
+    input: Ids
+    start_token: int
+    prompt: Ids
     kind: Kind
+    max_new_tokens: int = 0
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Its row of the search's `Options`; what is left out is off."""
     guide: Automaton | Cursor | None = None
     streaming: bool = False
 
-    cancelled: bool = False
-    settled: list[int] = dataclasses.field(default_factory=list)
-    """For a stream: the new tokens that can no longer change."""
-    outputs: list[Output] | None = None
-    error: Exception | None = None
-
     @property
-    def over(self) -> bool:
-        return self.cancelled or self.outputs is not None or self.error is not None
-
-    @property
-    def prefill_tokens(self) -> tuple[int, ...]:
+    def prefill_tokens(self) -> Ids:
         """The start token and the prompt, less the last token, which the first step feeds."""
-        return (0, *self.prompt)[:-1]
+        return (self.start_token, *self.prompt)[:-1]
 
     def entries_after(self, steps: int) -> int:
         """The cache holds the prompt once, and each step's token for every lane."""
         return len(self.prompt) + steps * self.kind.lanes
+
+
+class Output(NamedTuple):
+    tokens: list[int]
+    log_probs: list[float]
+    score: float
+    reason: int = 0
+    forced_close: bool = False
+
+
+class Tokens(NamedTuple):
+    """A streaming request's next tokens, which can no longer change."""
+
+    request: Request
+    tokens: list[int]
+
+
+class Finished(NamedTuple):
+    request: Request
+    outputs: list[Output]
+
+
+class Failed(NamedTuple):
+    request: Request
+    error: Exception
+
+
+Event = Tokens | Finished | Failed

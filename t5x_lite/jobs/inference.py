@@ -1,9 +1,9 @@
-"""Runs a model over many rows, in batches of similar length that are cut down to it."""
+"""Runs a model over many rows: through the engine, or else in batches of similar length."""
 
 import copy
 import dataclasses
-import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,15 +11,21 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from t5x_lite import backends
 from t5x_lite.backends import meshes
 from t5x_lite.base import buckets
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.types import Batch, Params
 from t5x_lite.data.batches import PROMPT_FEATURE, Rows, feature_widths
 from t5x_lite.data.config import DatasetConfig
+from t5x_lite.decoding.callbacks import NeedsDecoderError
+from t5x_lite.engine.limits import Limits
+from t5x_lite.engine.pool import Model
+from t5x_lite.engine.runner import start_engine
 from t5x_lite.jobs.console import progress_bar
+from t5x_lite.jobs.delegation import EngineDelegate, can_delegate, used_lengths
 from t5x_lite.models import EncoderDecoderModel
-from t5x_lite.network import layout
+from t5x_lite.network.layout import for_prediction
 from t5x_lite.training.placement import abstract_params, place_batch
 
 logger = logging.getLogger(__name__)
@@ -27,6 +33,7 @@ logger = logging.getLogger(__name__)
 MODES = ("predict", "predict_with_aux", "score")
 # Stands for a length that the data will decide. It is large, so that no limit is found too large.
 _UNKNOWN_LENGTH = 2048
+Advance = Callable[[int], object]
 Outputs = tuple[np.ndarray, dict[str, np.ndarray]]
 
 
@@ -36,7 +43,7 @@ class Inference:
     def __init__(
         self, model: EncoderDecoderModel, mesh: Mesh, *, batch_size: int, precision: str, seed: int
     ) -> None:
-        self._model, self._mesh, self._precision, self._seed = model, mesh, precision, seed
+        self._model, self._mesh, self._seed = copy.copy(model), mesh, seed
         self._batch_size = batch_size
         if not callable(model.decode_fn):
             raise InputError(
@@ -48,9 +55,10 @@ class Inference:
                 f"The batch size, {batch_size}, must be a multiple of the data-parallel devices "
                 f"({mesh.shape['data']})."
             )
-        jit = functools.partial(jax.jit, out_shardings=meshes.named_sharding(mesh, ()))
-        self._predict = jit(self._predict_batch)
-        self._score = jit(lambda params, batch, key: (model.score_batch(params, batch), {}))
+        self._backend = backends.for_prediction(precision, mesh)
+        self._delegates = can_delegate(model)
+        sharding = meshes.named_sharding(mesh, ())
+        self._run = jax.jit(self._run_batch, static_argnums=0, out_shardings=sharding)
 
     def check_search(self, config: DatasetConfig) -> None:
         """Traces a prediction on shapes alone, as gin makes a search's options only on a call."""
@@ -70,39 +78,70 @@ class Inference:
     def prepare(self, params: Params) -> Params:
         """The fast layout of a checkpoint's parameters, or of those in training."""
         readable = jax.tree.map(_readable, dict(params))
-        config = self._model.module.config
-        return layout.prediction_params(
-            config, readable, precision=self._precision, mesh=self._mesh
-        )
+        self._model.module, packed = for_prediction(self._model.network, readable, self._backend)
+        return packed
 
     def __call__(self, params: Params, mode: str, rows: Rows, window: int) -> Outputs:
         """The tokens or scores of `rows`, in their order, and the search's other outputs.
 
         `window` numbers the call, so that each draws its own samples, the same in every run.
         """
-        sides = ("encoder", "decoder") if mode == "score" else ("encoder",)
-        lengths = {side: _lengths(rows, side) for side in sides}
-        order = np.argsort(sum(lengths.values()), kind="stable")
-        copies = self._mesh.shape["data"]
-        size = min(self._batch_size, -(-len(order) // copies) * copies)
         key = jax.random.fold_in(jax.random.key(self._seed), window)
-        function = self._score if mode == "score" else self._predict
-        outputs = []
-        with progress_bar(len(order), "example", leave=False) as progress:
-            for start in range(0, len(order), size):
-                members = order[start : start + size]
-                needed = {side: int(lengths[side][members].max()) for side in sides}
-                batch = place_batch(_cut(rows, np.resize(members, size), needed), self._mesh)
-                output = function(params, batch, jax.random.fold_in(key, start))
-                outputs.append(jax.device_get(output))
-                progress.update(len(members))
-        # The rows that fill the last batch come last, so they are never picked.
-        values, aux = jax.tree.map(lambda *parts: np.concatenate(parts)[order.argsort()], *outputs)
+        with progress_bar(len(rows["encoder_input_tokens"]), "example", leave=False) as progress:
+            try:
+                run = self._through_engine if self._delegates else self._in_batches
+                values, aux = run(params, mode, rows, key, progress.update)
+            except NeedsDecoderError:
+                values, aux = self._in_batches(params, mode, rows, key, progress.update)
         if mode != "score":
             _report_unfinished(values, self._model.output_vocabulary.eos_id)
         return values, aux
 
-    def _predict_batch(self, params: Params, batch: Batch, key: jax.Array) -> Any:
+    def _through_engine(
+        self, params: Params, mode: str, rows: Rows, key: jax.Array, advance: Advance
+    ) -> Outputs:
+        model = self._model
+        limits = Limits(
+            rows["encoder_input_tokens"].shape[1],
+            rows["decoder_input_tokens"].shape[1],
+            self._backend.tuning,
+            model.prefill_chunk_size,
+            model.prefill_buckets,
+            model.decode_buckets,
+            # A batch size is lowered to save memory. Otherwise the engine knows best.
+            self._batch_size if self._batch_size < DatasetConfig.batch_size else None,
+        )
+        parts = model.module, model.output_vocabulary
+        engine = start_engine(Model(parts[0], params, parts[1]), limits)
+        delegate: Any = EngineDelegate(*parts, engine=engine, on_finished=lambda _: advance(1))
+        if mode == "score":
+            return delegate.score(rows), {}
+        return jax.device_get(self._run_batch(mode, delegate, rows, key))
+
+    def _in_batches(
+        self, params: Params, mode: str, rows: Rows, key: jax.Array, advance: Advance
+    ) -> Outputs:
+        padding = self._model.module.special_tokens.padding
+        lengths = {"encoder": used_lengths(rows["encoder_input_tokens"] != padding)}
+        if mode == "score":
+            lengths["decoder"] = used_lengths(rows["decoder_loss_weights"] != 0)
+        order = np.argsort(sum(lengths.values()), kind="stable")
+        copies = self._mesh.shape["data"]
+        size = min(self._batch_size, -(-len(order) // copies) * copies)
+        outputs = []
+        for start in range(0, len(order), size):
+            members = order[start : start + size]
+            needed = {side: int(each[members].max()) for side, each in lengths.items()}
+            batch = place_batch(_cut(rows, np.resize(members, size), needed), self._mesh)
+            output = self._run(mode, params, batch, jax.random.fold_in(key, start))
+            outputs.append(jax.device_get(output))
+            advance(len(members))
+        # The rows that fill the last batch come last, so they are never picked.
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[order.argsort()], *outputs)
+
+    def _run_batch(self, mode: str, params: Params, batch: Batch, key: jax.Array) -> Any:
+        if mode == "score":
+            return self._model.score_batch(params, batch), {}
         if PROMPT_FEATURE not in batch:
             return self._model.predict_batch_with_aux(params, batch, key)
         batch = {**batch, "decoder_input_tokens": batch[PROMPT_FEATURE]}
@@ -117,11 +156,6 @@ def _report_unfinished(tokens: np.ndarray, eos_id: int) -> None:
             "TASK_FEATURE_LENGTHS), or a dead end under the constraint.",
             *(count, *best.shape),
         )
-
-
-def _lengths(rows: Rows, side: str) -> np.ndarray:
-    used = rows["encoder_input_tokens" if side == "encoder" else "decoder_loss_weights"] != 0
-    return (used * np.arange(1, used.shape[1] + 1)).max(axis=1)
 
 
 def _cut(rows: Rows, members: np.ndarray, needed: dict[str, int]) -> Rows:

@@ -9,8 +9,9 @@ import jax
 from jax.sharding import Mesh
 
 from t5x_lite.backends import meshes
-from t5x_lite.base.checks import check_float, check_int
+from t5x_lite.base.checks import check_choice, check_int
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.limits import PRECISIONS
 from t5x_lite.checkpoints import Checkpoint, open_checkpoint
 from t5x_lite.data import providers
 from t5x_lite.data.config import DatasetConfig
@@ -18,26 +19,22 @@ from t5x_lite.data.vocabularies import own_vocabulary
 from t5x_lite.jobs import bindings, outputs
 from t5x_lite.jobs.configs import PjitPartitioner
 from t5x_lite.models import EncoderDecoderModel
-from t5x_lite.network import layout
-from t5x_lite.network.shapes import check_partitions, param_axes, param_shapes
 
 
 def check_model(model: EncoderDecoderModel) -> None:
     if not isinstance(model, EncoderDecoderModel):
         raise InputError(f"MODEL is {model!r}; give @models.EncoderDecoderModel().")
-    check_float("DROPOUT_RATE", model.module.config.dropout_rate, minimum=0, maximum=1)
 
 
 def checked_mesh(model: EncoderDecoderModel, partitioner: PjitPartitioner | None) -> Mesh:
     mesh = (partitioner or PjitPartitioner()).mesh
-    check_partitions(model.module.config, mesh.shape["model"])
+    model.module.config.check_partitions(mesh.shape["model"])
     return mesh
 
 
 def checked_precision(precision: str | None, default: str | None = None) -> str:
     chosen = (default or "float32") if precision is None else precision
-    layout.check_precision(chosen)
-    return chosen
+    return check_choice("precision", chosen, PRECISIONS)
 
 
 def load_task(
@@ -83,12 +80,12 @@ def describe(folder: Path, model: EncoderDecoderModel, mesh: Mesh) -> None:
 
 def _model_info(model: EncoderDecoderModel, mesh: Mesh) -> Iterator[str]:
     config = model.module.config
-    shapes = param_shapes(config)
+    table = sorted(config.parameters())
     yield repr(config)
     yield f"Vocabulary: {model.output_vocabulary!r}"
     yield f"Devices: {mesh.shape['data']} (data) by {mesh.shape['model']} (model)"
-    for path, axes in sorted(param_axes(config).items()):
-        shape = ", ".join(f"{axis}={size}" for axis, size in zip(axes, shapes[path], strict=True))
-        shard = meshes.named_sharding(mesh, axes).shard_shape(shapes[path])
+    for path, axes, sizes, *_ in table:
+        shape = ", ".join(f"{axis}={size}" for axis, size in zip(axes, sizes, strict=True))
+        shard = meshes.named_sharding(mesh, axes).shard_shape(sizes)
         yield f"{'/'.join(path):<64} ({shape}), {shard} on each device"
-    yield f"Total number of parameters: {sum(map(math.prod, shapes.values()))}"
+    yield f"Total number of parameters: {sum(math.prod(each.shape) for each in table)}"

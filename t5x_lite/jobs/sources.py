@@ -1,6 +1,5 @@
 """The architecture and vocabulary of a job whose gin files leave them to the checkpoint."""
 
-import dataclasses
 from typing import Any
 
 from t5x_lite.base.errors import InputError
@@ -8,7 +7,7 @@ from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.data.vocabularies import own_vocabulary
 from t5x_lite.jobs import bindings
 from t5x_lite.jobs.configs import RestoreCheckpointConfig, saved_checkpoints
-from t5x_lite.network import T5Config
+from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import Vocabulary
 
 
@@ -22,12 +21,12 @@ def checkpoint_vocabulary(
 
 def checkpoint_config(
     restore: RestoreCheckpointConfig, vocabulary: Any, model_dir: str | None = None
-) -> T5Config:
-    """The checkpoint's architecture, with whatever is bound to `network.T5Config`."""
+) -> ModelConfig:
+    """The checkpoint's architecture, with whatever is bound to its config's class."""
     advice = "Add a model file, such as --gin_file=t5x_lite/configs/t5_1_1/small.gin."
     source = _source(restore, model_dir, "architecture", advice)
     config = open_checkpoint(source, vocabulary=own_vocabulary(vocabulary)).config
-    return dataclasses.replace(config, **bindings.bound_to(T5Config))
+    return config.replace(**bindings.bound_to(type(config)))
 
 
 def _source(restore: RestoreCheckpointConfig, model_dir: str | None, what: str, advice: str) -> str:

@@ -14,11 +14,13 @@ from t5x_lite import decoding
 from t5x_lite.base import buckets
 from t5x_lite.base.checks import check_float, check_int
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.base.types import Batch, Params
-from t5x_lite.decoding.callbacks import ModelDecoder
+from t5x_lite.decoding.callbacks import Delegate, ModelDecoder
 from t5x_lite.decoding.functions import prompt_lengths
-from t5x_lite.models import losses, prefill
-from t5x_lite.network import Transformer
+from t5x_lite.models import losses
+from t5x_lite.models.prefill import prefill
+from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache
 from t5x_lite.vocabulary import Vocabulary
 
@@ -45,7 +47,7 @@ class EncoderDecoderModel:
 
     def __init__(
         self,
-        module: Transformer,
+        module: Network,
         input_vocabulary: Vocabulary,
         output_vocabulary: Vocabulary,
         optimizer_def: Any = None,
@@ -77,6 +79,14 @@ class EncoderDecoderModel:
         self.prefill_buckets = buckets.checked("prefill_buckets", prefill_buckets)
         self.decode_buckets = buckets.checked("decode_buckets", decode_buckets)
 
+    @property
+    def network(self) -> Network:
+        """The module, with the vocabulary's special tokens. seqio's vocabularies have T5's."""
+        vocabulary = self.output_vocabulary
+        ours = isinstance(vocabulary, Vocabulary)
+        tokens = vocabulary.special_tokens if ours else SpecialTokens(end=vocabulary.eos_id)
+        return self.module.clone(special_tokens=tokens)
+
     def init_params(self, rng: Array) -> Params:
         """Random parameters, drawn as T5X draws them."""
         tokens = jnp.ones((1, 1), jnp.int32)
@@ -92,7 +102,7 @@ class EncoderDecoderModel:
         num_decodes: int | None = None,
         prompt_with_targets: bool = False,
     ) -> tuple[Int[Array, "batch *decodes width"], dict[str, Float[Array, "batch *decodes"]]]:
-        """Each row's prompt, new tokens and EOS, then zeros; and `{"scores": scores}`.
+        """Each row's prompt, new tokens and EOS, then padding; and `{"scores": scores}`.
 
         With `prompt_with_targets`, the tokens after column 0 of `decoder_input_tokens` are the
         prompts. Otherwise only its shape counts. With `return_all_decodes`, the best comes last.
@@ -111,32 +121,32 @@ class EncoderDecoderModel:
         )
         check_int("num_decodes", keywords["num_decodes"], minimum=1)
 
-        inputs = jnp.asarray(batch["decoder_input_tokens"], jnp.int32)
-        inputs = _without(keywords["eos_id"], inputs) if prompt_with_targets else 0 * inputs
-        lengths = prompt_lengths(inputs)
-        cache = _encode(self.module, params, batch["encoder_input_tokens"])
-        if prompt_with_targets:
-            cache = prefill.prefill(
-                self.module,
-                params,
-                cache,
-                inputs,
-                lengths,
-                chunk_size=self.prefill_chunk_size or prefill.default_chunk_size(),
-                context_buckets=self.prefill_buckets,
-            )
+        network = self.network
+        special = dataclasses.replace(network.special_tokens, end=int(keywords["eos_id"]))
+        inputs = _prompts(batch["decoder_input_tokens"], special, prompt_with_targets)
+        lengths = prompt_lengths(inputs, special.padding)
+        if return_all_decodes is None:
+            return_all_decodes = defaults.return_all_decodes
+        sources = batch["encoder_input_tokens"]
+        cache: Cache | None = None
+        decoder: Delegate | ModelDecoder
+        if isinstance(params, Delegate):
+            best_only = not return_all_decodes
+            decoder = dataclasses.replace(params, encoder_tokens=sources, best_only=best_only)
         else:
-            cache = cache.with_capacity(inputs.shape[1])
-        vocabulary = self.output_vocabulary
-        ours = vocabulary if isinstance(vocabulary, Vocabulary) else None
+            cache = _encode(network, params, sources)
+            if prompt_with_targets or special.forced_first:
+                size = self.prefill_chunk_size or network.backend.tuning.prefill_chunk_size
+                cache = prefill(network, params, cache, inputs, lengths, size, self.prefill_buckets)
+            else:
+                cache = cache.with_capacity(inputs.shape[1])
+            vocabulary = self.output_vocabulary
+            ours = vocabulary if isinstance(vocabulary, Vocabulary) else None
+            decoder = ModelDecoder(params, network, ours, self.decode_buckets)
         tokens, scores = self.decode_fn(
-            inputs=inputs,
-            cache=cache,
-            tokens_to_logits=ModelDecoder(params, self.module, ours, self.decode_buckets),
-            initial_index=lengths,
-            **keywords,
+            inputs=inputs, cache=cache, tokens_to_logits=decoder, initial_index=lengths, **keywords
         )
-        if defaults.return_all_decodes if return_all_decodes is None else return_all_decodes:
+        if return_all_decodes:
             return tokens, {"scores": scores}
         return tokens[:, -1], {"scores": scores[:, -1]}
 
@@ -155,7 +165,7 @@ class EncoderDecoderModel:
         batch = self._checked(batch, _SCORING_FEATURES)
         logits = self._logits(params, batch, None)
         targets = jnp.asarray(batch["decoder_target_tokens"])
-        token_scores = losses.token_log_probs(logits, targets) * _weights(batch)
+        token_scores = losses.token_log_probs(logits, targets) * self._weights(batch)
         scores = token_scores.sum(axis=-1)
         if return_intermediates:
             return scores, {"decoder": {"token_scores": (token_scores,)}}
@@ -167,7 +177,7 @@ class EncoderDecoderModel:
         """The loss summed over tokens, and metrics that can be summed over batches."""
         batch = self._checked(batch, _SCORING_FEATURES)
         logits = self._logits(params, batch, dropout_rng)
-        targets, weights = jnp.asarray(batch["decoder_target_tokens"]), _weights(batch)
+        targets, weights = jnp.asarray(batch["decoder_target_tokens"]), self._weights(batch)
         cross_entropy, z_loss = (
             (part * weights).sum() / (self.loss_normalizing_factor or 1.0)
             for part in losses.token_losses(
@@ -196,7 +206,7 @@ class EncoderDecoderModel:
         if (segments[0] is None) != (segments[1] is None):
             raise InputError("A packed batch needs encoder_segment_ids and decoder_segment_ids.")
         features = [batch[name] for name in _SCORING_FEATURES]
-        return _forward(self.module, params, (*features, *segments), dropout_rng)
+        return _forward(self.network, params, (*features, *segments), dropout_rng)
 
     def _checked(self, batch: Batch, names: tuple[str, ...]) -> Batch:
         """Checks shapes always, and ids when they are known: JAX would clamp a bad one silently."""
@@ -223,29 +233,36 @@ class EncoderDecoderModel:
                 f"{vocab_size - 1}. Check the vocabulary."
             )
 
+    def _weights(self, batch: Batch) -> Float[Array, "batch tokens"]:
+        weights = batch.get("decoder_loss_weights")
+        if weights is None:
+            weights = batch["decoder_target_tokens"] != self.network.special_tokens.padding
+        return jnp.asarray(weights, "float32")
 
-def _weights(batch: Batch) -> Float[Array, "batch tokens"]:
-    weights = batch.get("decoder_loss_weights")
-    return jnp.asarray(
-        batch["decoder_target_tokens"] > 0 if weights is None else weights, "float32"
-    )
 
-
-@jax.jit
-def _without(eos_id: int, inputs: Int[Array, "batch width"]) -> Int[Array, "batch width"]:
-    """Removes EOS from the prompts, and closes the gaps."""
-    removed = (inputs == eos_id) & (jnp.arange(inputs.shape[1]) > 0)
-    return jnp.take_along_axis(jnp.where(removed, 0, inputs), jnp.argsort(removed), axis=1)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _prompts(
+    given: Int[Array, "batch width"], special: SpecialTokens, prompted: bool
+) -> Int[Array, "batch width"]:
+    """The rows without EOS. One that has no prompt gets the forced first tokens."""
+    width = given.shape[1]
+    bare = jnp.array([special.start, *special.forced_first, *[special.padding] * width][:width])
+    if not prompted:
+        return jnp.broadcast_to(bare, given.shape).astype(jnp.int32)
+    removed = (given == special.end) & (jnp.arange(width) > 0)
+    rows = jnp.take_along_axis(jnp.where(removed, special.padding, given), jnp.argsort(removed), 1)
+    empty = prompt_lengths(rows, special.padding)[:, None] == 0
+    return jnp.where(empty & (jnp.arange(width) > 0), bare, rows).astype(jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnames="module")
-def _encode(module: Transformer, params: Params, tokens: Int[Array, "batch tokens"]) -> Cache:
-    return module.bind({"params": params}).encode(tokens, tokens > 0)
+def _encode(module: Network, params: Params, tokens: Int[Array, "batch tokens"]) -> Cache:
+    return module.bind({"params": params}).encode(tokens, tokens != module.special_tokens.padding)
 
 
 @functools.partial(jax.jit, static_argnames="module")
 def _forward(
-    module: Transformer, params: Params, features: tuple[Any, ...], dropout_rng: Array | None
+    module: Network, params: Params, features: tuple[Any, ...], dropout_rng: Array | None
 ) -> Float[Array, "batch tokens vocab"]:
     rngs = {} if dropout_rng is None else {"dropout": dropout_rng}
     return module.bind({"params": params}, rngs=rngs)(*features, enable_dropout=bool(rngs))

@@ -1,7 +1,7 @@
 """Fills the decoder's cache with the prompts: in one call, or in chunks when they are long.
 
 A prompt of N tokens fills N entries, from the start token to its last token but one. The search's
-first step feeds the last. No logits are computed here.
+first step feeds the last. XLA leaves out the logits unless they are used.
 """
 
 import functools
@@ -13,41 +13,35 @@ from jaxtyping import Array, Int
 
 from t5x_lite.base import buckets
 from t5x_lite.base.types import Params
-from t5x_lite.network import Transformer
+from t5x_lite.network.base import Logits, Network
 from t5x_lite.network.cache import Cache, Placement
-
-
-def default_chunk_size() -> int:
-    """An accelerator needs larger products to be kept busy, and has the bandwidth for them."""
-    return 512 if jax.default_backend() == "cpu" else 2048
+from t5x_lite.search.step import decode_to_logits
 
 
 def prefill_chunk(
-    module: Transformer,
+    module: Network,
     params: Params,
     cache: Cache,
     tokens: Int[Array, "batch chunk"],
     start: Int[Array, " batch"] | None,
     end: Int[Array, " batch"],
-) -> Cache:
+) -> tuple[Logits, Cache]:
     """Writes from each row's `start`; with None, the chunk becomes the whole cache.
 
     Padding, from `end` on, is written too. Later tokens overwrite it before they read it.
     """
     size = tokens.shape[1]
     placement = Placement.causal(start, size, size if start is None else cache.capacity, end)
-    _, cache = module.bind({"params": params}).decode(tokens, cache, placement)
-    return cache
+    return decode_to_logits(module, params, tokens, cache, placement)
 
 
 @functools.partial(jax.jit, static_argnames=("module", "chunk_size", "context_buckets"))
 def prefill(
-    module: Transformer,
+    module: Network,
     params: Params,
     cache: Cache,
     decoder_inputs: Int[Array, "batch width"],
     prompt_lengths: Int[Array, " batch"],
-    *,
     chunk_size: int,
     context_buckets: buckets.Buckets | None,
 ) -> Cache:
@@ -64,7 +58,7 @@ def prefill(
         start, cache = carry
         tokens = lax.dynamic_slice_in_dim(padded, start, size, axis=1)
         starts = jnp.full(batch, start)
-        return start + size, prefill_chunk(module, params, cache, tokens, starts, prompt_lengths)
+        return start + size, prefill_chunk(module, params, cache, tokens, starts, prompt_lengths)[1]
 
     start = jnp.int32(0)
     for capacity in buckets.resolve(context_buckets, width, growth=4):

@@ -1,6 +1,5 @@
-"""T5 in Flax Linen."""
+"""The networks, in Flax Linen."""
 
-from t5x_lite.network.config import T5Config
-from t5x_lite.network.transformer import Transformer
+from t5x_lite.network.families.t5 import T5Config, Transformer
 
 __all__ = ["T5Config", "Transformer"]

@@ -1,89 +1,83 @@
-"""Multi-head attention as T5 has it: no scaling of the logits, and no biases."""
+"""Multi-head attention, as a residual block."""
+
+import functools
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
-from t5x_lite.backends import cpu as kernels
+from t5x_lite.backends.base import HIDDEN, Bias, Heads, Norm
 from t5x_lite.network.cache import KeysValues
-from t5x_lite.network.config import T5Config
-from t5x_lite.network.layers import Dense, Dropout, apply_together
-from t5x_lite.network.products import attention_logits, einsum
+from t5x_lite.network.layers import Block, Dense, Hidden, Pass, drop
 
-Bias = Float[Array, "#batch #heads #tokens entries"]
-
-# Finite, so that a row with nothing visible (padding) gives no NaN.
-_HIDDEN = -1e10
+Offset = Int[Array, " batch"] | None
 
 
 def masked_bias(visible: Bool[Array, "#batch #tokens entries"], bias: Bias | float = 0.0) -> Bias:
-    return jnp.where(visible[:, None], bias, _HIDDEN)
+    return jnp.where(visible[:, None], bias, HIDDEN)
 
 
-class Attention(nn.Module):
-    config: T5Config
+class Attention(Block):
+    num_heads: int
+    head_dim: int
+    scaled: bool = False
+    """Divides the logits by sqrt(head_dim). T5 has that in its queries' initial values instead."""
+    has_bias: bool = False
+    dropout_rate: float | None = None
 
     def setup(self) -> None:
-        config = self.config
-        width = config.num_heads * config.head_dim
-        # The usual 1/sqrt(head_dim) lives in the query's initial values.
-        self.query = Dense(config, width, 1 / config.head_dim, "normal")
-        self.key = Dense(config, width, 1.0, "normal")
-        self.value = Dense(config, width, 1.0, "normal")
-        self.out = Dense(config, config.emb_dim, 1.0, "normal")
-        self.dropout = Dropout(config)
+        def dense(inputs: int, outputs: int, variance: float = 1.0) -> Dense:
+            init = nn.initializers.variance_scaling(variance, "fan_in", "normal")
+            return self.child(Dense, inputs, outputs, init, self.has_bias)
+
+        embed, width = self.config.emb_dim, self.num_heads * self.head_dim
+        self.query = dense(embed, width, 1.0 if self.scaled else 1 / self.head_dim)
+        self.key = dense(embed, width)
+        self.value = dense(embed, width)
+        self.out = dense(width, embed)
 
     def attend_to_self(
         self,
-        x: Float[Array, "batch tokens embed"],
+        x: Hidden,
+        norm: Norm | None,
         bias: Bias,
-        dropout: bool,
+        run: Pass,
         past: KeysValues | None = None,
-        offset: Int[Array, " batch"] | None = None,
-    ) -> tuple[Float[Array, "batch tokens embed"], KeysValues]:
-        queries, keys, values = self._heads(x, self.query, self.key, self.value)
-        memory = self._stored(keys, values)
-        if past is not None and offset is not None:
-            memory = past.write(memory, offset)
-        return self._attend(queries, memory, bias, dropout), memory
+        offset: Offset = None,
+    ) -> tuple[Hidden, KeysValues]:
+        queries, keys, values = self._heads([self.query, self.key, self.value], x, norm, run)
+        memory = self._written(keys, values, past, offset)
+        return self._attend(x, queries, memory, bias, run), memory
 
-    def memorise(self, encoded: Float[Array, "batch inputs embed"]) -> KeysValues:
-        return self._stored(*self._heads(encoded, self.key, self.value))
+    def cache(self, encoded: Hidden, run: Pass) -> KeysValues:
+        """The keys and values for `attend_to`."""
+        keys, values = self._heads([self.key, self.value], encoded, None, run)
+        return self._written(keys, values, None, None)
 
     def attend_to(
-        self, x: Float[Array, "batch tokens embed"], memory: KeysValues, bias: Bias, dropout: bool
-    ) -> Float[Array, "batch tokens embed"]:
-        (queries,) = self._heads(x, self.query)
-        return self._attend(queries, memory, bias, dropout)
+        self, x: Hidden, norm: Norm | None, memory: KeysValues, bias: Bias, run: Pass
+    ) -> Hidden:
+        (queries,) = self._heads([self.query], x, norm, run)
+        return self._attend(x, queries, memory, bias, run)
 
-    def _heads(self, x: Array, *layers: Dense) -> list[Float[Array, "batch heads tokens dim"]]:
-        config = self.config
-        shape = (*x.shape[:2], config.num_heads, config.head_dim)
-        outputs = apply_together(self, x, layers)
-        return [y.reshape(shape).swapaxes(1, 2) for y in outputs]
+    def _heads(self, layers: list[Dense], x: Hidden, norm: Norm | None, run: Pass) -> list[Heads]:
+        shape = (*x.shape[:2], self.num_heads, self.head_dim)
+        return [y.reshape(shape) for y in self.project_in(layers, x, norm, run)]
 
-    def _uses_kernels(self) -> bool:
-        # The kernel has no gradient, and only the prediction layout is sure to need none.
-        predicting = self.out.has_variable("params", "weight")
-        return predicting and kernels.take_attention(self.config.head_dim)
+    def _written(
+        self, keys: Heads, values: Heads, past: KeysValues | None, offset: Offset
+    ) -> KeysValues:
+        write = functools.partial(
+            self.backend.write_entries, offset=offset, dtype=self.config.dtype
+        )
+        if past is None:
+            return KeysValues(write(None, keys), write(None, values))
+        return KeysValues(write(past.keys, keys), write(past.values, values))
 
-    def _stored(self, keys: Array, values: Array) -> KeysValues:
-        memory = KeysValues(keys.astype(self.config.dtype), values.astype(self.config.dtype))
-        return jax.tree.map(kernels.as_bits, memory) if self._uses_kernels() else memory
-
-    def _attend(self, queries: Array, memory: KeysValues, bias: Bias, dropout: bool) -> Array:
-        if self._uses_kernels() and kernels.can_attend(memory.keys):
-            mixed = kernels.attend(queries.swapaxes(1, 2), memory.keys, memory.values, bias)
-        else:
-            memory = jax.tree.map(kernels.from_bits, memory)
-            queries = queries.astype(self.config.dtype)
-            mixed = self._mix(queries, memory, bias, dropout).swapaxes(1, 2)
-        return self.out(mixed.reshape(*mixed.shape[:2], -1))
-
-    def _mix(self, queries: Array, memory: KeysValues, bias: Bias, dropout: bool) -> Array:
-        logits = attention_logits(queries, memory.keys) + bias
-        weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
-        kept = self.dropout(weights, dropout).astype(memory.values.dtype)
-        # Normalising the output, not the weights, saves a pass over the larger array.
-        return einsum("bhqk,bhkd->bhqd", kept, memory.values) / weights.sum(-1, keepdims=True)
+    def _attend(
+        self, x: Hidden, queries: Heads, memory: KeysValues, bias: Bias, run: Pass
+    ) -> Hidden:
+        dropout = functools.partial(drop, self, run=run, rate=self.dropout_rate)
+        scale = self.head_dim**-0.5 if self.scaled else 1.0
+        mixed = self.backend.attend(queries, memory.keys, memory.values, bias, scale, dropout)
+        return self.project_out(self.out, mixed.reshape(*x.shape[:2], -1), x, run)

@@ -1,45 +1,25 @@
 """The decoder's explicit cache, and how the tokens of one call relate to its entries."""
 
-import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
-
-def resize(array: Array, size: int, axis: int) -> Array:
-    """Cuts one axis to `size`, or pads it with zeros."""
-    padding = [(0, 0, 0)] * array.ndim
-    padding[axis] = (0, size - array.shape[axis], 0)
-    return lax.pad(array, jnp.zeros((), array.dtype), padding)
+from t5x_lite.backends.base import Entries
+from t5x_lite.backends.xla import resize
 
 
 @struct.dataclass
 class KeysValues:
-    """For the CPU kernels, bfloat16 is held as its bits."""
-
-    keys: Float[Array, "batch heads entries dim"]
-    values: Float[Array, "batch heads entries dim"]
+    keys: Entries
+    values: Entries
 
     def with_entries(self, count: int) -> "KeysValues":
         return KeysValues(resize(self.keys, count, 2), resize(self.values, count, 2))
 
-    def write(self, new: "KeysValues", offset: Int[Array, " batch"]) -> "KeysValues":
-        """Overwrites each row's entries from its own offset on; what does not fit is dropped."""
-        batch, heads, count, _ = new.keys.shape
-        index = (
-            jnp.arange(batch)[:, None, None],
-            jnp.arange(heads)[None, :, None],
-            (offset[:, None] + jnp.arange(count))[:, None, :],
-        )
-        return jax.tree.map(
-            lambda old, part: old.at[index].set(part, mode="drop", unique_indices=True), self, new
-        )
-
 
 @struct.dataclass
 class Cache:
-    """All that the decoder remembers, by layer. Every leaf leads with the batch axis."""
+    """All that the decoder has computed, by layer. Every leaf leads with the batch axis."""
 
     input_mask: Bool[Array, "batch inputs"]
     inputs: tuple[KeysValues, ...]
@@ -68,13 +48,14 @@ class Placement:
 
     offset: Int[Array, " batch"] | None
     """The entry that each row's first token is written to. None replaces all the entries."""
+    positions: Int[Array, "#batch #tokens"]
     distance: Int[Array, "#batch #tokens entries"]
     """The entry's position minus the token's."""
     visible: Bool[Array, "#batch tokens entries"]
     visible_inputs: Bool[Array, "batch tokens inputs"] | None = None
     """Keeps packed examples apart; otherwise every token sees its row's whole input."""
     active: Bool[Array, "batch tokens"] | None = None
-    """The tokens whose results are wanted. The CPU kernels skip the others."""
+    """The tokens whose results are wanted. A back end may skip the others."""
 
     @classmethod
     def causal(
@@ -92,4 +73,4 @@ class Placement:
         positions = first[:, None] + jnp.arange(count)
         distance = jnp.arange(capacity) - positions[..., None]
         active = None if end is None else positions < end[:, None]
-        return cls(offset=start, distance=distance, visible=distance <= 0, active=active)
+        return cls(start, positions, distance, distance <= 0, active=active)

@@ -1,65 +1,105 @@
-"""The sizes and switches of a T5 network."""
+"""What every family's config offers, and the table of a model's parameters."""
 
+import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 
 from t5x_lite.base.checks import check_float, check_int
-from t5x_lite.base.errors import InputError
+from t5x_lite.base.errors import CheckpointError, InputError
+from t5x_lite.base.options import named
 
-ACTIVATIONS = ("relu", "gelu", "gelu_exact", "silu", "linear")
+Path = tuple[str, ...]
+Settings = dict[str, Any]
+"""The content of transformers' config.json."""
+
+EMBEDDING_NAME, OUTPUT_NAME = "shared.weight", "lm_head.weight"
+# transformers' names for each activation; the first is the one exported.
+ACTIVATION_NAMES = {
+    "relu": ("relu",),
+    "gelu": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "gelu_exact": ("gelu_python", "gelu"),
+    "silu": ("silu", "swish"),
+    "linear": ("linear",),
+}
 
 
-@dataclasses.dataclass(frozen=True)
-class T5Config:
-    """T5X's fields and defaults, then those that Hugging Face's configs can vary, then `remat`.
+class Parameter(NamedTuple):
+    """One array. A product's is called "kernel", and a token table "embedding"."""
 
-    `dtype` is that of the matrix products. Norms, softmax, logits and the residual stream are
-    always float32, so `float32_attention_logits` is accepted and changes nothing.
-    """
+    path: Path
+    axes: tuple[str, ...]
+    """T5X's logical names."""
+    shape: tuple[int, ...]
+    name: str
+    """In transformers."""
+    transposed: bool = False
+    """In transformers."""
+    fused: tuple[str, ...] = ()
+    """The layers beside it that read the same input, itself included."""
+
+
+class ModelConfig(abc.ABC):
+    """A frozen dataclass, with at least these fields."""
 
     vocab_size: int
-    dtype: Any = "float32"
-    emb_dim: int = 512
-    num_heads: int = 8
-    num_encoder_layers: int = 6
-    num_decoder_layers: int = 6
-    head_dim: int = 64
-    mlp_dim: int = 2048
-    mlp_activations: Sequence[str] = ("relu",)
-    dropout_rate: float = 0.1
-    logits_via_embedding: bool = False
-    float32_attention_logits: bool = False
-    relative_attention_num_buckets: int = 32
-    relative_attention_max_distance: int = 128
-    layer_norm_epsilon: float = 1e-6
-    remat: bool = False
+    dtype: Any
+    emb_dim: int
+    num_heads: int
+    head_dim: int
+    mlp_dim: int
+    num_decoder_layers: int
+    dropout_rate: float
+    layer_norm_epsilon: float
+    remat: bool
+
+    TRANSFORMERS_DEFAULTS: ClassVar[dict[str, Settings]]
+    """For each `model_type` that the family runs, what holds where config.json is silent."""
+    UNUSED_TENSORS: ClassVar[str]
+    """A pattern for the tensors that files may hold and nothing reads."""
 
     def __post_init__(self) -> None:
         # A config is a static argument of jitted functions, so equal ones must hash alike.
-        object.__setattr__(self, "mlp_activations", _activation_names(self.mlp_activations))
         object.__setattr__(self, "dtype", _dtype_name(self.dtype))
-        for field in dataclasses.fields(self):
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
             if field.type is int:
                 check_int(field.name, getattr(self, field.name), minimum=1)
         check_float("dropout_rate", self.dropout_rate, minimum=0, maximum=1)
         check_float("layer_norm_epsilon", self.layer_norm_epsilon, minimum=1e-30)
 
-    @property
-    def mlp_input_names(self) -> tuple[str, ...]:
-        count = len(self.mlp_activations)
-        return ("wi",) if count == 1 else tuple(f"wi_{index}" for index in range(count))
+    @abc.abstractmethod
+    def parameters(self) -> Iterator[Parameter]: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def from_transformers(cls, settings: Settings, *, tied: bool) -> tuple[Self, float]:
+        """The config, and a factor for the output matrix, which is the embedding if `tied`."""
+
+    @abc.abstractmethod
+    def to_transformers(self) -> Settings: ...
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def check_partitions(self, num_partitions: int) -> None:
+        for name in ("num_heads", "mlp_dim", "vocab_size"):
+            if getattr(self, name) % num_partitions:
+                raise InputError(
+                    f"{named('num_partitions')} is {num_partitions}, which does not divide the "
+                    f"model's {name} ({getattr(self, name)}). Choose a number that does."
+                )
 
 
-def _activation_names(activations: Any) -> tuple[str, ...]:
-    if isinstance(activations, str) or not isinstance(activations, Sequence) or not activations:
-        raise InputError(f"mlp_activations is {activations!r}; give a list, such as ['relu'].")
-    for name in activations:
-        if name not in ACTIVATIONS:
-            raise InputError(f"Unknown MLP activation {name!r}; choose from {ACTIVATIONS}.")
-    return tuple(activations)
+def activation_named(name: str) -> str:
+    """Ours for one of transformers' names."""
+    for activation, names in ACTIVATION_NAMES.items():
+        if name in names:
+            return activation
+    raise CheckpointError(
+        f"The model's activation {name!r} is not supported; ReLU, GELU and SiLU are."
+    )
 
 
 def _dtype_name(dtype: Any) -> str:

@@ -1,26 +1,86 @@
-"""The network's small parts. Each reads T5X's parameters or the prediction layout."""
+"""The parts that families share. They hold the parameters, and the back end does the arithmetic."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Int
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite.backends.quantisation import rotate
-from t5x_lite.network.config import T5Config
-from t5x_lite.network.products import einsum, project
+from t5x_lite.backends.base import Backend, Norm, Rows, Weights
+from t5x_lite.backends.xla import activate
+from t5x_lite.network.config import ModelConfig
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=True),
-    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
-    "silu": jax.nn.silu,
-    "linear": lambda x: x,
-}
+Hidden = Float[Array, "batch tokens embed"]
+Child = TypeVar("Child", bound="Part")
+PACKED = "packed"
+"""The name of a layer's `Weights` in the prediction layout."""
+
+
+@struct.dataclass
+class Pass:
+    """What holds for every layer in one pass over a stack."""
+
+    active: Bool[Array, "batch tokens"] | None
+    """The tokens whose results are wanted. A back end may skip the others."""
+    dropout: bool = struct.field(pytree_node=False, default=False)
+
+
+class Part(nn.Module):
+    config: Any
+    backend: Backend
+
+    @nn.nowrap
+    def child(self, kind: type[Child], *args: Any, **options: Any) -> Child:
+        return kind(self.config, self.backend, *args, **options)
+
+
+class Dense(Part):
+    inputs: int
+    outputs: int
+    initial: Callable[..., Array] = nn.initializers.lecun_normal()
+    has_bias: bool = False
+
+    @nn.compact
+    def weights(self) -> Weights:
+        if self.backend.precision is not None:
+            return self.get_variable("params", PACKED)
+        kernel = self.param("kernel", self.initial, (self.inputs, self.outputs))
+        bias = self.param("bias", nn.initializers.zeros, (self.outputs,)) if self.has_bias else None
+        return Weights(kernel.astype(self.config.dtype).T, bias=bias)
+
+
+class Embedder(Part):
+    vocab_size: int
+    initial: Callable[..., Array] = nn.initializers.normal(1.0)
+
+    @nn.compact
+    def weights(self, dtype: str = "float32") -> Weights:
+        if self.backend.precision is not None:
+            return self.get_variable("params", PACKED)
+        table = self.param("embedding", self.initial, (self.vocab_size, self.config.emb_dim))
+        return Weights(table.astype(dtype))
+
+    def __call__(self, tokens: Int[Array, "batch tokens"]) -> Hidden:
+        return self.backend.embed(self.weights(), tokens)
+
+
+class Normaliser(Part):
+    """An RMS norm, or with `has_bias` a LayerNorm."""
+
+    has_bias: bool = False
+
+    @nn.compact
+    def weights(self) -> Norm:
+        shape = (self.config.emb_dim,)
+        scale = self.param("scale", nn.initializers.ones, shape)
+        bias = self.param("bias", nn.initializers.zeros, shape) if self.has_bias else None
+        return Norm(scale, bias, self.config.layer_norm_epsilon)
+
+    def __call__(self, x: Hidden) -> Hidden:
+        return self.backend.normalise(x, self.weights())
 
 
 def fused_name(names: Sequence[str]) -> str:
@@ -28,119 +88,86 @@ def fused_name(names: Sequence[str]) -> str:
     return "+".join(names)
 
 
-class Dense(nn.Module):
-    config: T5Config
-    features: int
-    init_variance: float = 1.0
-    init_distribution: str = "truncated_normal"
+class Block(Part):
+    """A residual block: products that read one input, and one that adds to it."""
+
+    def project_in(
+        self,
+        layers: Sequence[Dense],
+        x: Hidden,
+        norm: Norm | None,
+        run: Pass,
+        activations: Sequence[str] = (),
+    ) -> list[Rows]:
+        project = functools.partial(self.backend.project, active=run.active)
+        if len(layers) == 1:
+            return project(x, layers[0].weights(), norm=norm, activations=activations)
+        if self.backend.fuses:
+            fused: Any = self.get_variable(
+                "params", fused_name([str(each.name) for each in layers])
+            )
+            return project(x, fused[PACKED], norm=norm, activations=activations)
+        x = x if norm is None else self.backend.normalise(x, norm)
+        parts = [project(x, layer.weights())[0] for layer in layers]
+        return [activate(parts, activations)] if activations else parts
+
+    def project_out(self, layer: Dense, y: Rows, residual: Hidden, run: Pass) -> Hidden:
+        if run.dropout:
+            return residual + drop(self, self.backend.project(y, layer.weights())[0], run)
+        return self.backend.project(y, layer.weights(), active=run.active, residual=residual)[0]
+
+
+def drop(
+    owner: Part, x: Array, run: Pass, rate: float | None = None, shared: Sequence[int] = (-2,)
+) -> Array:
+    """Dropout. Like T5X's, it drops a feature at all of a row's positions at once."""
+    rate = owner.config.dropout_rate if rate is None else rate
+    if not (run.dropout and rate):
+        return x
+    dropout = nn.Dropout(rate, shared, deterministic=False, parent=None)
+    return dropout.apply({}, x, rng=owner.make_rng("dropout"))  # type: ignore[return-value]
+
+
+class Mlp(Block):
+    """With several activations it is gated: each has a kernel, and their results are multiplied."""
+
+    width: int
+    activations: Sequence[str]
+    has_bias: bool = False
+    dropout_rate: float | None = None
 
     @nn.compact
-    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows features"]:
-        if self.has_variable("params", "weight"):
-            return project(x, **self.variables["params"])
-        init = nn.initializers.variance_scaling(
-            self.init_variance,
-            "fan_in",
-            self.init_distribution,  # type: ignore[arg-type]
-        )
-        kernel = self.param("kernel", init, (x.shape[-1], self.features))
-        dtype = self.config.dtype
-        return einsum("...i,io->...o", x.astype(dtype), kernel.astype(dtype))
+    def __call__(self, x: Hidden, norm: Norm | None, run: Pass) -> Hidden:
+        dense = functools.partial(self.child, Dense, has_bias=self.has_bias)
+        embed, names = self.config.emb_dim, mlp_input_names(self.activations)
+        layers = [dense(embed, self.width, name=name) for name in names]
+        (hidden,) = self.project_in(layers, x, norm, run, self.activations)
+        hidden = drop(self, hidden, run, self.dropout_rate)
+        return self.project_out(dense(self.width, embed, name="wo"), hidden, x, run)
 
 
-def apply_together(owner: nn.Module, x: Array, layers: Sequence[Dense]) -> list[Array]:
-    """Applies each of `owner`'s layers to `x`, as one product if their kernels were fused."""
-    name = fused_name([str(layer.name) for layer in layers])
-    if len(layers) > 1 and owner.has_variable("params", name):
-        return jnp.split(project(x, **owner.get_variable("params", name)), len(layers), axis=-1)
-    return [layer(x) for layer in layers]
+def mlp_input_names(activations: Sequence[str]) -> tuple[str, ...]:
+    count = len(activations)
+    return ("wi",) if count == 1 else tuple(f"wi_{index}" for index in range(count))
 
 
-class Embedder(nn.Module):
-    config: T5Config
-
-    def setup(self) -> None:
-        if self.has_variable("params", "weight"):
-            self.table = dict(self.variables["params"])
-        else:
-            shape = (self.config.vocab_size, self.config.emb_dim)
-            self.table = {"weight": self.param("embedding", nn.initializers.normal(1.0), shape)}
-
-    def __call__(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows embed"]:
-        vectors = jnp.asarray(self.table["weight"])[tokens].astype(jnp.float32)
-        if "scale" in self.table:
-            return rotate(vectors) * jnp.asarray(self.table["scale"])[tokens][..., None]
-        return vectors
-
-    def attend(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows vocab"]:
-        x /= math.sqrt(x.shape[-1])
-        if self.has_variable("params", "weight"):
-            return project(x, **self.table)
-        dtype = self.config.dtype
-        return einsum("...i,oi->...o", x.astype(dtype), self.table["weight"].astype(dtype))
+def call_layer(layer: Part, *args: Any, method: str = "__call__") -> Any:
+    """Calls a layer through one jitted function, so that a stack is traced and lowered once."""
+    if layer.is_initializing():
+        return getattr(layer, method)(*args)
+    rngs = {"dropout": layer.make_rng("dropout")} if layer.has_rng("dropout") else {}
+    return _apply(type(layer), layer.config, layer.backend, method, layer.variables, rngs, args)
 
 
-class RMSNorm(nn.Module):
-    config: T5Config
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows embed"]:
-        scale = self.param("scale", nn.initializers.ones, (x.shape[-1],))
-        mean_square = jnp.mean(x * x, axis=-1, keepdims=True)
-        return x * jax.lax.rsqrt(mean_square + self.config.layer_norm_epsilon) * scale
-
-
-class Dropout(nn.Module):
-    """Like T5X's, it drops a feature at all of a row's positions at once."""
-
-    config: T5Config
-    broadcast_dims: Sequence[int] = (-2,)
-
-    @nn.compact
-    def __call__(self, x: Array, enable: bool) -> Array:
-        dropout = nn.Dropout(self.config.dropout_rate, broadcast_dims=self.broadcast_dims)
-        return dropout(x, deterministic=not enable)
-
-
-class Mlp(nn.Module):
-    config: T5Config
-
-    @nn.compact
-    def __call__(self, x: Float[Array, "batch tokens embed"], dropout: bool) -> Array:
-        config = self.config
-        layers = [Dense(config, config.mlp_dim, name=name) for name in config.mlp_input_names]
-        parts = zip(config.mlp_activations, apply_together(self, x, layers), strict=True)
-        hidden = functools.reduce(jnp.multiply, [_ACTIVATIONS[name](y) for name, y in parts])
-        return Dense(config, config.emb_dim, name="wo")(Dropout(config)(hidden, dropout))
-
-
-def _buckets_by_distance(config: T5Config, bidirectional: bool) -> np.ndarray:
-    """The bucket of each distance from -max to max: exact when near, logarithmic when far."""
-    limit = config.relative_attention_max_distance
-    distance = np.arange(-limit, limit + 1)
-    count = config.relative_attention_num_buckets // (2 if bidirectional else 1)
-    reach = np.abs(distance) if bidirectional else np.maximum(-distance, 0)
-    exact = count // 2
-    # Some distances fall right on a bucket's edge; the nudge keeps rounding from lowering them.
-    growth = np.log(np.maximum(reach, 1) / exact) / np.log(limit / exact)
-    far = np.minimum(exact + (growth * (count - exact) + 1e-9).astype(int), count - 1)
-    return np.where(reach < exact, reach, far) + (distance > 0) * count * bidirectional
-
-
-class RelativePositionBias(nn.Module):
-    config: T5Config
-    bidirectional: bool
-
-    @nn.compact
-    def __call__(
-        self, distance: Int[Array, "batch tokens entries"]
-    ) -> Float[Array, "batch heads tokens entries"]:
-        config = self.config
-        table = self.param(
-            "rel_embedding",
-            nn.initializers.variance_scaling(1.0, "fan_avg", "uniform"),
-            (config.num_heads, config.relative_attention_num_buckets),
-        )
-        by_distance = jnp.asarray(table)[:, _buckets_by_distance(config, self.bidirectional)]
-        limit = config.relative_attention_max_distance
-        return by_distance[:, jnp.clip(distance, -limit, limit) + limit].swapaxes(0, 1)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _apply(
+    kind: type[Part],
+    config: ModelConfig,
+    backend: Backend,
+    method: str,
+    variables: Any,
+    rngs: dict[str, Array],
+    args: tuple[Any, ...],
+) -> Any:
+    apply = functools.partial(kind(config, backend, parent=None).apply, method=method)
+    return (jax.checkpoint(apply) if config.remat else apply)(variables, *args, rngs=rngs)

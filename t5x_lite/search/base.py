@@ -7,18 +7,12 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_lite.backends.base import Backend, Bans
+from t5x_lite.base.state import replace
 from t5x_lite.search.automata import Automata
 from t5x_lite.search.repetition import discourage_repeats
-from t5x_lite.search.selection import Bans, apply_mask
-from t5x_lite.search.state import (
-    Hypotheses,
-    Lanes,
-    Options,
-    Reason,
-    SearchState,
-    replace,
-    take_lanes,
-)
+from t5x_lite.search.selection import apply_mask
+from t5x_lite.search.state import Hypotheses, Lanes, Options, Reason, SearchState, take_lanes
 from t5x_lite.search.stops import Spellings
 
 Logits = Float[Array, "batch lanes vocab"]
@@ -51,8 +45,7 @@ class Search(abc.ABC):
 
     num_lanes: int
     eos_id: int
-    native: bool = False
-    """Uses the CPU's short cuts, which a caller's own `vmap` or `jax.export` could not take."""
+    backend: Backend
 
     @abc.abstractmethod
     def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:

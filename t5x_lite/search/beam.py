@@ -7,16 +7,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_lite.base.state import replace
 from t5x_lite.search import grammar
 from t5x_lite.search.base import Logits, Picks, Rules, Search, unfinished_reason
-from t5x_lite.search.selection import apply_mask, log_normaliser, top_k
+from t5x_lite.search.selection import apply_mask
 from t5x_lite.search.state import (
     Hypotheses,
     Options,
     Reason,
     SearchState,
+    best_first,
     initial_state,
-    replace,
     select,
     take_lanes,
 )
@@ -80,18 +81,17 @@ class BeamSearch(Search):
             return select(any_finished, finished, live)
         live = _penalised(live, (reason == Reason.LENGTH) | ~any_finished[:, None], options.alpha)
         both = _concatenate(finished, live)
-        last = options.finished_first[:, None] & (both.reason == Reason.LENGTH)
-        order = jnp.lexsort((-both.score, last | (both.score == -jnp.inf)))
+        order = best_first(both.score, both.reason, options.finished_first[:, None])
         return take_lanes(both, order[:, : self.num_lanes])
 
     def _best_extensions(self, state: SearchState, logits: Logits, rules: Rules) -> Picks:
         """Twice as many as there are beams, so that enough stay live whichever of them end."""
         count = 2 * self.num_lanes
-        normaliser = log_normaliser(logits, native=self.native)
+        normaliser = self.backend.log_normaliser(logits)
         allowed = self.restrict(state, logits, rules, zero=normaliser)
 
         def propose(allowed: Logits) -> tuple[Array, Array]:
-            values, tokens = top_k(allowed, count, self.bans(state), native=self.native)
+            values, tokens = self.backend.top_k(allowed, count, self.bans(state))
             scores = state.live.score[..., None] + (values - normaliser)
             return tokens, jnp.where(scores > -jnp.inf, scores, -jnp.inf)  # NaN too
 
@@ -99,7 +99,7 @@ class BeamSearch(Search):
         closing = state.live.forced_close
         if rules.grammar:
             mask, closing = grammar.review(
-                state, tokens, scores, logits.shape[-1], competing=True, native=self.native
+                state, tokens, scores, logits.shape[-1], competing=True, backend=self.backend
             )
             tokens, scores = propose(apply_mask(allowed, mask))
         log_probs = jnp.take_along_axis(logits, tokens, axis=-1) - normaliser

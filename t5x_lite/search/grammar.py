@@ -5,16 +5,14 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import io_callback
-from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from t5x_lite.backends.base import Backend
 from t5x_lite.base.stats import Stats
 from t5x_lite.constraints.base import Cursor
 from t5x_lite.search.selection import mask_words
@@ -114,7 +112,7 @@ def review(
     vocab_size: int,
     *,
     competing: bool,
-    native: bool,
+    backend: Backend,
 ) -> tuple[UInt32[Array, "batch lanes words"], Bool[Array, "batch lanes"]]:
     """A mask under which picking again equals masking first, and which lanes are being closed.
 
@@ -133,14 +131,7 @@ def review(
     words = mask_words(vocab_size)
     answer = functools.partial(_review_on_host, words=words, competing=competing)
     shape = jax.ShapeDtypeStruct((*alive.shape, words + 1), jnp.uint32)
-    if native and jax.default_backend() == "cpu" and jax.device_count() == 1:
-        # The buffers are already on the host, and wrapping them as arrays costs as much as a mask.
-        def fill(_: object, out: Any, message: Any) -> None:
-            np.asarray(out)[...] = answer(message)
-
-        reply = buffer_callback(fill, shape, has_side_effect=True)(message)
-    else:
-        reply = io_callback(answer, shape, message)
+    reply = backend.call_host(answer, shape, message)
     return reply[..., :-1], reply[..., -1] != 0
 
 

@@ -11,7 +11,7 @@ Scores = Float[Array, "batch lanes vocab"]
 
 def discourage_repeats(state: SearchState, scores: Scores, zero: Array | float) -> Scores:
     """`zero` is the score that the penalty scales away from."""
-    history = jnp.pad(state.live.tokens, ((0, 0), (0, 0), (1, 0)))
+    history = state.history
     written = jnp.arange(history.shape[-1]) <= state.position[:, None, None]
     penalty = state.options.repetition_penalty[:, None, None]
     centred = scores - zero

@@ -6,18 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from t5x_lite.base.state import replace
 from t5x_lite.search import grammar
 from t5x_lite.search.base import Logits, Picks, Rules, Search, unfinished_reason
-from t5x_lite.search.selection import apply_mask, keep_best, log_normaliser, top_k
-from t5x_lite.search.state import (
-    Hypotheses,
-    Options,
-    Reason,
-    SearchState,
-    initial_state,
-    replace,
-    select,
-)
+from t5x_lite.search.selection import apply_mask, keep_best
+from t5x_lite.search.state import Hypotheses, Options, Reason, SearchState, initial_state, select
 
 GREEDY_TEMPERATURE = 1e-4
 """At or below this, the best token is taken."""
@@ -80,15 +73,15 @@ class Sampler(Search):
         noisy = scores + noise
         if rules.grammar:
             # The second pick has the same noise, so it is the one that masking first would make.
-            value, token = top_k(noisy, 1, bans, native=self.native)
+            value, token = self.backend.top_k(noisy, 1, bans)
             mask, closing = grammar.review(
-                state, token, value, vocab_size, competing=False, native=self.native
+                state, token, value, vocab_size, competing=False, backend=self.backend
             )
             scores, noisy = apply_mask(scores, mask), apply_mask(noisy, mask)
         if self.top_k or self.top_p:
             scores = self._cut(scores, options)
             noisy = scores + noise
-        value, token = top_k(noisy, 1, bans, native=self.native)
+        value, token = self.backend.top_k(noisy, 1, bans)
         log_prob = gain = self._log_prob(logits, token)
         if self.rescale_log_probs:
             drawn = self._log_prob(scores, token) if self.random else 0.0
@@ -108,5 +101,5 @@ class Sampler(Search):
         return scores
 
     def _log_prob(self, logits: Logits, token: Int[Array, "batch lanes 1"]) -> Array:
-        normaliser = log_normaliser(logits, native=self.native)
+        normaliser = self.backend.log_normaliser(logits)
         return (jnp.take_along_axis(logits, token, -1) - normaliser)[..., 0]

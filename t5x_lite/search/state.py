@@ -3,19 +3,20 @@
 A row is one request. It has several lanes: its beams, or its samples. A row of zeros is idle.
 """
 
+import dataclasses
 import enum
-from typing import TypeVar
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 
+from t5x_lite.backends.xla import resize
 from t5x_lite.base.limits import MAX_STOP_BYTES, MAX_STOPS
+from t5x_lite.base.state import Tree, replace
 from t5x_lite.constraints.base import FREE
-from t5x_lite.network.cache import resize
-
-Tree = TypeVar("Tree")
 
 
 class Reason(enum.IntEnum):
@@ -26,73 +27,46 @@ class Reason(enum.IntEnum):
     DEAD_END = 4
 
 
+def _option(off: object, shape: tuple[int, ...] = (), dtype: str | None = None) -> Any:
+    """A field, with the value that turns it off, its shape in one row, and its dtype."""
+    dtype = dtype or {int: "int32", float: "float32", bool: "bool"}[type(off)]
+    return struct.field(metadata={"spec": (off, shape, dtype)})
+
+
 @struct.dataclass
 class Options:
     """What each request asked for. Lengths count the prompt, but not the start token."""
 
-    prompt_length: Int[Array, " batch"]
-    max_length: Int[Array, " batch"]
-    min_length: Int[Array, " batch"]
-    num_ids: Int[Array, " batch"]
+    start_token: Int[Array, " batch"] = _option(0)
+    prompt_length: Int[Array, " batch"] = _option(0)
+    max_length: Int[Array, " batch"] = _option(0)
+    min_length: Int[Array, " batch"] = _option(0)
+    num_ids: Int[Array, " batch"] = _option(2**31 - 1)
     """Ids from here up have no text, and are never chosen."""
-    alpha: Float[Array, " batch"]
-    horizon: Int[Array, " batch"]
+    alpha: Float[Array, " batch"] = _option(0.0)
+    horizon: Int[Array, " batch"] = _option(0)
     """The length whose brevity penalty bounds what a live beam can still score."""
-    min_log_prob: Float[Array, " batch"]
-    num_results: Int[Array, " batch"]
-    early_stopping: Bool[Array, " batch"]
-    finished_first: Bool[Array, " batch"]
-    temperature: Float[Array, " batch"]
-    top_k: Int[Array, " batch"]
-    top_p: Float[Array, " batch"]
-    key: UInt32[Array, "batch 2"]
-    first_sample: Int[Array, " batch"]
-    repetition_penalty: Float[Array, " batch"]
-    no_repeat_ngram_size: Int[Array, " batch"]
-    first_node: Int[Array, " batch"]
-    grammar: Int[Array, " batch"]
+    min_log_prob: Float[Array, " batch"] = _option(-math.inf)
+    num_results: Int[Array, " batch"] = _option(1)
+    early_stopping: Bool[Array, " batch"] = _option(False)
+    finished_first: Bool[Array, " batch"] = _option(False)
+    temperature: Float[Array, " batch"] = _option(0.0)
+    top_k: Int[Array, " batch"] = _option(0)
+    top_p: Float[Array, " batch"] = _option(1.0)
+    key: UInt32[Array, "batch 2"] = _option(0, (2,), "uint32")
+    first_sample: Int[Array, " batch"] = _option(0)
+    repetition_penalty: Float[Array, " batch"] = _option(1.0)
+    no_repeat_ngram_size: Int[Array, " batch"] = _option(0)
+    first_node: Int[Array, " batch"] = _option(FREE)
+    grammar: Int[Array, " batch"] = _option(0)
     """The handle of the row's grammar on the host, or 0."""
-    stops: Int[Array, "batch stops bytes"]
-    prompt_tail: UInt8[Array, "batch bytes"]
-    unseen_bytes: Int[Array, " batch"]
+    stops: Int[Array, "batch stops bytes"] = _option(0, (MAX_STOPS, MAX_STOP_BYTES), "int16")
+    prompt_tail: UInt8[Array, "batch bytes"] = _option(0, (MAX_STOP_BYTES,), "uint8")
+    unseen_bytes: Int[Array, " batch"] = _option(0)
     """The first new bytes that are not part of the completion, so no stop string ends in them."""
 
 
-_NEUTRAL = {
-    "prompt_length": 0,
-    "max_length": 0,
-    "min_length": 0,
-    "num_ids": 2**31 - 1,
-    "alpha": 0.0,
-    "horizon": 0,
-    "min_log_prob": -float("inf"),
-    "num_results": 1,
-    "early_stopping": False,
-    "finished_first": False,
-    "temperature": 0.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "key": 0,
-    "first_sample": 0,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "first_node": FREE,
-    "grammar": 0,
-    "stops": 0,
-    "prompt_tail": 0,
-    "unseen_bytes": 0,
-}
-_DTYPES = {int: "int32", float: "float32", bool: "bool"}
-_VECTORS = {
-    "key": ((2,), "uint32"),
-    "stops": ((MAX_STOPS, MAX_STOP_BYTES), "int16"),
-    "prompt_tail": ((MAX_STOP_BYTES,), "uint8"),
-}
-OPTION_SPECS = {
-    name: (neutral, *_VECTORS.get(name, ((), _DTYPES[type(neutral)])))
-    for name, neutral in _NEUTRAL.items()
-}
-"""For each option: the value that turns it off, its shape in one row, and its dtype."""
+OPTION_SPECS = {field.name: field.metadata["spec"] for field in dataclasses.fields(Options)}
 
 
 def broadcast_options(batch: int, **values: object) -> Options:
@@ -156,6 +130,12 @@ class SearchState:
         live = self.live
         return self.running[:, None] & (live.score > -jnp.inf) & (live.reason == Reason.RUNNING)
 
+    @property
+    def history(self) -> Int[Array, "batch lanes width+1"]:
+        """The start token, then each live hypothesis."""
+        start = jnp.broadcast_to(self.options.start_token[:, None], self.live.score.shape)
+        return jnp.concatenate([start[..., None], self.live.tokens], axis=-1)
+
     def with_width(self, width: int) -> "SearchState":
         return replace(
             self,
@@ -163,11 +143,6 @@ class SearchState:
             lanes=replace(self.lanes, writers=resize(self.lanes.writers, width, 2)),
             finished=None if self.finished is None else self.finished.with_width(width),
         )
-
-
-def replace(tree: Tree, **changes: object) -> Tree:
-    """`flax.struct`'s `replace`, in a form that type checkers can see."""
-    return tree.replace(**changes)  # type: ignore[attr-defined]
 
 
 def initial_state(
@@ -198,7 +173,17 @@ def initial_state(
         tail=for_each_lane(options.prompt_tail),
         unseen_bytes=for_each_lane(options.unseen_bytes),
     )
+    options = replace(options, start_token=decoder_inputs[:, 0])
     return SearchState(options, length < options.max_length, length, live, lanes)
+
+
+def best_first(score: Any, reason: Any, finished_first: Any) -> Any:
+    """The order of hypotheses along the last axis, in NumPy or JAX. Empty places come last.
+
+    Under a constraint only those that ended are valid, so `finished_first` puts them first.
+    """
+    behind = (finished_first & (reason != Reason.EOS)) | (score == -math.inf)
+    return score.__array_namespace__().lexsort((-score, behind))
 
 
 def take_lanes(tree: Tree, index: Int[Array, "batch count"]) -> Tree:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from t5x_lite.base.types import Params
-from t5x_lite.network import Transformer
+from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
 from t5x_lite.search.base import Logits
 from t5x_lite.search.state import SearchState
@@ -33,15 +33,17 @@ def _placement(state: SearchState, capacity: int) -> Placement:
     entry_position = jnp.where(generated < 0, entry, prompt_length[:, None] + generated // lanes)
     distance = (entry_position - position[:, None])[:, None]
     if lanes == 1:
-        return Placement(offset, distance, distance <= 0, active=state.active)
+        return Placement(offset, position[:, None], distance, distance <= 0, active=state.active)
     ancestors = jnp.take_along_axis(state.lanes.writers, entry_position[:, None], 2, mode="clip")
     writer = jnp.where(distance == 0, jnp.arange(lanes)[:, None], ancestors)
     own = (generated[:, None] < 0) | (writer == generated[:, None] % lanes)
-    return Placement(offset, distance, own & (distance <= 0), active=state.active)
+    return Placement(
+        offset, position[:, None], distance, own & (distance <= 0), active=state.active
+    )
 
 
 def next_logits(
-    module: Transformer, params: Params, state: SearchState, cache: Cache
+    module: Network, params: Params, state: SearchState, cache: Cache
 ) -> tuple[Logits, Cache]:
     return decode_to_logits(
         module, params, state.lanes.last_token, cache, _placement(state, cache.capacity)
@@ -49,7 +51,7 @@ def next_logits(
 
 
 def decode_to_logits(
-    module: Transformer,
+    module: Network,
     params: Params,
     tokens: Int[Array, "batch tokens"],
     cache: Cache,
@@ -57,4 +59,4 @@ def decode_to_logits(
 ) -> tuple[Logits, Cache]:
     network = module.bind({"params": params})
     hidden, cache = network.decode(tokens, cache, placement)
-    return network.logits(hidden), cache
+    return network.logits(hidden, placement.active), cache

@@ -8,7 +8,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Int, UInt8
 
 from t5x_lite.base.limits import MAX_STOP_BYTES, MAX_STOPS
-from t5x_lite.search.state import Lanes, replace
+from t5x_lite.base.state import replace
+from t5x_lite.search.state import Lanes
 
 LEADING_SPACE = -1
 """As `unseen_bytes`: the first byte, if it is a space."""

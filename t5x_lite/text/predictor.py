@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,22 +10,21 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from t5x_lite import backends
 from t5x_lite.backends import compilation_cache as persistent_cache
+from t5x_lite.backends import meshes
 from t5x_lite.base.checks import check_flag, check_int
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import documents
 from t5x_lite.base.stats import Stats
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.constraints.base import Constraint
-from t5x_lite.engine import hardware
-from t5x_lite.engine.driver import Engine
 from t5x_lite.engine.limits import Limits
-from t5x_lite.engine.network_calls import NetworkCalls
-from t5x_lite.engine.programs import Model
-from t5x_lite.engine.runner import Runner
-from t5x_lite.engine.scoring import score_pairs
-from t5x_lite.models.prefill import default_chunk_size
-from t5x_lite.network import Transformer, layout
+from t5x_lite.engine.pool import Model
+from t5x_lite.engine.request import Tokens
+from t5x_lite.engine.runner import start_engine
+from t5x_lite.network.families import network_for
+from t5x_lite.network.layout import for_prediction
 from t5x_lite.text.options import (
     EngineOptions,
     GenerateOptions,
@@ -46,12 +44,10 @@ _FIRST_WINDOW, _LARGEST_WINDOW = 64, 1024
 class Predictor:
     """Generates and scores text. Make one with `from_pretrained`; threads may share it."""
 
-    def __init__(self, network: NetworkCalls, limits: Limits, prefix_cache_bytes: int) -> None:
-        self._network = network
-        self._limits = limits
-        self._maker = TaskMaker(network.vocabulary, network.model.module.config.vocab_size, limits)
-        make_runner = functools.partial(Runner, network=network)
-        self._engine = Engine(limits, make_runner, prefix_cache_bytes, network.stats)
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self._model = model
+        self._maker = TaskMaker(model.vocabulary, model.network.config.vocab_size, limits)
+        self._engine = start_engine(model, limits)
 
     @classmethod
     @documents(EngineOptions)
@@ -77,31 +73,22 @@ class Predictor:
             vocabulary: A SentencePiece file or a vocabulary, in place of the checkpoint's.
         """
         options = EngineOptions(**_fields_of(EngineOptions, locals()))
-        limits = Limits(
-            options.max_input_tokens,
-            options.max_length,
-            options.prefill_chunk_size or default_chunk_size(),
-            options.prefill_buckets,
-            options.decode_buckets,
-            options.max_batch_size,
-        )
         persistent_cache.configure(compilation_cache)
         checkpoint = open_checkpoint(source, vocabulary=vocabulary)
-        config = hardware.config_for(checkpoint.config, precision)
-        mesh = hardware.local_mesh(config, num_partitions)
-        params = layout.prediction_params(config, checkpoint.params, precision=precision, mesh=mesh)
-        model = Model(Transformer(config), mesh)
-        network = NetworkCalls(model, params, checkpoint.vocabulary, Stats())
-        return cls(network, hardware.tuned(limits, config), prefix_cache_bytes)
+        checkpoint.config.check_partitions(options.num_partitions or 1)
+        backend = backends.for_prediction(precision, meshes.local_mesh(options.num_partitions))
+        network = network_for(checkpoint.config, checkpoint.vocabulary.special_tokens)
+        model = Model(*for_prediction(network, checkpoint.params, backend), checkpoint.vocabulary)
+        return cls(model, Limits(tuning=backend.tuning, **_fields_of(Limits, vars(options))))
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self._network.vocabulary
+        return self._model.vocabulary
 
     @property
     def stats(self) -> Stats:
         """The running counts, as they are now."""
-        return dataclasses.replace(self._network.stats)
+        return dataclasses.replace(self._model.stats)
 
     @documents(GenerateOptions)
     def generate(
@@ -141,11 +128,11 @@ class Predictor:
         table = OptionTable(options, len(items))
         rows = enumerate(zip(items, _prompts(prompts, len(items)), strict=True))
         tasks = [self._task(index, source, prompt, table) for index, (source, prompt) in rows]
-        with self._running(tasks), _progress_bar(progress, len(tasks)) as bar:
-            for task in sorted(tasks, key=lambda task: -len(task.requests[0].input)):
-                self._wait_for(task)
-                bar.update()
-        results = [task.result() for task in tasks]
+        requests = [request for task in tasks for request in task.requests]
+        last = {task.requests[-1] for task in tasks}
+        with _progress_bar(progress, len(tasks)) as bar:
+            found = self._engine.run(requests, lambda request: bar.update(request in last))
+        results = [task.result(found) for task in tasks]
         return results[0] if is_one_item(inputs) else results
 
     def generate_iter(
@@ -183,7 +170,6 @@ class Predictor:
         task = self._task(0, inputs, _prompts(prompts, 1)[0], OptionTable(options, 1))
         if task.num_results > 1:
             raise InputError("stream gives one sequence. Leave num_return_sequences out.")
-        task.requests[0].streaming = True
         return self._pieces(task)
 
     def score(
@@ -205,12 +191,11 @@ class Predictor:
         elif is_one_item(targets):
             answers *= len(sources)
         check_count("targets", answers, len(sources))
-        pairs = []
+        requests = []
         for index, (source, target) in enumerate(zip(sources, answers, strict=True)):
             with _blaming(index):
-                ids, _ = self._maker.input_ids(source, truncate=truncate)
-                pairs.append((ids, self._maker.target_ids(target)))
-        scores = score_pairs(self._network, self._limits, pairs)
+                requests.append(self._maker.scoring(source, target, truncate=truncate))
+        scores = [outputs[0].score for outputs in self._engine.run(requests).values()]
         return scores[0] if is_one_item(inputs) and is_one_item(targets) else scores
 
     def warm_up(
@@ -240,66 +225,48 @@ class Predictor:
         with _blaming(index):
             return self._maker.task(source, prompt, options)
 
-    @contextlib.contextmanager
-    def _running(self, tasks: Sequence[Task]) -> Iterator[None]:
-        """Frees the slots however the block ends: by an error, Ctrl-C or a dropped iterator."""
-        try:
-            self._submit(tasks, caller=id(tasks))
-            yield
-        finally:
-            for task in tasks:
-                task.cancel()
-
-    def _submit(self, tasks: Iterable[Task], caller: int) -> None:
-        if requests := [request for task in tasks for request in task.requests]:
-            self._engine.submit(caller, requests)
-
-    def _wait_for(self, task: Task) -> None:
-        self._engine.work_until(lambda: task.over)
-        task.raise_if_failed()
-
     def _results_in_order(self, tasks: Iterator[Task], progress: bool | None) -> Iterator[Result]:
         ahead: collections.deque[Task] = collections.deque()
         window, exhausted, failure = _FIRST_WINDOW, False, None
-        with self._running(ahead), _progress_bar(progress, None) as bar:
+        with self._engine.connect() as connection, _progress_bar(progress, None) as bar:
             while ahead or not exhausted:
                 if not exhausted and len(ahead) <= window:
-                    known = len(ahead)
+                    fresh: list[Task] = []
                     try:
-                        for task in itertools.islice(tasks, window):
-                            ahead.append(task)
+                        fresh.extend(itertools.islice(tasks, window))
                     except Exception as error:
                         failure = error
-                    self._submit(itertools.islice(ahead, known, None), caller=id(ahead))
-                    exhausted = len(ahead) - known < window
-                    window = min(2 * window, _LARGEST_WINDOW)
+                    connection.submit([request for task in fresh for request in task.requests])
+                    ahead += fresh
+                    exhausted, window = len(fresh) < window, min(2 * window, _LARGEST_WINDOW)
                 if ahead:
-                    self._wait_for(ahead[0])
+                    task = ahead.popleft()
+                    found = {request: connection.outputs_of(request) for request in task.requests}
                     bar.update()
-                    yield ahead.popleft().result()
+                    yield task.result(found)
         if failure is not None:
             raise failure
 
     def _pieces(self, task: Task) -> Iterator[str]:
-        request, sent = task.requests[0], 0
-
-        def has_news(seen: int) -> bool:
-            return request.over or len(request.settled) > seen
-
-        with self._running([task]):
-            while True:
-                over, seen = request.over, len(request.settled)
-                text = task.result().completion if over else task.settled_text()
-                if len(text) > sent:
-                    yield text[sent:]
-                    sent = len(text)
-                if over:
-                    return
-                self._engine.work_until(functools.partial(has_news, seen))
+        request = dataclasses.replace(task.requests[0], streaming=True)
+        detokeniser, sent = task.detokeniser(), 0
+        with self._engine.connect() as connection:
+            connection.submit([request])
+            while isinstance(event := connection.next_event(), Tokens):
+                sent += len(event.tokens)
+                if piece := "".join(detokeniser.add(event.tokens, final=False)):
+                    yield piece
+            rest = connection.outputs_of(request)[0].tokens[sent:]
+        if piece := "".join(detokeniser.add(rest, final=True)):
+            yield piece
 
 
 def _fields_of(options: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {field.name: arguments[field.name] for field in dataclasses.fields(options)}
+    return {
+        field.name: arguments[field.name]
+        for field in dataclasses.fields(options)
+        if field.name in arguments
+    }
 
 
 @contextlib.contextmanager

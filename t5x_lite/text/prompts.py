@@ -1,10 +1,7 @@
-"""A prompt as tokens, and the text that follows it."""
+"""A prompt as tokens."""
 
-import codecs
 import dataclasses
-from collections.abc import Sequence
 
-from t5x_lite.constraints.base import Start
 from t5x_lite.constraints.runtime.healing import can_heal
 from t5x_lite.vocabulary import Vocabulary
 
@@ -39,22 +36,3 @@ class Prompt:
             # The tokeniser rewrote the word, so no tokens spell what the user typed.
             return self
         return Prompt(self.text, self.ids[:kept], pending, len(self.ids) - kept)
-
-
-def spell(start: Start, tokens: Sequence[int], *, final: bool = True) -> list[str]:
-    """What each new token adds to the completion.
-
-    Unless `final`, a character whose bytes have not all come is held back, so that the pieces of
-    a longer run always start with those of a shorter one.
-    """
-    table = start.vocabulary.token_bytes
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    to_skip, drops_space = len(start.pending.encode()), start.drops_space
-    pieces = []
-    for count, token in enumerate(tokens, 1):
-        data = table[token] if token < len(table) else b""
-        data, to_skip = data[to_skip:], max(to_skip - len(data), 0)
-        if data and drops_space:
-            data, drops_space = data.removeprefix(b" "), False
-        pieces.append(decoder.decode(data, final=final and count == len(tokens)))
-    return pieces

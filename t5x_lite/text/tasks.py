@@ -3,9 +3,11 @@
 import dataclasses
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from t5x_lite.base import buckets
 from t5x_lite.base.errors import InputError
@@ -13,12 +15,14 @@ from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Automaton, Cursor, Start
 from t5x_lite.constraints.runtime.healing import healing_automaton
 from t5x_lite.engine.limits import Limits
-from t5x_lite.engine.request import Kind, Output, Request
+from t5x_lite.engine.request import SCORING, Kind, Output, Request
+from t5x_lite.search.state import Reason, best_first
 from t5x_lite.search.stops import LEADING_SPACE, stop_table, tail_of
 from t5x_lite.text.options import GenerateOptions, is_listed
-from t5x_lite.text.prompts import Prompt, spell
+from t5x_lite.text.prompts import Prompt
 from t5x_lite.text.results import Result
 from t5x_lite.vocabulary import Vocabulary
+from t5x_lite.vocabulary.detokeniser import Detokeniser
 
 TextOrIds = str | Sequence[int]
 
@@ -44,34 +48,19 @@ class Task:
     num_results: int
     truncated: bool
 
-    @property
-    def over(self) -> bool:
-        return all(request.over for request in self.requests)
+    def detokeniser(self) -> Detokeniser:
+        start = self.start
+        skip = len(start.pending.encode())
+        return Detokeniser(start.vocabulary.token_bytes, skip=skip, drops_space=start.drops_space)
 
-    def cancel(self) -> None:
-        for request in self.requests:
-            request.cancelled = True
-
-    def settled_text(self) -> str:
-        return "".join(spell(self.start, self.requests[0].settled, final=False))
-
-    def raise_if_failed(self) -> None:
-        for request in self.requests:
-            if request.error is not None:
-                raise request.error
-
-    def result(self) -> Result:
-        self.raise_if_failed()
-        outputs = [output for request in self.requests for output in request.outputs or ()]
-        outputs = outputs[: self.num_results]
-        if not self.requests[0].kind.beams:
-            # Under a constraint only the samples that ended are valid, so they come first.
-            valid_first = self.requests[0].options["finished_first"]
-            outputs.sort(key=lambda o: (valid_first and o.finish_reason != "eos", -o.score))
-        return self._as_result(outputs[0], [self._as_result(output, []) for output in outputs])
+    def result(self, found: Mapping[Request, list[Output]]) -> Result:
+        outputs = [each for request in self.requests for each in found[request]][: self.num_results]
+        scores, reasons = np.array([(each.score, each.reason) for each in outputs]).T
+        order = best_first(scores, reasons, self.requests[0].options["finished_first"])
+        return self._as_result(outputs[order[0]], [self._as_result(outputs[i], []) for i in order])
 
     def _as_result(self, output: Output, hypotheses: list[Result]) -> Result:
-        pieces = spell(self.start, output.tokens)
+        pieces = self.detokeniser().add(output.tokens, final=True)
         completion = "".join(pieces)
         return Result(
             text=self.start.prompt + completion,
@@ -80,7 +69,7 @@ class Task:
             token_log_probs=output.log_probs,
             log_prob=math.fsum(output.log_probs),
             score=output.score,
-            finish_reason=output.finish_reason,
+            finish_reason=Reason(output.reason).name.lower(),
             truncated=self.truncated,
             forced_close=output.forced_close,
             hypotheses=hypotheses,
@@ -121,7 +110,8 @@ class TaskMaker:
             kind = Kind(beams=False, lanes=lanes)
             count = math.ceil(options.num_return_sequences / lanes)
         rows = [{**row, "first_sample": index * kind.lanes} for index in range(count)]
-        requests = [Request(ids, prefix.ids, start.max_new_tokens, kind, r, guide) for r in rows]
+        first, steps = vocabulary.special_tokens.start, start.max_new_tokens
+        requests = [Request(ids, first, prefix.ids, kind, steps, each, guide) for each in rows]
         return Task(requests, start, options.num_return_sequences, truncated)
 
     def input_ids(self, source: TextOrIds, *, truncate: bool) -> tuple[tuple[int, ...], bool]:
@@ -137,14 +127,15 @@ class TaskMaker:
         ending = ids[-1:] if ids[-1] == self.vocabulary.eos_id else ()
         return ids[: limit - len(ending)] + ending, True
 
-    def target_ids(self, target: TextOrIds) -> tuple[int, ...]:
+    def scoring(self, source: TextOrIds, target: TextOrIds, *, truncate: bool) -> Request:
+        given, _ = self.input_ids(source, truncate=truncate)
         ids = self._ended_ids(target, "has a target that is")
         if len(ids) > self.limits.max_length:
             raise InputError(
                 f"has a target of {len(ids):,} tokens; the limit is {self.limits.max_length:,}. "
                 f"Raise {named('max_length')}."
             )
-        return ids
+        return Request(given, self.vocabulary.special_tokens.start, ids, SCORING)
 
     def _ended_ids(self, item: TextOrIds, subject: str) -> tuple[int, ...]:
         ids = self._ids(item, self.vocabulary, subject)

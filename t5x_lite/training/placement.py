@@ -10,16 +10,14 @@ from jax.sharding import Mesh
 
 from t5x_lite.backends.meshes import named_sharding
 from t5x_lite.base.types import Batch, Params, PyTree
-from t5x_lite.network.config import T5Config
-from t5x_lite.network.shapes import param_axes, param_shapes
+from t5x_lite.network.config import ModelConfig
 
 
-def abstract_params(config: T5Config, mesh: Mesh) -> dict[str, Any]:
+def abstract_params(config: ModelConfig, mesh: Mesh) -> dict[str, Any]:
     """The parameter tree as shapes with shardings."""
-    shapes = param_shapes(config)
     leaves = {
-        path: jax.ShapeDtypeStruct(shapes[path], np.float32, sharding=named_sharding(mesh, axes))
-        for path, axes in param_axes(config).items()
+        p.path: jax.ShapeDtypeStruct(p.shape, np.float32, sharding=named_sharding(mesh, p.axes))
+        for p in config.parameters()
     }
     return traverse_util.unflatten_dict(leaves)
 

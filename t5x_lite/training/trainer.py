@@ -14,7 +14,6 @@ from t5x_lite.backends import meshes
 from t5x_lite.base.checks import check_float, check_int
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.types import Batch, Params, PyTree
-from t5x_lite.network.shapes import check_partitions
 from t5x_lite.training import placement
 from t5x_lite.training.optimizers import Adafactor, Optimizer
 from t5x_lite.training.schedules import Schedule
@@ -61,7 +60,7 @@ class Trainer:
         self._num_microbatches = check_int("num_microbatches", num_microbatches or 1, minimum=1)
         self._mesh = meshes.make_mesh(1) if mesh is None else mesh
         self._optimizer: Optimizer = model.optimizer_def or Adafactor()
-        check_partitions(model.module.config, self._mesh.shape["model"])
+        model.module.config.check_partitions(self._mesh.shape["model"])
         replicated = meshes.named_sharding(self._mesh, ())
         params = placement.abstract_params(model.module.config, self._mesh)
         slots = jax.eval_shape(self._optimizer(0.0).init, params)

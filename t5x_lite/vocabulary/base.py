@@ -1,9 +1,12 @@
 """What every vocabulary offers."""
 
 import abc
+import itertools
 from collections.abc import Hashable, Iterable
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.special_tokens import SpecialTokens
+from t5x_lite.vocabulary.detokeniser import Detokeniser
 
 UNKNOWN_TEXT = "<unk>"
 
@@ -11,12 +14,14 @@ UNKNOWN_TEXT = "<unk>"
 class Vocabulary(abc.ABC):
     """Immutable, hashable, and equal to another with the same content."""
 
-    pad_id: int = 0
-    eos_id: int = 1
-    unk_id: int = 2
+    special_tokens: SpecialTokens = SpecialTokens()
     adds_leading_space: bool = False
     vocab_size: int
     """Counts the ids that have text. A model may have a few more."""
+
+    pad_id = property(lambda self: self.special_tokens.padding)
+    eos_id = property(lambda self: self.special_tokens.end)
+    unk_id = property(lambda self: self.special_tokens.unknown)
 
     @property
     @abc.abstractmethod
@@ -49,13 +54,11 @@ class Vocabulary(abc.ABC):
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text up to the first EOS. An id that has no text reads as the unknown id."""
-        table, parts = self.token_bytes, []
-        for token in map(int, ids):
-            if token == self.eos_id:
-                break
-            parts.append(table[token if 0 <= token < len(table) else self.unk_id])
-        text = b"".join(parts).decode(errors="replace")
-        return text.removeprefix(" ") if self.adds_leading_space else text
+        table = self.token_bytes
+        before_eos = itertools.takewhile(self.eos_id.__ne__, map(int, ids))
+        tokens = [token if 0 <= token < len(table) else self.unk_id for token in before_eos]
+        detokeniser = Detokeniser(table, drops_space=self.adds_leading_space)
+        return "".join(detokeniser.add(tokens, final=True))
 
     def with_spare_characters(self, model_vocab_size: int) -> "Vocabulary":
         """This vocabulary, with the model's free ids given to the ASCII characters it lacks."""

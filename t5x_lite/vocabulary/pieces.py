@@ -10,6 +10,7 @@ from typing import Any
 import sentencepiece
 
 from t5x_lite.base.errors import FileError, InputError
+from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.vocabulary.added_tokens import AddedToken, TokenFinder, count_ids
 from t5x_lite.vocabulary.base import UNKNOWN_TEXT, Vocabulary
 
@@ -43,7 +44,9 @@ class SentencePieceVocabulary(Vocabulary):
         self.extra_ids = extra_ids
         self.added_tokens = tuple(sorted(added_tokens, key=lambda token: token.id))
         self.num_pieces: int = self._pieces.get_piece_size()
-        self.eos_id, self.unk_id = self._pieces.eos_id(), self._pieces.unk_id()
+        self.special_tokens = SpecialTokens(
+            end=self._pieces.eos_id(), unknown=self._pieces.unk_id()
+        )
         self.spare_characters = dict(sorted((spare_characters or {}).items(), key=lambda x: x[1]))
         later_ids = [*(token.id for token in self.added_tokens), *self.spare_characters.values()]
         self.vocab_size = count_ids(self.num_pieces + extra_ids, later_ids)

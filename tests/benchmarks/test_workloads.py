@@ -13,8 +13,8 @@ from benchmarks.random_model import CONFIGS, NumberVocabulary, write_random_mode
 from benchmarks.tools.ctranslate import decoding_lengths
 from benchmarks.workloads import constraints, corpus, engine, forced
 from t5x_lite.checkpoints import open_checkpoint
-from t5x_lite.network.shapes import param_shapes
 from t5x_lite.vocabulary import ByteVocabulary
+from tests.tiny import param_shapes
 
 SMALL = CONFIGS["small"]
 BYTES = Model("bytes", "", SMALL, ByteVocabulary())

@@ -13,10 +13,10 @@ from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.checkpoints.folders import list_checkpoints
 from t5x_lite.network import T5Config
-from t5x_lite.network.shapes import param_shapes
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.checkpoints.helpers import DATA, apply_network, assert_trees_equal, read_params
+from tests.tiny import param_shapes
 
 EXPECTED = json.loads((DATA / "t5x" / "expected.json").read_text())
 NATIVE = DATA / "t5x" / "native_float32" / "checkpoint_1"

@@ -11,9 +11,9 @@ from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from t5x_lite.checkpoints.manager import TrainingCheckpoints
-from t5x_lite.network.shapes import param_shapes
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
+from tests.tiny import param_shapes
 
 # That of the fixture of format version 1.
 CONFIG = tiny.make_config(

@@ -7,8 +7,10 @@ import pytest
 import scipy.special
 
 import t5x_lite
+from t5x_lite.backends.base import Bans
+from t5x_lite.backends.selection import top_k
 from t5x_lite.decoding import beam_search, temperature_sample
-from t5x_lite.search.selection import Bans, keep_best, top_k
+from t5x_lite.search.selection import keep_best
 
 TABLE = np.random.default_rng(3).normal(size=(6, 6)).astype("float32") * 1.5
 
@@ -133,7 +135,7 @@ def test_selection_agrees_with_sorting(vocab, count):
     scores[1, -count:] += 9
     expected = np.argsort(-scores)[:, :count]
     no_bans = Bans(np.array([-1]), np.array([vocab]))
-    _, ids = jax.jit(lambda scores: top_k(scores, count, no_bans, native=False))(scores)
+    _, ids = jax.jit(lambda scores: top_k(scores, count, no_bans))(scores)
     np.testing.assert_array_equal(ids, expected)
     kept = jax.jit(keep_best)(scores, 1.0, jnp.full(3, count))
     assert [np.flatnonzero(row).tolist() for row in kept] == np.sort(expected).tolist()

@@ -1,24 +1,26 @@
 """The whole engine on the byte model, against the NumPy network and against solo runs."""
 
 import concurrent.futures
-import contextlib
 import functools
 import gc
 import itertools
 import os
 import random
+import signal
 import subprocess
 import sys
+import threading
 import weakref
 
-import jax.monitoring
 import numpy as np
 import pytest
 
 from t5x_lite import Predictor
+from t5x_lite.constraints import Regex
 from t5x_lite.engine import programs
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
+from tests.compiled import compiled_programs
 
 CONFIG = tiny.make_config()
 NUM_IDS = 259
@@ -33,30 +35,16 @@ def random_requests(rng, count):
     return rng.choices(sources, k=count), prompts, rng.choices([1, 4, 14], k=count)
 
 
-@contextlib.contextmanager
-def compiled_programs():
-    names = []
-
-    def note(event, duration, fun_name="", **_):
-        if event.endswith("backend_compile_duration"):
-            names.append(fun_name)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(note)
-
-
 @pytest.mark.parametrize(
-    ("config", "settings"),
+    ("kernels", "settings"),
     [
-        (CONFIG, {"max_batch_size": 3, "prefill_chunk_size": 7, "decode_buckets": [10]}),
-        (
-            tiny.FOR_KERNELS,
-            {"max_batch_size": 8, "prefill_buckets": [8], "prefix_cache_bytes": 480_000},
-        ),
+        ("off", {"max_batch_size": 3, "prefill_chunk_size": 7, "decode_buckets": [10]}),
+        ("on", {"max_batch_size": 8, "prefill_buckets": [8], "prefix_cache_bytes": 480_000}),
     ],
 )
-def test_any_mix_gives_each_request_its_solo_result(tmp_path, config, settings):
+def test_any_mix_gives_each_request_its_solo_result(tmp_path, monkeypatch, kernels, settings):
+    monkeypatch.setenv("T5X_LITE_CPU_KERNELS", kernels)
+    config = tiny.FOR_KERNELS
     load = functools.partial(
         Predictor.from_pretrained,
         tiny.write_folder(tmp_path, config),
@@ -130,8 +118,8 @@ def test_nothing_compiles_after_a_warm_up(byte_predictor):
     predictor = byte_predictor(max_length=99)
     with compiled_programs() as names:
         predictor.warm_up(temperature=1.0)
-    network = [name for name in names if name in ("jit(encode)", "jit(prefill)", "jit(_run)")]
-    assert "jit(_run)" in network and len(network) <= predictor.stats.compilations
+    network = [name for name in names if name in ("jit(encode)", "jit(prefill)", "jit(_decode)")]
+    assert "jit(_decode)" in network and len(network) <= predictor.stats.compilations
     before = predictor.stats.compilations
     with compiled_programs() as names:
         for size, length in itertools.product((3, 30, 50), (0, 2, 3, 5, 28)):
@@ -139,23 +127,6 @@ def test_nothing_compiles_after_a_warm_up(byte_predictor):
                 [size] * size, prompts=[7] * length, temperature=size / 9, max_new_tokens=size
             )
     assert names == [] and predictor.stats.compilations == before
-
-
-def test_admitting_sixteen_takes_as_many_device_calls_as_two(byte_predictor, monkeypatch):
-    calls = []
-    for name in ("encode", "prefill", "with_capacity", "copy_rows", "reshape", "admit", "run"):
-
-        def counted(*args, name=name, program=getattr(programs, name), **options):  # noqa: B008
-            calls.append(name)
-            return program(*args, **options)
-
-        monkeypatch.setattr(programs, name, counted)
-    for count in (2, 16):
-        prompts = [[8] * (n + 1) for n in range(count)]
-        byte_predictor().generate(
-            [[n + 3] for n in range(count)], prompts=prompts, max_new_tokens=1
-        )
-    assert calls == ["encode", "prefill", "admit", "run"] * 2
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"temperature": 2.0, "seed": 4}])
@@ -169,11 +140,11 @@ def test_a_streams_pieces_join_to_the_completion(byte_predictor, options):
 
 def test_dropping_a_stream_frees_its_slot(byte_predictor):
     predictor = byte_predictor(max_batch_size=1)
-    stream = predictor.stream("a", min_new_tokens=100)
+    stream = predictor.stream("a", min_new_tokens=2000)
     next(stream)
     del stream
     predictor.generate("b", max_new_tokens=1)
-    assert predictor.stats.decode_steps < 10
+    assert predictor.stats.decode_steps < 1000
 
 
 def test_generate_iter_reads_a_bounded_way_ahead_and_keeps_nothing_behind(byte_predictor):
@@ -197,23 +168,59 @@ def test_generate_iter_gives_the_results_before_a_bad_item(byte_predictor):
         next(results)
 
 
-def test_ctrl_c_after_the_state_was_donated_leaves_the_predictor_usable(
+def test_a_device_error_after_the_state_was_donated_leaves_the_predictor_usable(
     byte_predictor, monkeypatch
 ):
-    predictor, run = byte_predictor(), programs.run
+    predictor, decode_for = byte_predictor(), programs.decode_for
 
-    def interrupted(*args, **options):
-        run(*args, **options)
-        raise KeyboardInterrupt
+    def failing(*options):
+        def decode(*arguments):
+            decode_for(*options)(*arguments)
+            raise MemoryError
 
-    other = predictor.stream([9, 1], min_new_tokens=20, max_new_tokens=20)
-    pieces = [next(other)]
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(programs, "run", interrupted)
+        return decode
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(programs, "decode_for", failing)
         predictor.generate("a")
-    pieces += other
-    again = predictor.generate([9, 1], min_new_tokens=20, max_new_tokens=20)
-    assert "".join(pieces) == again.completion
+    result = predictor.generate([9, 1], max_new_tokens=5)
+    assert result.tokens == tiny.greedy(CONFIG, [9, 1], [], 5, NUM_IDS)
+
+
+def test_ctrl_c_under_a_grammar_is_a_keyboard_interrupt(byte_predictor):
+    predictor, endless = byte_predictor(max_length=64), Regex("[a-z]+")
+    expected = predictor.generate("a", constraint=endless).tokens
+    for delay in np.linspace(0.001, 0.05, 20):
+        timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            while True:
+                predictor.generate("a", constraint=endless)
+    assert predictor.generate("a", constraint=endless).tokens == expected
+
+
+def test_a_dropped_predictor_takes_its_thread_and_its_weights_with_it(byte_predictor):
+    before = set(threading.enumerate())
+    predictor = byte_predictor()
+    predictor.generate("a", max_new_tokens=1, progress=False)
+    (thread,) = (each for each in set(threading.enumerate()) - before if "engine" in each.name)
+    model = weakref.ref(predictor._model)
+    del predictor
+    thread.join(30)
+    assert not thread.is_alive() and model() is None
+
+
+def test_a_process_ends_cleanly_in_the_middle_of_a_stream(byte_folder):
+    code = (
+        "import sys, t5x_lite as t, t5x_lite.vocabulary as v\n"
+        "predictor = t.Predictor.from_pretrained(sys.argv[1], vocabulary=v.ByteVocabulary())\n"
+        "stream = predictor.stream('a', min_new_tokens=2000)\n"
+        "next(stream)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, byte_folder], capture_output=True, timeout=99
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 SHARDED = """
@@ -229,7 +236,7 @@ for precision, options in cases.items():
         )
         for count in (None, 2)
     )
-    for leaf in jax.tree.leaves(split._network.params):
+    for leaf in jax.tree.leaves(split._model.params):
         assert len(leaf.addressable_shards) == 4
         assert leaf.ndim < 2 or leaf.addressable_shards[0].data.size * 2 == leaf.size
     first, second = (

@@ -1,7 +1,6 @@
-"""The scheduler, the prefix cache and the driver, on a device made of lists."""
+"""The scheduler, the prefix cache and the engine's thread, on a device made of lists."""
 
 import collections
-import dataclasses
 import random
 import subprocess
 import sys
@@ -9,113 +8,121 @@ import threading
 
 import pytest
 
-from t5x_lite.base import buckets
+from t5x_lite.base import buckets, tuning
 from t5x_lite.base.stats import Stats
-from t5x_lite.engine.driver import Engine
+from t5x_lite.engine.core import Engine
 from t5x_lite.engine.limits import Limits
+from t5x_lite.engine.plans import Outcome
 from t5x_lite.engine.prefix_cache import Block, PrefixCache
-from t5x_lite.engine.request import Kind, Output, Request
+from t5x_lite.engine.request import SCORING, Failed, Finished, Kind, Output, Request
 from t5x_lite.engine.scheduler import Scheduler
+from t5x_lite.engine.thread import EngineThread
 
 GREEDY, BEAMS = Kind(False, 1), Kind(True, 4)
 
 
-class ListDevice:
+class ListRunner:
     """A staged row is (input, prefilled tokens). A request's output is what its row held."""
 
-    def __init__(self, log):
-        self.log, self.shape, self.rows = log, None, []
+    def __init__(self):
+        self.log, self.shapes, self.rows, self.most_entries = [], {}, {}, 0
+
+    def run(self, plan):
+        name = type(plan).__name__.lower()
+        outcome = getattr(self, name)(*plan)
+        self.log.append((name, plan))
+        self.most_entries = max(self.most_entries, sum(s.entries for s in self.shapes.values()))
+        return outcome
+
+    def staged(self, rows, **more):
+        return Outcome(rows, sum(len(source) + len(held) for source, held in rows), **more)
 
     def encode(self, inputs, rows, length):
         assert len(inputs) <= rows and max(map(len, inputs)) <= length
-        self.log.append(("encode", rows, length))
-        return [(tuple(source), ()) for source in inputs]
+        return self.staged([(tuple(source), ()) for source in inputs])
 
     def restore(self, sources, rows):
-        self.log.append(("restore", rows))
-        return [block[row] for block, row in sources]
+        return self.staged([block[row] for block, row in sources])
 
-    def prefill(self, staged, chunks, starts, size, capacity):
-        self.log.append(("prefill", sum(map(len, chunks)), capacity))
+    def prefill(self, staged, chunks, starts, size, capacity, targets):
         filled = []
         for (source, held), chunk, start in zip(staged, chunks, starts, strict=True):
             assert start <= len(held) and len(chunk) <= size and start + len(chunk) <= capacity
             filled.append((source, (*held[:start], *chunk)))
-        return filled
+        return self.staged(filled, log_probs=[[-token for token in row] for row in targets or ()])
 
-    def size_in_bytes(self, staged):
-        return sum(len(source) + len(held) for source, held in staged)
+    def arrange(self, kind, shape, kept_slots):
+        if kept_slots is None or shape != self.shapes[kind]:
+            kept = [self.rows[kind][slot] for slot in kept_slots or ()]
+            self.shapes[kind], self.rows[kind] = shape, kept + [None] * (shape.slots - len(kept))
+        return self.rows[kind]
 
-    def reshape(self, shape, kept_slots):
-        self.log.append(("reshape",))
-        kept = [self.rows[slot] for slot in kept_slots]
-        self.shape, self.rows = shape, kept + [None] * (shape.slots - len(kept))
-
-    def admit(self, staged, requests, slots, shape):
-        self.log.append(("admit",))
-        if self.shape is None:
-            assert list(slots) == list(range(len(requests)))
-            self.shape, self.rows = shape, [None] * shape.slots
-        assert shape == self.shape
+    def insert(self, layout, staged, requests, slots):
+        assert layout.kept_slots is not None or list(slots) == list(range(len(requests)))
+        rows = self.arrange(*layout)
         for slot, request, (source, held) in zip(slots, requests, staged, strict=True):
-            self.rows[slot] = [request, [*source, *held[: len(request.prompt)]], 0]
+            rows[slot] = [request, [*source, *held[: len(request.prompt)]], 0]
+        return Outcome()
 
-    def run(self, slots, max_steps, until_ended):
-        rows = [row for row, request in zip(self.rows, slots, strict=True) if request]
+    def decode(self, layout, slots, max_steps, until_ended):
+        rows = [row for row, request in zip(self.arrange(*layout), slots, strict=True) if request]
         assert [row[0] for row in rows] == [request for request in slots if request]
-        assert all(len(row[0].input) <= self.shape.input_length for row in rows)
-        self.log.append(("run", self.shape, len(rows)))
-        steps, running = 0, rows
-        while running and steps < max_steps and len(rows) - len(running) < until_ended:
-            if any(r.entries_after(done + 1) > self.shape.capacity for r, _, done in running):
+        assert all(len(row[0].input) <= layout.shape.input_length for row in rows)
+        steps, running, events = 0, rows, []
+        while running and steps < max_steps and len(events) < until_ended:
+            if any(r.entries_after(done + 1) > layout.shape.capacity for r, _, done in running):
                 break
             steps += 1
             for row in running:
                 row[2] += 1
                 if row[2] == row[0].max_new_tokens:
-                    row[0].outputs = [Output(row[1], [], 0.0, "length", False)]
-            running = [row for row in running if row[0].outputs is None]
+                    events.append(Finished(row[0], [Output(row[1], [], 0.0)]))
+            running = [row for row in running if row[2] < row[0].max_new_tokens]
         assert steps
-        return steps
+        return Outcome(steps=steps, events=events)
 
-    def clear(self):
-        self.shape, self.rows = None, []
+    def release(self, kind):
+        self.shapes.pop(kind, None)
+        return Outcome()
 
 
-@dataclasses.dataclass
 class Rig:
-    engine: Engine
-    log: list
-    stats: Stats
+    def __init__(self, cache_bytes=0, chunk_size=64, runner=ListRunner, **limits):
+        self.runner, self.stats, self.ended = runner(), Stats(), {}
+        limits = Limits(256, 1024, tuning.CPU, chunk_size, prefix_cache_bytes=cache_bytes, **limits)
+        self.scheduler = Scheduler(limits, self.stats)
+        self.engine = Engine(self.scheduler, self.runner.run)
+
+    def steps(self, count=10**6, until=()):
+        for _ in range(count):
+            if self.scheduler.idle or (until and all(each in self.ended for each in until)):
+                return
+            for event in self.engine.step():
+                assert self.ended.setdefault(event.request, event) is event
 
     def run(self, *requests):
-        self.log.clear()
-        self.engine.submit(object(), requests)
-        self.engine.work_until(lambda: all(request.over for request in requests))
-        for request in requests:
-            assert request.outputs[0].tokens == [*request.input, *request.prefill_tokens]
-        return collections.Counter(entry[0] for entry in self.log)
+        self.runner.log.clear()
+        self.scheduler.add(object(), requests)
+        self.steps(until=requests)
+        assert all(map(self.is_whole, requests))
+        return collections.Counter(name for name, _ in self.runner.log if name != "release")
 
-    def ticks(self, count):
-        remaining = iter([False] * 2 * count)
-        self.engine.work_until(lambda: next(remaining, True))
+    def is_whole(self, request):
+        (output,) = self.ended[request].outputs
+        if request.kind == SCORING:
+            return output.log_probs == [-token for token in request.prompt]
+        return output.tokens == [*request.input, *request.prefill_tokens]
 
-    def logged(self, name):
-        return [entry[1:] for entry in self.log if entry[0] == name]
-
-
-def rig(cache_bytes=0, chunk_size=64, device=ListDevice, **limits):
-    log, stats = [], Stats()
-    limits = Limits(256, 1024, chunk_size, **limits)
-    return Rig(Engine(limits, lambda kind: device(log), cache_bytes, stats), log, stats)
+    def logged(self, wanted):
+        return [plan for name, plan in self.runner.log if name == wanted]
 
 
-def request(source=(5,), prompt=(), steps=3, kind=GREEDY):
-    return Request(tuple(source), tuple(prompt), steps, kind)
+def request(source=(5,), prompt=(), steps=3, kind=GREEDY, **fields):
+    return Request(tuple(source), 0, tuple(prompt), kind, steps, **fields)
 
 
 def test_the_scheduler_imports_no_jax():
-    code = "import sys, t5x_lite.engine.driver; sys.exit('jax' in sys.modules)"
+    code = "import sys, t5x_lite.engine.thread; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
@@ -127,7 +134,7 @@ def test_any_mix_reaches_its_slot_whole(seed):
         return rng.choice([None, buckets.checked("", rng.sample(range(1, 200), rng.randrange(4)))])
 
     batch_size = rng.choice([None, 1, 3, 8, 20])
-    setup = rig(
+    setup = Rig(
         rng.choice([0, 300, 10**6]),
         rng.choice([1, 7, 64]),
         prefill_buckets=some_buckets(),
@@ -135,63 +142,92 @@ def test_any_mix_reaches_its_slot_whole(seed):
         max_batch_size=batch_size,
         max_entries=rng.choice([500, 4000, 10**9]),
     )
-    everything = []
-    for _ in range(6):
+    callers, cancelled = [], set()
+    for caller in range(6):
         arrivals = [
             request(
                 [rng.randrange(3)] * rng.choice([1, 2, 40, 200]),
                 [rng.choice([7] * 30 + [8]) for _ in range(rng.choice([0, 1, 7, 8, 9, 70]))],
                 rng.choice([1, 5, 50, 300]),
-                rng.choice([GREEDY, BEAMS]),
+                rng.choice([GREEDY, BEAMS, SCORING]),
             )
             for _ in range(rng.choice([1, 4, 60]))
         ]
-        setup.engine.submit(rng.randrange(3), arrivals)
-        everything += arrivals
-        setup.ticks(rng.randrange(12))
-        rng.choice(everything).cancelled = True
-    setup.engine.work_until(lambda: all(each.over for each in everything))
-    for each in everything:
-        assert each.error is None
-        assert each.cancelled or each.outputs[0].tokens == [*each.input, *each.prefill_tokens]
-    assert max(shape.slots for shape, _ in setup.logged("run")) <= (batch_size or 128)
+        setup.scheduler.add(caller, arrivals)
+        callers.append(set(arrivals))
+        setup.steps(rng.randrange(24))
+        if rng.random() < 0.3:
+            dropped = rng.randrange(len(callers))
+            setup.scheduler.cancel(dropped, callers[dropped])
+            cancelled |= callers[dropped] - setup.ended.keys()
+    setup.steps()
+    assert setup.ended.keys() == set().union(*callers) - cancelled
+    assert all(map(setup.is_whole, setup.ended)) and not setup.runner.shapes
+    assert all(len(plan.slots) <= (batch_size or 128) for plan in setup.logged("decode"))
+
+
+def test_all_kinds_of_search_share_one_memory_budget():
+    setup = Rig(max_entries=20_000)
+    kinds = [Kind(True, lanes) for lanes in (2, 3, 4, 5)]
+    setup.run(*(request(steps=100, kind=kind) for kind in kinds for _ in range(100)))
+    assert 10_000 < setup.runner.most_entries <= 20_000
+
+
+def test_a_stream_adds_no_dispatch_to_its_batch():
+    def dispatches(streaming):
+        return Rig().run(request(steps=99, streaming=streaming), request([6], steps=99))["decode"]
+
+    assert dispatches(True) == dispatches(False) < 10
+    assert Rig().run(request(steps=99, streaming=True))["decode"] == 99
+
+
+def test_a_stream_is_not_held_to_the_pace_of_a_large_batch_of_another_kind():
+    setup, job = Rig(), [request([n], steps=500, kind=BEAMS) for n in range(32)]
+    setup.scheduler.add("job", job)
+    setup.steps(3)
+    setup.run(request(steps=100, streaming=True))
+    assert sum(plan.layout.kind == BEAMS for plan in setup.logged("decode")) <= 2
 
 
 def test_admitting_sixteen_takes_as_many_calls_as_two():
     def calls(count):
-        return rig().run(*(request([n] * (n + 1), [9] * (n + 1)) for n in range(count)))
+        return Rig().run(*(request([n] * (n + 1), [9] * (n + 1)) for n in range(count)))
 
-    assert calls(16) == calls(2) == {"encode": 1, "prefill": 1, "admit": 1, "run": 1}
+    assert calls(16) == calls(2) == {"encode": 1, "prefill": 1, "insert": 1, "decode": 1}
 
 
 def test_a_finished_slot_is_refilled_while_the_others_go_on():
-    setup = rig(max_batch_size=2)
+    setup = Rig(max_batch_size=2)
     setup.run(request([1, 1], steps=40), *(request([n], steps=4) for n in range(10)))
     assert setup.stats.decode_steps == 40
 
 
 def test_a_long_prompt_does_not_stall_a_running_request():
-    setup = rig(chunk_size=16)
-    setup.engine.submit("first", [request(steps=200)])
-    setup.ticks(1)
+    setup = Rig(chunk_size=16)
+    setup.scheduler.add("first", [request(steps=200)])
+    setup.steps(3)
     assert setup.run(request([6], [9] * 100))["prefill"] == 7
-    order = "".join(entry[0][0] for entry in setup.log if entry[0] in ("prefill", "run"))
+    order = "".join(name[0] for name, _ in setup.runner.log if name in ("prefill", "decode"))
     assert "pp" not in order
-    assert [capacity for _, capacity in setup.logged("prefill")] == [32, 32, 64, 64, 128, 128, 128]
+    assert [plan.capacity for plan in setup.logged("prefill")] == [32, 32, 64, 64, 128, 128, 128]
 
 
 def test_a_large_job_does_not_starve_a_later_caller():
-    setup, job = rig(max_batch_size=4), [request([n % 50] * 9) for n in range(400)]
-    setup.engine.submit("job", job)
-    setup.ticks(3)
+    setup, job = Rig(max_batch_size=4), [request([n % 50] * 9) for n in range(400)]
+    setup.scheduler.add("job", job)
+    setup.steps(6)
     setup.run(request())
-    assert sum(each.over for each in job) < 30
+    assert sum(each in setup.ended for each in job) < 30
 
 
 def test_attention_reads_the_smallest_bucket_that_holds_the_context():
-    setup = rig(decode_buckets=(8, 20, 600))
+    setup = Rig(decode_buckets=(8, 20, 600))
     setup.run(request(prompt=[9] * 5, steps=30))
-    assert list(dict.fromkeys(shape.capacity for shape, _ in setup.logged("run"))) == [8, 20, 600]
+    assert list(dict.fromkeys(plan.layout.shape.capacity for plan in setup.logged("decode"))) == [
+        8,
+        20,
+        600,
+    ]
 
 
 def test_bucket_lists_are_sorted_clamped_and_completed():
@@ -207,49 +243,20 @@ def test_bucket_lists_are_sorted_clamped_and_completed():
     [([1, 2], 0), ([1, 2, 3, 4], 0), ([1, 2, 3, 4, 5], 1), ([1, 9, 3, 4], 2), ([], 0)],
 )
 def test_only_what_is_not_cached_is_prefilled(prompt, prefilled):
-    setup = rig(cache_bytes=100)
+    setup = Rig(cache_bytes=100)
     setup.run(request(prompt=[1, 2, 3, 4]))
     assert setup.run(request(prompt=prompt))["encode"] == 0
-    assert sum(count for count, _ in setup.logged("prefill")) == prefilled
+    assert sum(len(plan.chunks[0]) for plan in setup.logged("prefill")) == prefilled
     assert setup.stats.prefix_cache_tokens == len(prompt) - prefilled
     assert setup.run(request([6], prompt))["encode"] == 1
 
 
 def test_requests_cached_by_different_calls_are_prefilled_together():
-    setup = rig(cache_bytes=100)
+    setup = Rig(cache_bytes=100)
     for source in range(8):
         setup.run(request([source], [1]))
     calls = setup.run(*(request([source], [1, 2, 3]) for source in range(8)))
-    assert calls == {"restore": 1, "prefill": 1, "admit": 1, "run": 1}
-
-
-def test_a_cancellation_in_the_middle_of_a_tick_harms_nobody(monkeypatch):
-    setup, dropped, release = rig(), request(kind=BEAMS), Scheduler._release
-
-    def release_then_cancel(self):
-        release(self)
-        dropped.cancelled = True
-
-    monkeypatch.setattr(Scheduler, "_release", release_then_cancel)
-    setup.engine.submit("other", [dropped])
-    assert setup.run(request())["run"] == 1
-
-
-def test_a_cancellation_between_any_two_looks_at_a_request_harms_nobody(monkeypatch):
-    over, looks = Request.over.fget, collections.Counter()
-
-    def cancel_after_some_looks(self):
-        looks[self] -= 1
-        self.cancelled |= looks[self] == 0
-        return over(self)
-
-    monkeypatch.setattr(Request, "over", property(cancel_after_some_looks))
-    for count in range(1, 40):
-        setup, dropped, waiting = rig(max_batch_size=1), request([5, 5], steps=300), request()
-        looks[dropped] = count
-        setup.engine.submit("other", [dropped, waiting])
-        setup.ticks(30)
-        assert waiting.outputs and waiting.error is None
+    assert calls == {"restore": 1, "prefill": 1, "insert": 1, "decode": 1}
 
 
 def test_the_prefix_cache_drops_the_least_recently_used():
@@ -264,41 +271,79 @@ def test_the_prefix_cache_drops_the_least_recently_used():
     assert cache.size == 22
 
 
-@pytest.mark.parametrize("method", ["encode", "prefill", "admit", "run"])
-@pytest.mark.parametrize("fault", [KeyboardInterrupt, MemoryError])
-def test_a_fault_at_any_call_leaves_the_engine_usable(method, fault):
-    faults = [fault()]
+@pytest.mark.parametrize("method", ["encode", "prefill", "insert", "decode"])
+def test_a_fault_at_any_call_fails_only_its_own_requests(method):
+    faults = [MemoryError()]
 
     def once(self, *args):
-        result = getattr(ListDevice, method)(self, *args)
+        result = getattr(ListRunner, method)(self, *args)
         if faults:
-            self.rows = None
+            self.rows = {}
             raise faults.pop()
         return result
 
-    setup = rig(100, device=type("Faulty", (ListDevice,), {method: once}), max_batch_size=1)
+    setup = Rig(100, runner=type("Faulty", (ListRunner,), {method: once}), max_batch_size=1)
     victim, bystander = request([1, 1], [2], steps=50), request([3], [2])
-    setup.engine.submit("other", [victim, bystander])
-    if fault is KeyboardInterrupt:
-        with pytest.raises(KeyboardInterrupt):
-            setup.engine.work_until(lambda: bystander.over)
-    setup.engine.work_until(lambda: victim.over and bystander.over)
-    assert bystander.outputs and isinstance(victim.error, MemoryError) == (fault is MemoryError)
-    setup.run(request([4], [2]))
+    setup.scheduler.add("other", [victim, bystander])
+    setup.steps()
+    assert isinstance(setup.ended[victim], Failed) and setup.is_whole(bystander)
+
+
+def test_a_fault_in_the_scheduler_leaves_nobody_waiting():
+    thread = EngineThread(Rig().engine)
+    with pytest.raises(TypeError):
+        thread.run([request(steps=None)])
+    assert thread.run([request()])
 
 
 def test_threads_share_batches():
-    setup, requests = rig(), [request([n], steps=100) for n in range(8)]
-    submitted = threading.Barrier(8)
+    submitted = threading.Event()
+
+    class Waiting(ListRunner):
+        def encode(self, *plan):
+            submitted.wait()
+            return super().encode(*plan)
+
+    setup, requests = Rig(runner=Waiting), [request([n], steps=100) for n in range(8)]
+    thread, barrier, found = EngineThread(setup.engine), threading.Barrier(8, submitted.set), []
 
     def call(own):
-        setup.engine.submit(own, [own])
-        submitted.wait()
-        setup.engine.work_until(lambda: own.over)
+        with thread.connect() as connection:
+            connection.submit([own])
+            barrier.wait()
+            found.extend(connection.outputs_of(own))
 
-    threads = [threading.Thread(target=call, args=(each,)) for each in requests]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert all(each.outputs for each in requests) and setup.stats.decode_steps == 100
+    callers = [threading.Thread(target=call, args=(each,)) for each in requests]
+    for caller in callers:
+        caller.start()
+    for caller in callers:
+        caller.join()
+    assert len(found) == 8 and setup.stats.decode_steps == 100
+
+
+def test_ctrl_c_at_any_line_of_a_caller_hangs_nobody():
+    thread = EngineThread(Rig().engine)
+
+    def interrupted_at(line):
+        def trace(frame, event, argument):
+            nonlocal line
+            if event == "line" and (line := line - 1) == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            thread.run([request(), request()])
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+
+    lines = 1
+    while interrupted_at(lines):
+        lines += 1
+        other = threading.Thread(target=thread.run, args=([request()],), daemon=True)
+        other.start()
+        other.join(30)
+        assert not other.is_alive()
+    assert lines > 30

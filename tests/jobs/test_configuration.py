@@ -14,8 +14,8 @@ from t5x_lite.configs.examples import orders
 from t5x_lite.data import survey
 from t5x_lite.jobs import bindings, launch
 from t5x_lite.network import T5Config
-from t5x_lite.network.shapes import param_shapes
 from tests.jobs.running import CHECKOUT, read_lines, run
+from tests.tiny import param_shapes
 
 TASKS = """
 import seqio

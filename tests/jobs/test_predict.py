@@ -1,5 +1,6 @@
 """The eval and infer jobs."""
 
+import functools
 import json
 import re
 import shutil
@@ -12,10 +13,8 @@ import safetensors.numpy
 import seqio
 import tensorflow as tf
 
-from t5x_lite import load
+from t5x_lite import decoding, load
 from t5x_lite.base.errors import FileError, InputError
-from t5x_lite.decoding.callbacks import ModelDecoder
-from t5x_lite.decoding.loops import run_on_shared_cache
 from t5x_lite.jobs import inference, outputs
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
@@ -91,24 +90,40 @@ def test_scores_are_the_targets_log_probabilities_in_each_precision(jobs, tmp_pa
     assert errors.pop("float32") < 1e-4 < min(errors.values()) < max(errors.values()) < 0.1
 
 
-def test_prediction_gets_the_fast_layout_and_little_padding(jobs, tmp_path, monkeypatch):
-    widths, decoders = [], []
-    place = inference.place_batch
+@pytest.mark.parametrize(
+    "search",
+    [
+        BEAMS | {"EncoderDecoderModel.predict_batch_with_aux.return_all_decodes": True},
+        {"EncoderDecoderModel.decode_fn": "@decoding.temperature_sample"},
+    ],
+)
+def test_the_engine_gives_what_the_models_own_batches_give(jobs, tmp_path, monkeypatch, search):
+    widths, place = [], inference.place_batch
 
     def record_width(rows, mesh):
         widths.append(rows["encoder_input_tokens"].shape[1])
         return place(rows, mesh)
 
-    def shared_cache(*arguments):
-        decoders.extend(each for each in arguments if isinstance(each, ModelDecoder))
-        return run_on_shared_cache(*arguments)
-
     monkeypatch.setattr(inference, "place_batch", record_width)
-    monkeypatch.setattr("t5x_lite.decoding.functions.run_on_shared_cache", shared_cache)
-    infer(jobs, tmp_path, {"TASK_FEATURE_LENGTHS": {"inputs": 512, "targets": 12}})
+    bindings = search | {"infer.mode": "predict_with_aux", "infer.output_ids": True}
+    bindings |= {"TASK_FEATURE_LENGTHS": {"inputs": 512, "targets": 12}}
+    by_engine = infer(jobs, tmp_path / "engine", bindings)
+    assert widths == []
+    monkeypatch.setattr(inference, "can_delegate", lambda model: False)
+    in_batches = infer(jobs, tmp_path / "batches", bindings)
     assert widths == [16, 16, 32]
-    # The first only checks the search's options.
-    assert ["weight" in each.params["token_embedder"] for each in decoders[1:]] == [True, True]
+    for first, second in zip(by_engine, in_batches, strict=True):
+        assert first["prediction_tokens"] == second["prediction_tokens"]
+        assert first["aux"]["scores"] == pytest.approx(second["aux"]["scores"], rel=1e-4)
+
+
+def test_a_search_of_the_users_own_is_not_delegated():
+    def own(**keywords):
+        return decoding.beam_search(**keywords)
+
+    wrapped = functools.partial(decoding.beam_search, alpha=0.0)
+    assert inference.can_delegate(tiny.make_model(CONFIG, decode_fn=wrapped))
+    assert not inference.can_delegate(tiny.make_model(CONFIG, decode_fn=own))
 
 
 def test_constraints_are_set_from_gin(jobs, tmp_path):

@@ -3,11 +3,13 @@ import numpy as np
 import pytest
 from flax import traverse_util
 
+from t5x_lite import backends
+from t5x_lite.backends.xla import XlaBackend
 from t5x_lite.base.errors import InputError
 from t5x_lite.network import Transformer, layout
-from t5x_lite.network.shapes import param_shapes
 from tests import tiny
 from tests.checkpoints.helpers import transformers_model
+from tests.tiny import param_shapes
 
 GATED = tiny.make_config()
 TIED = tiny.make_config(mlp_activations=("relu",), logits_via_embedding=True)
@@ -44,17 +46,19 @@ def test_every_distance_matches_transformers(tmp_path, buckets):
 
 
 @pytest.mark.parametrize("config", [GATED, TIED])
-@pytest.mark.parametrize("length", [1, 8, 100])
+@pytest.mark.parametrize("length", [1, 100])
 @pytest.mark.parametrize(
     ("precision", "error"), [("float32", 1e-5), ("bfloat16", 0.02), ("int8", 0.05)]
 )
-def test_the_prediction_layout_stays_close_to_the_parameters(config, length, precision, error):
+@pytest.mark.parametrize("kernels", [False, True])
+def test_the_prediction_layout_stays_close(config, length, precision, error, kernels):
     params, tokens = tiny.random_params(config), TOKENS[:1, :length]
-    derived = layout.prediction_params(config, params, precision=precision)
-    matrices = [leaf for leaf in jax.tree.leaves(derived) if leaf.ndim == 2 and leaf.size > 64]
-    assert {leaf.dtype.name for leaf in matrices} == {precision}
+    backend = backends.for_prediction(precision) if kernels else XlaBackend("cpu", precision)
+    network, packed = layout.for_prediction(Transformer(config), params, backend)
+    size, packed_size = (sum(x.nbytes for x in jax.tree.leaves(each)) for each in (params, packed))
+    assert packed_size < size or precision == "float32"
     exact = logits(config, params, tokens, tokens)
-    difference = logits(config, derived, tokens, tokens) - exact
+    difference = jax.jit(network.apply)({"params": packed}, tokens, tokens) - exact
     assert np.linalg.norm(difference) < error * np.linalg.norm(exact)
 
 

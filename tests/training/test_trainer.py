@@ -9,7 +9,6 @@ import pytest
 from flax import traverse_util
 
 from t5x_lite.base.errors import InputError
-from t5x_lite.checkpoints.formats import huggingface
 from t5x_lite.training import Trainer
 from tests import tiny
 
@@ -54,9 +53,10 @@ def test_loss_and_gradients_equal_those_of_transformers(plain, byte_folder):
     loss.backward()
     gradients, metrics = plain
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    table = {each.path: each for each in CONFIG.parameters()}
     for path, gradient in gradients.items():
-        theirs = model.get_parameter(huggingface.tensor_name(path)).grad.numpy()
-        theirs = theirs.T if huggingface.is_transposed(path) else theirs
+        theirs = model.get_parameter(table[path].name).grad.numpy()
+        theirs = theirs.T if table[path].transposed else theirs
         np.testing.assert_allclose(gradient, theirs, atol=1e-4, rtol=1e-4, err_msg=str(path))
 
 

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import hashlib
 import logging
-import os
 import shutil
 import subprocess
 import tempfile
@@ -33,11 +32,9 @@ def processor_flags() -> frozenset[str]:
 
 
 @functools.cache
-def available() -> bool:
-    """Whether the kernels are loaded. They cannot be sharded, so they need a single CPU device."""
-    if os.environ.get(ENVIRONMENT_VARIABLE) == "off" or not {"avx2", "fma"} <= processor_flags():
-        return False
-    if jax.default_backend() != "cpu" or jax.device_count() > 1:
+def load() -> bool:
+    """Registers the kernels with JAX, if they can run here."""
+    if not {"avx2", "fma"} <= processor_flags():
         return False
     try:
         library = ctypes.CDLL(str(_built()))

@@ -14,7 +14,8 @@ from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.checkpoints.checkpoint import Contents
 from t5x_lite.checkpoints.folders import damaged, read_json
 from t5x_lite.checkpoints.formats import stored_arrays
-from t5x_lite.network.config import T5Config
+from t5x_lite.network.config import ModelConfig
+from t5x_lite.network.families import FAMILIES
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
 from t5x_lite.vocabulary.added_tokens import AddedToken
 
@@ -28,12 +29,12 @@ _JOB_FIELDS = ("dtype", "remat")
 @dataclasses.dataclass(frozen=True)
 class Description:
     step: int
-    config: T5Config
+    config: ModelConfig
     vocabulary: Vocabulary
     extra: Mapping[str, Any]
 
     def to_json(self) -> dict[str, Any]:
-        config = dataclasses.asdict(self.config)
+        config = vars(self.config)
         return {
             "format_version": FORMAT_VERSION,
             "step": self.step,
@@ -60,7 +61,7 @@ def read_description(path: Path) -> Description:
         )
     try:
         vocabulary = _vocabulary_from_json(content["vocabulary"])
-        config = T5Config(**content["config"])
+        config = FAMILIES["t5"].config(**content["config"])
         return Description(content["step"], config, vocabulary, content["extra"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(file, repr(error)) from None

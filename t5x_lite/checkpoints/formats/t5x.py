@@ -10,7 +10,7 @@ from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints.checkpoint import Contents, LazyArray, TreePath
 from t5x_lite.checkpoints.folders import step_in_name
 from t5x_lite.checkpoints.formats import stored_arrays
-from t5x_lite.network.config import T5Config
+from t5x_lite.network.families.t5 import T5Config
 
 _MSGPACK_FILE = "checkpoint"
 _NEWEST_VERSION = 3

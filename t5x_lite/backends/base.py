@@ -1,0 +1,164 @@
+"""What the network, the searches and the engine ask of a processor."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from t5x_lite.base.tuning import Tuning
+
+Rows = Float[Array, "*rows features"]
+Heads = Float[Array, "batch tokens heads dim"]
+Entries = Shaped[Array, "batch heads entries dim"]
+Bias = Float[Array, "#batch #heads #tokens entries"]
+Scores = Float[Array, "*rows vocab"]
+
+HIDDEN = -1e10
+"""The bias that hides an entry. It is finite, so that a row that sees nothing gives no NaN."""
+
+
+@struct.dataclass
+class Weights:
+    """One product's weights, in whatever arrangement their back end multiplies fastest."""
+
+    matrix: Array
+    scale: Float[Array, " outputs"] | None = None
+    bias: Float[Array, " outputs"] | None = None
+    parts: int = struct.field(pytree_node=False, default=1)
+    """How many matrices of one shape lie one after the other, fused since they share an input."""
+
+
+@struct.dataclass
+class Norm:
+    """An RMS norm; or with a bias, LayerNorm, which also subtracts the mean."""
+
+    scale: Float[Array, " features"]
+    bias: Float[Array, " features"] | None
+    epsilon: float = struct.field(pytree_node=False)
+
+
+class Unpacked(NamedTuple):
+    """What `Backend.pack` makes one `Weights` of. Each part is read when it is asked for."""
+
+    read_parts: Sequence[Callable[[], Float[np.ndarray, "outputs inputs"]]]
+    shape: tuple[int, ...]
+    axes: tuple[str, ...]
+    bias: Float[np.ndarray, " all_outputs"] | None
+
+
+class Bans(NamedTuple):
+    """For each row: ids that may not be picked (or -1), and the first of those past the end."""
+
+    ids: Int[Array, "*#rows count"]
+    end: Int[Array, "*#rows 1"]
+
+    def apply(self, scores: Scores, ids: Int[Array, "*#rows vocab"] | None = None) -> Scores:
+        ids = jnp.arange(scores.shape[-1]) if ids is None else ids
+        banned = ids >= self.end
+        for column in range(self.ids.shape[-1]):
+            banned |= ids == self.ids[..., column, None]
+        return jnp.where(banned, -jnp.inf, scores)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend(abc.ABC):
+    """It is hashable, to be a static argument of `jit`."""
+
+    platform: str
+    precision: str | None = None
+    """That of the packed weights. With None, the network reads parameters as they are stored."""
+    mesh: Mesh | None = None
+    device: jax.Device | None = None
+    """Where to compute without a mesh; None leaves it to JAX."""
+
+    @property
+    def fuses(self) -> bool:
+        """Whether kernels that share an input are one. Its shards would not line up with heads."""
+        return self.precision is not None and (self.mesh is None or self.mesh.shape["model"] == 1)
+
+    @property
+    @abc.abstractmethod
+    def tuning(self) -> Tuning: ...
+
+    @property
+    @abc.abstractmethod
+    def cache_dtype(self) -> str: ...
+
+    @abc.abstractmethod
+    def memory_bytes(self) -> int: ...
+
+    @abc.abstractmethod
+    def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
+        """For a search step, whose own rules may or may not pass over the whole vocabulary."""
+
+    @abc.abstractmethod
+    def pack(self, matrices: Sequence[Unpacked]) -> Iterable[Weights]: ...
+
+    @abc.abstractmethod
+    def embed(self, table: Weights, tokens: Int[Array, "*rows"]) -> Rows: ...
+
+    @abc.abstractmethod
+    def normalise(self, x: Rows, norm: Norm) -> Rows: ...
+
+    @abc.abstractmethod
+    def project(
+        self,
+        x: Rows,
+        weights: Weights,
+        *,
+        active: Bool[Array, "*rows"] | None = None,
+        norm: Norm | None = None,
+        activations: Sequence[str] = (),
+        residual: Rows | None = None,
+    ) -> list[Rows]:
+        """Normalises `x` and multiplies it by each part of the weights.
+
+        With an activation for each part, the one result is the product of the activated parts.
+        `residual` is added last. A row that is not `active` may get any finite values.
+        """
+
+    @abc.abstractmethod
+    def write_entries(
+        self, old: Entries | None, new: Heads, offset: Int[Array, " batch"] | None, dtype: str
+    ) -> Entries:
+        """Overwrites each row from its offset on, and drops what does not fit.
+
+        With no offset, `new` becomes all the entries. Only this back end can read the result.
+        """
+
+    @abc.abstractmethod
+    def attend(
+        self,
+        queries: Heads,
+        keys: Entries,
+        values: Entries,
+        bias: Bias,
+        scale: float,
+        dropout: Callable[[Array], Array] | None = None,
+    ) -> Heads:
+        """softmax(scale * queries . keys + bias) . values; `dropout` applies to the weights."""
+
+    @abc.abstractmethod
+    def take_rows(self, array: Entries, rows: Int[Array, " rows"], entries: int) -> Entries:
+        """The given rows, cut or padded to a number of entries."""
+
+    @abc.abstractmethod
+    def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]: ...
+
+    @abc.abstractmethod
+    def top_k(
+        self, scores: Scores, count: int, bans: Bans
+    ) -> tuple[Float[Array, "*rows count"], Int[Array, "*rows count"]]:
+        """`lax.top_k` of what is not banned."""
+
+    @abc.abstractmethod
+    def call_host(
+        self, function: Callable[[Any], np.ndarray], result: jax.ShapeDtypeStruct, argument: Array
+    ) -> Array: ...

@@ -1,0 +1,34 @@
+"""Fills the host arrays that become a back end's weights."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from t5x_lite.backends.quantisation import quantise_weights
+
+_QUANTISED_AT_ONCE = 512
+_ALIGNMENT = 64
+
+
+def side_by_side(sizes: Sequence[int], dtype: np.dtype) -> Iterator[np.ndarray]:
+    """Arrays of these sizes in one allocation, aligned so that JAX on a CPU uses them in place.
+
+    NumPy asks for huge pages for an array that large, and a step reads those a quarter faster.
+    """
+    free = np.empty(sum(sizes) * dtype.itemsize + _ALIGNMENT * len(sizes), np.uint8)
+    for size in sizes:
+        start = -free.ctypes.data % _ALIGNMENT
+        _, taken, free = np.split(free, [start, start + size * dtype.itemsize])
+        yield taken.view(dtype)
+
+
+def convert(matrix: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Fills `out`, and returns the scales of its rows: none, unless it is int8."""
+    if out.dtype != np.int8:
+        out[...] = matrix
+        return np.empty(0, np.float32)
+    scale = np.empty(len(matrix), np.float32)
+    for start in range(0, len(matrix), _QUANTISED_AT_ONCE):
+        rows = slice(start, start + _QUANTISED_AT_ONCE)
+        out[rows], scale[rows] = quantise_weights(matrix[rows])
+    return scale

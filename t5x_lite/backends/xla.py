@@ -1,0 +1,215 @@
+"""The back end for any device: plain JAX, arranged as each platform's compiler runs it fastest."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax import lax
+from jax.experimental import io_callback
+from jaxtyping import Array, Bool, Float, Int
+
+from t5x_lite.backends import meshes, packing, quantisation, selection
+from t5x_lite.backends.base import (
+    Backend,
+    Bans,
+    Bias,
+    Entries,
+    Heads,
+    Norm,
+    Rows,
+    Scores,
+    Unpacked,
+    Weights,
+)
+from t5x_lite.base import tuning
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "silu": jax.nn.silu,
+    "linear": lambda x: x,
+}
+# XLA's CPU kernels repack their right operand at every call. Up to this many rows, that costs
+# more than the product, so the weights go on the left and the few rows get repacked instead.
+_FEW_ROWS = 64
+_FEW_QUERIES = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaBackend(Backend):
+    """A matrix is `[outputs, inputs]`."""
+
+    @property
+    def tuning(self) -> tuning.Tuning:
+        return tuning.CPU if self.platform == "cpu" else tuning.ACCELERATOR
+
+    @property
+    def cache_dtype(self) -> str:
+        """XLA on a CPU would only widen a bfloat16 cache again."""
+        return "float32" if self.precision == "float32" or self.platform == "cpu" else "bfloat16"
+
+    def memory_bytes(self) -> int:
+        stats = (self.device or jax.local_devices()[0]).memory_stats() or {}
+        return stats.get("bytes_limit") or psutil.virtual_memory().total
+
+    def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
+        return {}
+
+    def pack(self, matrices: Sequence[Unpacked]) -> Iterator[Weights]:
+        dtype = jnp.dtype(self.precision)
+        sizes = [len(each.read_parts) * math.prod(each.shape) for each in matrices]
+        in_place = self.platform == "cpu" and self.mesh is None
+        rooms = (
+            packing.side_by_side(sizes, dtype) if in_place else (np.empty(n, dtype) for n in sizes)
+        )
+        for each, room in zip(matrices, rooms, strict=True):
+            parts = zip(each.read_parts, room.reshape(-1, *each.shape), strict=True)
+            scales = [packing.convert(read(), part) for read, part in parts]
+            vectors = np.concatenate(scales) if dtype == np.int8 else None, each.bias
+            scale, bias = (
+                None if v is None else meshes.place(v, self.mesh, each.axes[:1]) for v in vectors
+            )
+            matrix = meshes.place(room.reshape(-1, each.shape[1]), self.mesh, each.axes)
+            yield Weights(matrix, scale, bias, parts=len(scales))
+
+    def embed(self, table: Weights, tokens: Int[Array, "*rows"]) -> Rows:
+        vectors = jnp.asarray(table.matrix)[tokens].astype(jnp.float32)
+        if table.scale is None:
+            return vectors
+        return quantisation.rotate(vectors) * table.scale[tokens][..., None]
+
+    def normalise(self, x: Rows, norm: Norm) -> Rows:
+        if norm.bias is not None:
+            x -= x.mean(axis=-1, keepdims=True)
+        y = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + norm.epsilon) * norm.scale
+        return y if norm.bias is None else y + norm.bias
+
+    def project(
+        self,
+        x: Rows,
+        weights: Weights,
+        *,
+        active: Bool[Array, "*rows"] | None = None,
+        norm: Norm | None = None,
+        activations: Sequence[str] = (),
+        residual: Rows | None = None,
+    ) -> list[Rows]:
+        y = self._multiply(x if norm is None else self.normalise(x, norm), weights, active)
+        parts = jnp.split(y if weights.bias is None else y + weights.bias, weights.parts, axis=-1)
+        if activations:
+            parts = [activate(parts, activations)]
+        return parts if residual is None else [residual + part for part in parts]
+
+    def _multiply(self, x: Rows, weights: Weights, active: Array | None) -> Rows:
+        matrix = weights.matrix
+        if self.precision is None:
+            return einsum("...i,oi->...o", x.astype(matrix.dtype), matrix)
+        rows = x.reshape(-1, x.shape[-1])
+        if weights.scale is None:
+            y = self._times_transposed(rows.astype(matrix.dtype), matrix)
+        else:
+            quantised, row_scale = quantisation.quantise_activations(rows)
+            y = self._times_transposed(quantised, matrix) * row_scale * weights.scale
+        return y.reshape(*x.shape[:-1], -1)
+
+    def _times_transposed(self, rows: Array, matrix: Array) -> Array:
+        if self.platform != "cpu" or len(rows) > _FEW_ROWS:
+            return einsum("ri,oi->ro", rows, matrix)
+        if rows.dtype == jnp.float32:
+            return _untransposed(einsum("oi,ri->or", matrix, rows))
+        if len(rows) == 1:
+            # For a single row, XLA would widen the whole matrix to float32 first.
+            doubled = lax.optimization_barrier(jnp.concatenate([rows, rows]))
+            return lax.optimization_barrier(einsum("ri,oi->ro", doubled, matrix))[:1]
+        return einsum("ri,oi->ro", rows, matrix)
+
+    def write_entries(
+        self, old: Entries | None, new: Heads, offset: Int[Array, " batch"] | None, dtype: str
+    ) -> Entries:
+        new = self._as_stored(new.swapaxes(1, 2).astype(dtype))
+        if old is None or offset is None:
+            return new
+        rows, heads, tokens = jnp.indices(new.shape[:3], sparse=True)
+        index = rows, heads, offset[:, None, None] + tokens
+        return old.at[index].set(new, mode="drop", unique_indices=True)
+
+    def _as_stored(self, entries: Entries) -> Entries:
+        return entries
+
+    def attend(
+        self,
+        queries: Heads,
+        keys: Entries,
+        values: Entries,
+        bias: Bias,
+        scale: float,
+        dropout: Callable[[Array], Array] | None = None,
+    ) -> Heads:
+        queries = (queries * scale).swapaxes(1, 2).astype(keys.dtype)
+        if self.platform == "cpu" and 1 < queries.shape[2] <= _FEW_QUERIES:
+            axes = ((3,), (3,)), ((0, 1), (0, 1))
+            logits = _untransposed(
+                lax.dot_general(keys, queries, axes, _precision(keys), "float32")
+            )
+        else:
+            logits = einsum("bhqd,bhkd->bhqk", queries, keys)
+        logits += bias
+        weights = jnp.exp(logits - lax.stop_gradient(logits.max(axis=-1, keepdims=True)))
+        kept = (weights if dropout is None else dropout(weights)).astype(values.dtype)
+        # Normalising the output, not the weights, saves a pass over the larger array.
+        mixed = einsum("bhqk,bhkd->bhqd", kept, values) / weights.sum(-1, keepdims=True)
+        return mixed.swapaxes(1, 2)
+
+    def take_rows(self, array: Entries, rows: Int[Array, " rows"], entries: int) -> Entries:
+        return resize(rows_of(array, rows), entries, 2)
+
+    def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]:
+        return selection.log_normaliser(logits)
+
+    def top_k(self, scores: Scores, count: int, bans: Bans) -> tuple[Array, Array]:
+        return selection.top_k(scores, count, bans)
+
+    def call_host(
+        self, function: Callable[[Any], np.ndarray], result: jax.ShapeDtypeStruct, argument: Array
+    ) -> Array:
+        return io_callback(function, result, argument)
+
+
+def activate(parts: Sequence[Rows], activations: Sequence[str]) -> Rows:
+    activated = (ACTIVATIONS[name](part) for name, part in zip(activations, parts, strict=True))
+    return functools.reduce(jnp.multiply, activated)
+
+
+def resize(array: Array, size: int, axis: int) -> Array:
+    """Cuts one axis to `size`, or pads it with zeros."""
+    padding = [(0, 0, 0)] * array.ndim
+    padding[axis] = (0, size - array.shape[axis], 0)
+    return lax.pad(array, jnp.zeros((), array.dtype), padding)
+
+
+def rows_of(array: Array, rows: Int[Array, " rows"]) -> Array:
+    if array.size == 0:
+        return resize(array, len(rows), 0)
+    return array.at[rows].get(mode="promise_in_bounds")
+
+
+def einsum(spec: str, left: Array, right: Array) -> Array:
+    """Accumulates in 32 bits, and keeps accelerators from rounding float32 operands."""
+    total = jnp.int32 if left.dtype == jnp.int8 else jnp.float32
+    return jnp.einsum(spec, left, right, precision=_precision(left), preferred_element_type=total)
+
+
+def _precision(operand: Array) -> lax.Precision | None:
+    return lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
+
+
+def _untransposed(product: Array) -> Array:
+    """The barrier keeps XLA from folding the transpose back into the product."""
+    return lax.optimization_barrier(product).mT

@@ -1,0 +1,24 @@
+"""The batch and chunk sizes that suit a kind of device."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    lanes: int
+    """Decoded at once: enough to make the matrix products efficient."""
+    free_lanes: int
+    """Up to this many, a step is bound by reading the weights, so fewer would not be faster."""
+    free_entries: int
+    """Attending to this many entries in all is too cheap to compile a smaller shape for."""
+    admission_tokens: int
+    """The most padded tokens in one encoder or prefill call; it bounds their working memory."""
+    dispatch_tokens: int
+    """Lanes times steps that make the cost of a dispatch negligible."""
+    prefill_chunk_size: int
+
+
+CPU = Tuning(128, 8, 128, admission_tokens=4096, dispatch_tokens=1024, prefill_chunk_size=512)
+ACCELERATOR = Tuning(
+    1024, 128, 1024, admission_tokens=16384, dispatch_tokens=32768, prefill_chunk_size=2048
+)

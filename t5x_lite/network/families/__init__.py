@@ -1,0 +1,25 @@
+"""The model families. Each is one module, with its config, its network and its parameters."""
+
+from typing import NamedTuple
+
+from t5x_lite.base.special_tokens import SpecialTokens
+from t5x_lite.network.base import Network
+from t5x_lite.network.config import ModelConfig
+from t5x_lite.network.families import t5
+
+
+class Family(NamedTuple):
+    config: type[ModelConfig]
+    network: type[Network]
+
+
+FAMILIES = {"t5": Family(*t5.FAMILY)}
+"""By the name that our checkpoints store."""
+
+
+def family_name(config: ModelConfig) -> str:
+    return next(name for name, family in FAMILIES.items() if isinstance(config, family.config))
+
+
+def network_for(config: ModelConfig, special_tokens: SpecialTokens) -> Network:
+    return FAMILIES[family_name(config)].network(config, special_tokens=special_tokens)
