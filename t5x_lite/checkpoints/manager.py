@@ -16,7 +16,7 @@ from t5x_lite.base.errors import CheckpointError, FileError
 from t5x_lite.base.types import Params, PyTree
 from t5x_lite.checkpoints.checkpoint import LazyArray, TreePath
 from t5x_lite.checkpoints.folders import checkpoints_by_step, name_some
-from t5x_lite.checkpoints.formats import own_format, stored_arrays
+from t5x_lite.checkpoints.formats import own_format, stored_arrays, stored_vocabulary
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import Vocabulary
 
@@ -39,7 +39,7 @@ class TrainingCheckpoints:
         vocabulary: Vocabulary,
         keep: int | None = None,
     ) -> None:
-        own_format.vocabulary_to_json(vocabulary)  # Fails now, not at the first save.
+        stored_vocabulary.to_json(vocabulary)  # Fails now, not at the first save.
         self._model_dir = Path(model_dir).expanduser().absolute()
         self._config, self._vocabulary, self._keep = config, vocabulary, keep
         self._checkpointer = ocp.Checkpointer(ocp.CompositeCheckpointHandler())

@@ -1,14 +1,28 @@
 """What every vocabulary offers."""
 
 import abc
+import copy
 import itertools
 from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.options import named
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.vocabulary.detokeniser import Detokeniser
 
 UNKNOWN_TEXT = "<unk>"
+
+
+class Framing(NamedTuple):
+    """What a model expects around its texts, for one pair of languages."""
+
+    before_input: tuple[int, ...]
+    after_input: tuple[int, ...]
+    start: int
+    """The decoder's first input."""
+    forced_first: tuple[int, ...]
+    """What every output begins with."""
 
 
 class Vocabulary(abc.ABC):
@@ -59,6 +73,32 @@ class Vocabulary(abc.ABC):
         tokens = [token if 0 <= token < len(table) else self.unk_id for token in before_eos]
         detokeniser = Detokeniser(table, drops_space=self.adds_leading_space)
         return "".join(detokeniser.add(tokens, final=True))
+
+    @property
+    def source(self) -> "Vocabulary":
+        """The one for inputs. This one is for outputs and prompts; most models have only one."""
+        return self
+
+    def framing(
+        self, source_language: str | None = None, target_language: str | None = None
+    ) -> Framing:
+        """A language that is left out is the model's default, if it needs one and has one."""
+        for name, code in (("source", source_language), ("target", target_language)):
+            if code is not None:
+                raise InputError(
+                    f"{named(f'{name}_language')} is {code!r}, but this model has no language "
+                    "codes. Leave it out."
+                )
+        special = self.special_tokens
+        return Framing((), (special.end,), special.start, special.forced_first)
+
+    def with_special_tokens(self, special_tokens: SpecialTokens) -> "Vocabulary":
+        """This vocabulary, with the ids that a model's config gives. Inputs end as before."""
+        if special_tokens == self.special_tokens:
+            return self
+        changed = copy.copy(self)
+        changed.special_tokens = special_tokens
+        return changed
 
     def with_spare_characters(self, model_vocab_size: int) -> "Vocabulary":
         """This vocabulary, with the model's free ids given to the ASCII characters it lacks."""

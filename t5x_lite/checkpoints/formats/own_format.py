@@ -4,20 +4,18 @@ state/               Orbax arrays: `target` (the parameters) and `optimizer`
 t5x_lite/metadata    JSON: format version, step, config, vocabulary, the job's own state
 """
 
-import base64
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from t5x_lite.base.errors import CheckpointError, InputError
+from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints.checkpoint import Contents
 from t5x_lite.checkpoints.folders import damaged, read_json
-from t5x_lite.checkpoints.formats import stored_arrays
+from t5x_lite.checkpoints.formats import stored_arrays, stored_vocabulary
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.network.families import FAMILIES
-from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
-from t5x_lite.vocabulary.added_tokens import AddedToken
+from t5x_lite.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 ARRAYS_ITEM = "state"
@@ -40,7 +38,7 @@ class Description:
             "step": self.step,
             "config": {key: value for key, value in config.items() if key not in _JOB_FIELDS},
             "extra": dict(self.extra),
-            "vocabulary": vocabulary_to_json(self.vocabulary),
+            "vocabulary": stored_vocabulary.to_json(self.vocabulary),
         }
 
 
@@ -60,7 +58,7 @@ def read_description(path: Path) -> Description:
             f"{FORMAT_VERSION}. Upgrade t5x_lite."
         )
     try:
-        vocabulary = _vocabulary_from_json(content["vocabulary"])
+        vocabulary = stored_vocabulary.from_json(content["vocabulary"])
         config = FAMILIES["t5"].config(**content["config"])
         return Description(content["step"], config, vocabulary, content["extra"])
     except (KeyError, TypeError, ValueError) as error:
@@ -72,33 +70,3 @@ def read(path: Path) -> Contents:
     folder = path / ARRAYS_ITEM
     arrays = stored_arrays.open_params(folder, stored_arrays.orbax_leaves(folder))
     return Contents(arrays, description.step, description.config, description.vocabulary)
-
-
-def vocabulary_to_json(vocabulary: Vocabulary) -> dict[str, Any]:
-    if not isinstance(vocabulary, ByteVocabulary | SentencePieceVocabulary):
-        raise InputError(
-            f"A {type(vocabulary).__name__} cannot be saved in a checkpoint. Use "
-            "SentencePieceVocabulary or ByteVocabulary from t5x_lite.vocabulary."
-        )
-    added_tokens = [dataclasses.asdict(token) for token in vocabulary.added_tokens]
-    if isinstance(vocabulary, ByteVocabulary):
-        return {"kind": "bytes", "added_tokens": added_tokens}
-    return {
-        "kind": "sentencepiece",
-        "extra_ids": vocabulary.extra_ids,
-        "added_tokens": added_tokens,
-        "spare_characters": vocabulary.spare_characters,
-        "model_base64": base64.b64encode(vocabulary.sp_model).decode(),
-    }
-
-
-def _vocabulary_from_json(content: dict[str, Any]) -> Vocabulary:
-    added_tokens = [AddedToken(**token) for token in content["added_tokens"]]
-    if content["kind"] == "bytes":
-        return ByteVocabulary(added_tokens=added_tokens)
-    return SentencePieceVocabulary(
-        base64.b64decode(content["model_base64"]),
-        content["extra_ids"],
-        added_tokens=added_tokens,
-        spare_characters=content["spare_characters"],
-    )
