@@ -187,14 +187,17 @@ def test_a_device_error_after_the_state_was_donated_leaves_the_predictor_usable(
     assert result.tokens == tiny.greedy(CONFIG, [9, 1], [], 5, NUM_IDS)
 
 
-def test_ctrl_c_under_a_grammar_is_a_keyboard_interrupt(byte_predictor):
+def test_ctrl_c_under_a_grammar_is_a_keyboard_interrupt(byte_predictor, request):
+    # A shell starts a background job with Ctrl-C ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     predictor, endless = byte_predictor(max_length=64), Regex("[a-z]+")
     expected = predictor.generate("a", constraint=endless).tokens
     for delay in np.linspace(0.001, 0.05, 20):
         timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             timer.start()
-            while True:
+            for _ in range(1000):
                 predictor.generate("a", constraint=endless)
     assert predictor.generate("a", constraint=endless).tokens == expected
 
