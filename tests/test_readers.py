@@ -2,12 +2,13 @@ import csv
 import io
 import json
 import random
+import re
 import tracemalloc
 
 import pytest
 
 import t5x_lite
-from t5x_lite.readers import read_rows, read_text
+from t5x_lite.readers import lines, read_rows, read_text
 
 TABLE = 'id,input,prompt\n1,"Das Café ist klein, aber schön.",The café \n2,"He said ""hi""",\n'
 PAIRS = [("Das Café ist klein, aber schön.", "The café "), ('He said "hi"', "")]
@@ -60,6 +61,10 @@ TABLE_FORMS = {
     "title": "Reviews, May\n\n" + TABLE,
     "title padded by a spreadsheet": "Reviews,,\n" + TABLE,
     "export details": "Exported,today,by me\n,,\n" + TABLE,
+    "title with an open quote": '"Reviews\n' + TABLE,
+    "line break in the first header cell": TABLE.replace("id,", '"row\nid",'),
+    "line break in a later header cell": table(";").replace("input", '"input\n"'),
+    "header again": TABLE.replace("\n2,", "\n\ufeffID,input,prompt\n2,"),
     "separator line": "sep=;\n" + table(";"),
     "blank rows": TABLE.replace("\n", "\n  \n,,\n\n"),
     "trailing separator": TABLE.replace("\n", ",\n"),
@@ -99,8 +104,8 @@ def test_json_keeps_the_types_of_other_columns(read):
 
 
 def test_only_line_ends_divide_plain_text(read):
-    lines = ["a\u2028b\x0cc", "d\re", '"f", g\th']
-    assert [row["input"] for row in read("a.txt", "\n".join(lines))] == lines
+    texts = ["a\u2028b\x0cc", "d\re", '"f", g\th']
+    assert [row["input"] for row in read("a.txt", "\n".join(texts))] == texts
 
 
 def test_unescaped_quotes_in_tsv_are_text(read):
@@ -115,23 +120,58 @@ def test_options_settle_ambiguous_files(read):
     assert pairs(read("a.txt", TABLE, format="csv")) == PAIRS
 
 
-def test_windows_text_is_recognised_far_down_the_file(read, caplog):
-    rows = read("a.txt", ("plain\n" * 30_000 + PAIRS[0][0]).encode("cp1252"))
-    assert rows[-1]["input"] == PAIRS[0][0]
-    assert "Windows-1252" in caplog.text
+@pytest.mark.parametrize(
+    "encoding, mark",
+    [("utf-8", ""), ("cp1252", ""), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff")],
+)
+@pytest.mark.parametrize("first", ["plain", "Gruß…"])  # In cp1252, "ß…" is valid UTF-8 too.
+def test_an_encoding_is_judged_by_the_whole_file(read, caplog, encoding, mark, first):
+    texts = [first, *["plain " * 200 + "text"] * 100, "schön"]
+    rows = read("a.txt", (mark + "\r\n".join(texts)).encode(encoding))
+    assert [row["input"] for row in rows] == texts
+    assert ("windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+def test_short_texts_of_symbols_are_read_in_each_encoding(read):
+    rng = random.Random(0)
+    western = ["é", "ö", "“a”", "½", "€", "£5", "•", "—", "×", "###", "the"]
+    for encoding, words in [("cp1252", western), ("utf-8", [*western, "✓", "🎉", "∑x²", "中"])]:
+        for _ in range(100):
+            text = " ".join(rng.choices(words, k=rng.randint(1, 3)))
+            assert read("a.txt", text.encode(encoding))[0]["input"] == text
+
+
+def test_a_first_block_that_ends_inside_a_character_is_still_utf_8(read, monkeypatch):
+    monkeypatch.setattr(lines, "_MAX_SAMPLE_BYTES", 0)
+    for shift in range(3):
+        text = "x" * shift + "\n" + ("€" * 999 + "\n") * 30
+        assert read("a.txt", text)[-1]["input"] == "€" * 999
+
+
+def test_a_byte_that_is_not_in_the_named_encoding_is_refused_by_line(read):
+    with pytest.raises(t5x_lite.Error, match=r"line 3: the byte 0xE9.*--encoding"):
+        read("a.txt", "é\nb\n".encode() + b"caf\xe9\n", encoding="utf-8")
+
+
+def test_a_wrapped_column_name_is_matched_as_one_line(tmp_path):
+    (tmp_path / "a.csv").write_text('id,"Customer\nreview"\n1,Good\n')
+    (row,) = read_rows(tmp_path / "a.csv", required=["customer review"])
+    assert (row.line, row["customer review"]) == (3, "Good")
 
 
 @pytest.mark.parametrize(
     "name, content, warning",
     [
         ("a.csv", "id,input\n1,a\nTotal,\n", "line 3: 'input' is empty"),
+        ("a.csv", "input\na\ninput\nb\n", "line 3: the header comes again"),
+        ("a.txt", "Привет, как дела?".encode("cp1251"), "not UTF-8.*--encoding"),
         ("a.txt", TABLE, "--input-format"),
         ("a.txt", JSON_LINES, "--input-format"),
     ],
 )
 def test_a_likely_mistake_gets_a_warning(read, caplog, name, content, warning):
     read(name, content)
-    assert warning in caplog.text
+    assert re.search(warning, caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +184,15 @@ def test_a_likely_mistake_gets_a_warning(read, caplog, name, content, warning):
         ("a.csv", "input,label\na,x\nb\n", "line 3: the row has 1 cell"),
         ("a.csv", 'id,input\n1,"a\n2,b\n', "line 2: a quote is not closed"),
         ("a.tsv", 'id\tinput\n1\t"a\n2\tb"\n', "line 2: a quote runs on to line 3.*--no-quotes"),
+        (
+            "a.tsv",
+            'input\n"I came.\nIt was late.\nI slept."\n',
+            "line 2: a quote runs on to line 4",
+        ),
+        ("a.tsv", 'input\tprompt\n"a\n\nb"\n', "line 2: a quote runs on to line 4"),
+        ("a.tsv", 'input\t"size\na\t5"\nb\t6\n', "line 1: a quote runs on to line 2"),
+        ("a.csv", 'input,"size\na,5\nb,6\n', "line 1: a quote is not closed"),
+        ("a.csv", "id,input\n1,a\ninput,id\nb,2\n", "line 3: the header comes again.*order"),
         ("a.csv", "\n", "is empty"),
         ("a.jsonl", '{"input": "a"}\n{"input": "b\n', "line 2: not valid JSON"),
         ("a.json", '[{"input": "a"}]', "line 1: not a JSON object.*array"),
@@ -151,8 +200,6 @@ def test_a_likely_mistake_gets_a_warning(read, caplog, name, content, warning):
         ("a.jsonl", '{"input": null}', "line 1: 'input' is null"),
         ("a.jsonl", '{"input": "\\ud83d"}', "line 1: .*surrogate"),
         pytest.param("a.jsonl", "[" * 100_000, "line 1: .*nested", id="deep"),
-        ("a.txt", "é\nb\n".encode() + b"caf\xe9\n", "line 3: the byte 0xE9.*--encoding"),
-        ("a.txt", "Привет, как дела? Это дом.".encode("cp1251"), "line 1: .*--encoding"),
         ("a.txt", "hello\n".encode("utf-16-le"), "line 1: .*NUL.*utf-16-le"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00", r"\.xlsx files are not read.*\.csv"),
         ("a.jsonl.gz", b"\x1f\x8b\x08\x00", "uncompressed"),
@@ -185,7 +232,9 @@ def test_a_cell_may_hold_a_long_document(read):
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
-def test_memory_does_not_follow_the_size_of_the_file(tmp_path, name):
+def test_memory_does_not_follow_the_size_of_the_file(read, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(lines, "_MAX_SAMPLE_BYTES", 100_000)
+    read("imports.txt", "a")
     line = json.dumps({"input": "x" * 2000}) + "\n"
     (tmp_path / name).write_text("input\n" * (name == "a.csv") + line * 2000)
     tracemalloc.start()

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.readers.headers import Dialect
 from t5x_lite.readers.json_lines import read_json_lines
 from t5x_lite.readers.lines import Lines, Source, name_of, read_lines
 from t5x_lite.readers.rows import Row, Wanted
-from t5x_lite.readers.tables import Dialect, read_table
+from t5x_lite.readers.tables import read_table
 
 FORMATS = ("text", "jsonl", "csv", "tsv")
 

@@ -1,7 +1,5 @@
 """Bytes to numbered lines of text."""
 
-import codecs
-import contextlib
 import io
 import logging
 import os
@@ -19,11 +17,11 @@ STANDARD_INPUT = "-"
 MAX_LINE_CHARACTERS = 1 << 24
 
 _BLOCK_BYTES = 1 << 16
+_MAX_SAMPLE_BYTES = 1 << 26
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_NOT_ASCII = re.compile(rb"[\x80-\xff]+.?", re.DOTALL)
 _ENCODING_ADVICE = (
     "Save the file as UTF-8 text or CSV, or name its encoding, "
-    "such as --encoding cp1252 or --encoding utf-16-le."
+    "such as --encoding cp1251 or --encoding utf-16-le."
 )
 
 logger = logging.getLogger(__name__)
@@ -79,30 +77,25 @@ def _open(source: Source) -> io.BufferedReader:
 
 
 def _sample(file: io.BufferedReader) -> bytes:
-    """The first block that is not plain ASCII; of a pipe, whatever has arrived."""
-    if not file.seekable():
-        return file.peek()
-    start = file.tell()
-    while (block := file.read(_BLOCK_BYTES)) and block.isascii():
-        pass
-    block += file.readline(_BLOCK_BYTES)
+    """All of a file. Of a pipe or a very large file, the whole lines of the first block."""
+    if not file.seekable() or os.fstat(file.fileno()).st_size > _MAX_SAMPLE_BYTES:
+        return file.peek().rpartition(b"\n")[0]
+    start, sample = file.tell(), file.read(_MAX_SAMPLE_BYTES)
     file.seek(start)
-    return block
+    return sample
 
 
 def _encoding_of(sample: bytes, name: str, advice: str) -> str:
-    # Statistics must not overrule valid UTF-8, so they are asked only when it is not that.
-    first = _NOT_ASCII.search(sample)
-    with contextlib.suppress(UnicodeDecodeError):
-        codecs.getincrementaldecoder("utf-8")().decode(first[0] if first else b"")
-        return "utf-8"
+    """That of the byte-order mark, or else the first of ours in which `sample` is valid.
 
-    import charset_normalizer
+    Detectors that go by statistics take some valid UTF-8, such as "✓ yes", for Windows-1252.
+    """
+    from bs4 import UnicodeDammit
 
-    match = charset_normalizer.from_bytes(sample, cp_isolation=["utf_16", "cp1252"]).best()
-    if match and not match.bom:
-        logger.warning("%s is not UTF-8, and is read as Windows-1252. Not right? %s", name, advice)
-    return match.encoding if match else "utf-8"
+    found = UnicodeDammit(sample, user_encodings=["utf-8", "windows-1252"]).original_encoding
+    if found and not found.startswith("utf-"):
+        logger.warning("%s is not UTF-8, and is read as %s. Not right? %s", name, found, advice)
+    return found or "utf-8"
 
 
 def _checked_lines(text: io.TextIOWrapper, name: str, advice: str) -> Lines:

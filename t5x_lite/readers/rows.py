@@ -28,7 +28,7 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Wanted:
-    """The columns that a caller asks for. Case and surrounding spaces do not count."""
+    """The columns that a caller asks for. Case and the amount of white space do not count."""
 
     required: Sequence[str]
     optional: Sequence[str]
@@ -39,13 +39,13 @@ class Wanted:
         return [*self.required, *self.optional]
 
     def missing_from(self, found: Iterable[str]) -> list[str]:
-        keys = {_key(name) for name in found}
-        return [name for name in self.required if _key(name) not in keys]
+        keys = {key_of(name) for name in found}
+        return [name for name in self.required if key_of(name) not in keys]
 
     def respell(self, found: Iterable[str], place: str) -> list[str]:
         """Gives the wanted columns among `found` the caller's spelling."""
-        spellings = {_key(name): name for name in self.names}
-        names = [spellings.get(_key(name), name) for name in found]
+        spellings = {key_of(name): name for name in self.names}
+        names = [spellings.get(key_of(name), name) for name in found]
         for name in self.names:
             if names.count(name) > 1:
                 raise InputError(f"{place}: two columns are named {name!r}. Rename one.")
@@ -62,5 +62,6 @@ class Wanted:
         )
 
 
-def _key(name: str) -> str:
-    return name.strip().casefold()
+def key_of(name: str) -> str:
+    """What two spellings of a column's name have in common."""
+    return " ".join(name.split()).casefold()

@@ -1,16 +1,14 @@
 """CSV and TSV files, as spreadsheets and people write them."""
 
 import csv
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.readers.headers import Dialect, Header, find_header, trimmed
 from t5x_lite.readers.lines import MAX_LINE_CHARACTERS, Lines
-from t5x_lite.readers.rows import Row, Wanted
-
-MAX_HEADER_LINE = 50
+from t5x_lite.readers.rows import Row, Wanted, key_of
 
 _QUOTE_ADVICE = (
     "Put the cell in quotes and double the quotes inside it, "
@@ -20,44 +18,27 @@ _QUOTE_ADVICE = (
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Dialect:
-    delimiter: str
-    quotes: bool
-
-    def reader(self, lines: Iterator[str], *, strict: bool = True) -> Iterator[list[str]]:
-        return csv.reader(
-            lines,
-            delimiter=self.delimiter,
-            quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
-            skipinitialspace=self.delimiter != "\t",
-            strict=strict,
-        )
-
-    def split(self, line: str) -> list[str]:
-        """The trimmed cells of a line that may be a header, less the empty ones at its end."""
-        cells = [cell.strip() for cell in next(self.reader(iter([line]), strict=False), [])]
-        while cells and not cells[-1]:
-            cells.pop()
-        return cells
-
-
 def read_table(
     lines: Lines, name: str, wanted: Wanted, dialects: Sequence[Dialect]
 ) -> Iterator[Row]:
     """Reads the rows below the header, in the first of `dialects` that fits the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    header_line, dialect, header = _find_header(lines, name, wanted, dialects)
-    names = _distinct(wanted.respell(header, f"{name}, line {header_line}"))
+    header, lines = find_header(lines, name, wanted, dialects)
+    dialect = header.dialect
+    names = _distinct(wanted.respell(header.cells, f"{name}, line {header.line}"))
+    if header.line_count == 1:
+        next(lines)
+    else:  # It is read as a row is, so that a stray quote cannot swallow the rows below it.
+        next(_records(lines, name, dialect, len(names)))
     for number, cells in _records(lines, name, dialect, len(names)):
-        if not "".join(cells).strip():
+        if not "".join(cells).strip() or _repeats_header(cells, header, f"{name}, line {number}"):
             continue
         if any(cell.strip() for cell in cells[len(names) :]) or any(
             absent not in wanted.optional for absent in names[len(cells) :]
         ):
             raise InputError(
                 f"{name}, line {number}: the row has {len(cells)} cell(s), and the header on line "
-                f"{header_line} has {len(names)}. Give each row one cell for each column, and put "
+                f"{header.line} has {len(names)}. Give each row one cell for each column, and put "
                 f"quotes around a cell that holds {dialect.delimiter!r} or a line break."
             )
         columns = dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
@@ -67,43 +48,19 @@ def read_table(
         yield Row(number, values, columns)
 
 
-def _find_header(
-    lines: Lines, name: str, wanted: Wanted, dialects: Sequence[Dialect]
-) -> tuple[int, Dialect, list[str]]:
-    """Consumes the lines up to the first that names every required column."""
-    above: list[str] = []
-    for number, line in itertools.islice(lines, MAX_HEADER_LINE):
-        for dialect in dialects:
-            cells = dialect.split(line)
-            if wanted.missing_from(cells):
-                continue
-            if above and _filled(dialect.split(above[-1])) >= max(2, _filled(cells)):
-                raise InputError(
-                    f"{name}, line {number}: this names the column {wanted.required[0]!r}, but "
-                    "the line above is as wide, so it may be data. Delete the lines above the "
-                    "header, or choose a column of the real header."
-                )
-            if "".join(above).strip():
-                logger.info("%s: the header is on line %d; skipping what is above.", name, number)
-            return number, dialect, cells
-        above.append(line)
-    raise _no_header(above, name, wanted, dialects)
-
-
-def _no_header(
-    lines: Sequence[str], name: str, wanted: Wanted, dialects: Sequence[Dialect]
-) -> InputError:
-    """Shows the likeliest header: the first line that has more than one cell."""
-    splits = [max((dialect.split(line) for dialect in dialects), key=len) for line in lines]
-    candidates = [(number, cells) for number, cells in enumerate(splits, 1) if cells]
-    if not candidates:
-        return InputError(f"{name} is empty. It needs a header that has {wanted.required[0]!r}.")
-    number, cells = max(candidates, key=lambda candidate: _filled(candidate[1]) > 1)
-    return wanted.not_among(cells, f"{name}, line {number}")
-
-
-def _filled(cells: Sequence[str]) -> int:
-    return sum(map(bool, cells))
+def _repeats_header(cells: Sequence[str], header: Header, place: str) -> bool:
+    """Files that were joined have a header each."""
+    if len(cells) < len(header.cells) or key_of(cells[0]) not in header.keys:
+        return False
+    keys = [key_of(cell) for cell in trimmed(cells)]
+    if keys == header.keys:
+        logger.warning("%s: the header comes again, and is skipped.", place)
+    elif sorted(keys) == sorted(header.keys):
+        raise InputError(
+            f"{place}: the header comes again, with its columns in another order. Give the "
+            "joined files the same order, or run each by itself."
+        )
+    return keys == header.keys
 
 
 def _distinct(header: Sequence[str]) -> list[str]:
@@ -145,13 +102,16 @@ def _records(
                     f"{name}, line {number}: a quote is not closed at the end of its cell "
                     f"({error}). {_QUOTE_ADVICE}"
                 ) from None
-        if dialect.delimiter == "\t" and _are_whole_rows(taken, width):
+        if dialect.delimiter == "\t" and _are_whole_rows(taken, len(cells), width):
             raise InputError(
                 f"{name}, line {taken[0][0]}: a quote runs on to line {taken[-1][0]}, but these "
-                f"lines look like rows of their own. {_QUOTE_ADVICE}"
+                "lines look like rows of their own. If they are, pass --no-quotes. If they are one "
+                "cell, save the file as CSV."
             )
         yield taken[0][0], cells
 
 
-def _are_whole_rows(lines: Sequence[tuple[int, str]], width: int) -> bool:
-    return len(lines) > 1 and width > 1 and all(text.count("\t") == width - 1 for _, text in lines)
+def _are_whole_rows(lines: Sequence[tuple[int, str]], cell_count: int, width: int) -> bool:
+    """Whether each line of a record is as wide as the header, or as the whole record."""
+    widths = [text.count("\t") + 1 for _, text in lines if text.strip()]
+    return len(widths) > 1 and set(widths) in ({width}, {cell_count})
