@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from t5x_lite.checkpoints.formats import huggingface, huggingface_config, tokeni
 from t5x_lite.checkpoints.formats.safetensors_files import INDEX_FILE, WEIGHTS_FILE
 from t5x_lite.checkpoints.formats.stored_arrays import flatten
 from t5x_lite.checkpoints.opening import Source, open_checkpoint
+from t5x_lite.checkpoints.staging import check_unused, filled_whole
 from t5x_lite.network.config import ModelConfig, Parameter
 from t5x_lite.vocabulary import Vocabulary
 
@@ -40,16 +40,11 @@ def export(
     those of `open_checkpoint`.
     """
     target = Path(folder).expanduser().resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise FileError(f"{target} exists and is not an empty folder. Export to a new one.")
+    check_unused(target)
     checkpoint = open_checkpoint(source, vocabulary=vocabulary, config=config)
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".tmp", f".{target.name}.", target.parent) as scratch:
-            staged = Path(scratch) / "model"  # Unlike `scratch`, it has the usual permissions.
-            staged.mkdir()
+        with filled_whole(target, last=huggingface.CONFIG_FILE) as staged:
             _write_model(checkpoint, staged)
-            staged.rename(target)
     except Error:
         raise
     except (OSError, safetensors.SafetensorError) as error:

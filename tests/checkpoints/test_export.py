@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+from pathlib import Path
 
 import pytest
 import safetensors.numpy
@@ -97,3 +98,26 @@ def test_a_failed_export_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(FileError, match="No space left"):
         export(OURS, tmp_path / "model")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_that_exists_is_filled_and_not_replaced(tmp_path, monkeypatch):
+    """A shell's current folder must stay the same one, and a mount point cannot be renamed."""
+    target = tmp_path / "mount"
+    (target / "lost+found").mkdir(parents=True)
+    monkeypatch.chdir(target)
+    rename, moves = Path.rename, []
+
+    def rename_within_mount(source, destination):
+        moves.append(destination.name)
+        if target not in source.parents or len(moves) == 2:
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        return rename(source, destination)
+
+    monkeypatch.setattr(Path, "rename", rename_within_mount)
+    with pytest.raises(FileError, match="cross-device"):
+        export(OURS, ".")
+    assert [path.name for path in Path().iterdir()] == ["lost+found"]
+    export(OURS, ".")
+    assert moves[-1] == "config.json"
+    assert {path.name for path in Path().iterdir()} == {"lost+found", *moves}
+    assert open_checkpoint(".").config.emb_dim == open_checkpoint(OURS).config.emb_dim
