@@ -8,6 +8,7 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from t5x_lite.backends.cache_upkeep import tidy
 from t5x_lite.base.errors import FileError
 
 ENVIRONMENT_VARIABLE = "T5X_LITE_COMPILATION_CACHE"
@@ -31,6 +32,8 @@ def configure(setting: bool | str | os.PathLike[str]) -> None:
     folder = _usable_folder(setting)
     if folder == _our_folder:
         return
+    if folder is not None:
+        tidy(Path(folder))
     jax.config.update(_FOLDER, folder)
     _our_folder = folder
     compilation_cache.reset_cache()
