@@ -1,32 +1,32 @@
 """Runs a command, and turns whatever stops it into one line and an exit status."""
 
-import argparse
 import contextlib
 import logging
-import os
 import sys
 from collections.abc import Iterator, Sequence
 
+from t5x_lite.base import process
 from t5x_lite.base.errors import Error
 from t5x_lite.base.options import named_as_flags
-from t5x_lite.cli import commands
 from t5x_lite.cli.flags import UsageError, parse
-
-_COMMANDS = {"predict": commands.predict, "score": commands.score, "export": commands.export}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status. `--help` and `--version` exit by themselves."""
-    args = argparse.Namespace()
+    process.fill_closed_streams()
+    interrupted = "interrupted."
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
-        with _logging_to_stderr(quiet=args.quiet), named_as_flags():
-            _COMMANDS[args.command](args)
+        if getattr(args, "output", None):
+            interrupted += " Run it again with --resume to finish."
+        with process.interruptible(f"t5x-lite: {interrupted}"):
+            from t5x_lite.cli import commands
+
+            with _logging_to_stderr(quiet=args.quiet), named_as_flags():
+                getattr(commands, args.command)(args)
     except UsageError as error:
         return _stop(2, f"error: {error}")
     except BrokenPipeError:
-        # Otherwise Python meets the same error when it flushes at exit, and prints that.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _stop(141, "stopped: the program that was reading the output has ended.")
     except (Error, OSError) as error:
         return _stop(1, f"error: {error}")
@@ -36,8 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return _stop(1, "error: out of memory. Lower --max-batch-size, or try --precision int8.")
     except KeyboardInterrupt:
-        hint = " Run it again with --resume to finish." if getattr(args, "output", None) else ""
-        return _stop(130, f"interrupted.{hint}")
+        return _stop(process.INTERRUPTED, interrupted)
     return 0
 
 

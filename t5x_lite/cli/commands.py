@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import t5x_lite
 from t5x_lite.base.errors import InputError
 from t5x_lite.cli import inputs, option_flags, pipeline
-from t5x_lite.cli.constraints import constraint_from
+from t5x_lite.cli.constraints import constraint_from, read_constraint_file
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.layouts import Answer
+from t5x_lite.cli.settings import digest
 from t5x_lite.readers import Row
 from t5x_lite.text.options import EngineOptions, OptionTable
 from t5x_lite.text.results import Result
@@ -39,7 +40,10 @@ logger = logging.getLogger(__name__)
 def predict(args: argparse.Namespace) -> None:
     output_format = pipeline.output_format(args)
     search = option_flags.given(args, option_flags.SEARCH_OPTIONS)
-    if (constraint := constraint_from(args)) is not None:
+    contents = read_constraint_file(args)
+    files = {name: f"a file with the digest {digest(text)}" for name, text in contents.items()}
+    manifest = pipeline.begin(args, files)
+    if (constraint := constraint_from(args, contents)) is not None:
         search["constraint"] = constraint
     _check_options(args, search)
     input_column = args.input_column or "input"
@@ -62,24 +66,29 @@ def predict(args: argparse.Namespace) -> None:
         for result in predictor().generate_iter(
             itertools.chain([first], items), **search | seed, progress=False
         ):
-            endings.update([result.finish_reason] + ["truncated"] * result.truncated)
             fields = dataclasses.asdict(result)
             if output_format != "jsonl":
                 others = (each.text for each in result.hypotheses[1:])
                 fields.update(zip(runners_up, others, strict=False))
             yield fields
 
+    def count(fields: Answer) -> None:
+        endings[fields.get("finish_reason", "")] += 1
+        endings["truncated"] += fields.get("truncated", False)
+
     scalars = [name for name, value in _EMPTY_RESULT.items() if value != []]
-    work = pipeline.Work(answer, _EMPTY_RESULT, scalars + runners_up)
-    pipeline.run(args, source, work, output_format)
+    # Releases differ in the tokens with which they spell a constraint's text.
+    is_repeatable = constraint is None and (args.seed is not None or not args.temperature)
+    work = pipeline.Work(answer, _EMPTY_RESULT, scalars + runners_up, is_repeatable, count)
+    pipeline.run(args, source, work, manifest)
     for ending, remark in _CUT_SHORT.items():
         if endings[ending]:
             logger.warning("%s answer(s) %s.", f"{endings[ending]:,}", remark)
 
 
 def score(args: argparse.Namespace) -> None:
-    output_format = pipeline.output_format(args)
     _check_options(args, {})
+    manifest = pipeline.begin(args, {})
     input_column, target_column = args.input_column or "input", args.target_column or "target"
     source = _score_input(args, input_column, target_column)
     shared = None if args.texts else args.target
@@ -102,9 +111,7 @@ def score(args: argparse.Namespace) -> None:
                     error.index += start
                 raise
 
-    pipeline.run(
-        args, source, pipeline.Work(answer, {"log_prob": None}, ["log_prob"]), output_format
-    )
+    pipeline.run(args, source, pipeline.Work(answer, {"log_prob": None}, ["log_prob"]), manifest)
 
 
 def export(args: argparse.Namespace) -> None:

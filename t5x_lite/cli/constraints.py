@@ -1,6 +1,7 @@
 """Builds the constraint that the flags describe."""
 
 import argparse
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,15 @@ from t5x_lite.base.errors import ConstraintError
 from t5x_lite.readers import read_choices, read_text
 
 
-def constraint_from(args: argparse.Namespace) -> Any:
-    """None if no flag asks for one."""
+def read_constraint_file(args: argparse.Namespace) -> dict[str, Any]:
+    """The content of the file that a flag names, if one does, by that flag."""
+    readers = {"choices_file": read_choices, "json_schema": read_text, "grammar": read_text}
+    paths = {name: getattr(args, name) for name in readers}
+    return {name: readers[name](path) for name, path in paths.items() if path is not None}
+
+
+def constraint_from(args: argparse.Namespace, contents: Mapping[str, Any]) -> Any:
+    """None if no flag asks for one. `contents` is what `read_constraint_file` gave."""
     given = (args.choices, args.choices_file, args.regex, args.json_schema, args.grammar)
     if all(value is None for value in given):
         return None
@@ -19,11 +27,12 @@ def constraint_from(args: argparse.Namespace) -> Any:
     if args.choices is not None:
         return constraints.Choices(_listed(args.choices))
     if args.choices_file is not None:
-        return constraints.Choices(read_choices(args.choices_file))
+        return constraints.Choices(contents["choices_file"])
     if args.regex is not None:
         return constraints.Regex(args.regex)
-    path = args.grammar if args.json_schema is None else args.json_schema
-    text, suffix = read_text(path), Path(path).suffix.lower()
+    ((name, text),) = contents.items()
+    path = getattr(args, name)
+    suffix = Path(path).suffix.lower()
     try:
         if args.json_schema is not None:
             return constraints.JsonSchema(text)

@@ -105,6 +105,8 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("-o", "--output", metavar="FILE", help="(default: standard output)")
     add("--output-format", choices=FORMATS, help="(default: by extension, or else text)")
+    add("--no-formula-guard", action="store_true",
+        help="in a table, put no ' before a cell that a spreadsheet would run")  # fmt: skip
     add("--progress", action=argparse.BooleanOptionalAction,
         help="draw a progress bar (default: on a terminal)")  # fmt: skip
     add = group.add_mutually_exclusive_group().add_argument

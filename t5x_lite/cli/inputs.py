@@ -22,7 +22,7 @@ _PAUSE_SECONDS = 0.05
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Input:
     """Rows, and what is known of them before any is answered.
 
@@ -42,6 +42,12 @@ class Input:
 
     def place(self, row: Row) -> str:
         return f"{self.name}, line {row.line}" if self.name else f"Text {row.line}"
+
+    def peek(self) -> Row | None:
+        """The next row, which stays among `rows`."""
+        ahead = list(itertools.islice(self.rows, 1))
+        self.rows = itertools.chain(ahead, self.rows)
+        return ahead[0] if ahead else None
 
     def is_blank(self, row: Row) -> bool:
         """A blank line of plain text only separates paragraphs, so the model never sees it."""
@@ -101,6 +107,8 @@ def from_file(
 
 
 def _status(path: str) -> os.stat_result:
+    if path == STANDARD_INPUT and sys.stdin is None:
+        raise FileError("Standard input is closed. Give texts as arguments, or with --input.")
     try:
         return os.fstat(0) if path == STANDARD_INPUT else path_of(path).stat()
     except OSError as error:

@@ -66,8 +66,12 @@ class JsonLinesLayout(Layout):
 class TableLayout(Layout):
     has_quoted_line_breaks = True
 
-    def __init__(self, columns: Sequence[str], fields: Sequence[str], delimiter: str) -> None:
+    def __init__(
+        self, columns: Sequence[str], fields: Sequence[str], delimiter: str, *, guarded: bool
+    ) -> None:
+        """If `guarded`, no cell is one that a spreadsheet would run as a formula."""
         self._columns, self._fields, self._delimiter = columns, fields, delimiter
+        self._guarded = guarded
         self.header = self._join([*_renamed(columns, fields), *fields]) + "\n"
 
     def start(self, row: Row) -> str:
@@ -84,7 +88,8 @@ class TableLayout(Layout):
     def _join(self, values: Iterable[Any]) -> str:
         # The csv module quotes only the line breaks that are in its default terminator.
         line = io.StringIO()
-        csv.writer(line, delimiter=self._delimiter).writerow(map(_cell, values))
+        cells = (_cell(value, guarded=self._guarded) for value in values)
+        csv.writer(line, delimiter=self._delimiter).writerow(cells)
         return line.getvalue().removesuffix("\r\n")
 
 
@@ -102,13 +107,13 @@ def _renamed(columns: Collection[str], fields: Iterable[str]) -> list[str]:
     return names
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Any, *, guarded: bool) -> str:
     if _finite(value) is None:
         return ""
     if not isinstance(value, str):
         return _json(value)
     is_formula = _FORMULA.match(value) and not _NUMBER.fullmatch(value)
-    return f"'{value}" if is_formula else value
+    return f"'{value}" if guarded and is_formula else value
 
 
 def _json(value: Any) -> str:

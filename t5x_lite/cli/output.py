@@ -4,24 +4,24 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from t5x_lite.base.errors import FileError, InputError
+from t5x_lite.base.errors import FileError
 from t5x_lite.cli.inputs import Input
 from t5x_lite.cli.layouts import Answer, Layout
+from t5x_lite.cli.manifest import Manifest
+from t5x_lite.cli.resuming import EarlierOutput
 from t5x_lite.readers import Row
-
-_RESUME_ADVICE = "Resume with the same input and flags, or start again with --overwrite."
 
 
 class Output(contextlib.AbstractContextManager["Output"]):
     """Touches the file only when there is something to write, so a failed start costs nothing."""
 
-    def __init__(self, path: Path | None, layout: Layout) -> None:
-        self._path, self._layout = path, layout
+    def __init__(self, path: Path | None, layout: Layout, manifest: Manifest | None) -> None:
+        self._path, self._layout, self._manifest = path, layout, manifest
         self._file: BinaryIO | None = None
+        self._first_row: Row | None = None
         self._size = 0
         self._size_when_checked = 0
 
@@ -45,29 +45,18 @@ class Output(contextlib.AbstractContextManager["Output"]):
                 f"{self._path} exists. Pass --resume to finish it, or --overwrite to replace it."
             )
 
-    def resume(self, source: Input) -> Iterator[Row]:
-        """Consumes and yields the rows that the file already answers, checking each."""
-        if self._path is None or not self._size_when_checked:
-            return
-        with self._path.open("rb") as file:
-            records = _whole_records(file, quoted=self._layout.has_quoted_line_breaks)
-            if header := self._layout.header.encode():
-                if not header.startswith(file.read(len(header))):
-                    raise InputError(f"{self._path} has other columns. {_RESUME_ADVICE}")
-                self._size = len(header) if file.tell() == len(header) else 0
-            for record in records:
-                row = next(source.rows, None)
-                if row is None:
-                    raise InputError(f"{self._path} has more rows than the input. {_RESUME_ADVICE}")
-                if not self._answers(record, row, is_blank=source.is_blank(row)):
-                    raise InputError(
-                        f"{source.place(row)} is not the row that {self._path} answers at that "
-                        f"place. {_RESUME_ADVICE}"
-                    )
-                self._size += len(record)
-                yield row
+    def resume(self, source: Input) -> EarlierOutput | None:
+        """Goes on after the rows that the file already answers. None if it is to start afresh."""
+        if self._path is None or self._manifest is None or not self._size_when_checked:
+            return None
+        if self._manifest.overwrite_is_pending():
+            return None
+        earlier = EarlierOutput(self._path, self._layout, self._manifest, source)
+        self._size, self._first_row = earlier.size, earlier.first_row
+        return earlier
 
     def write(self, row: Row, answer: Answer) -> None:
+        self._first_row = self._first_row or row
         self._append(self._layout.record(row, answer))
 
     def finish(self) -> None:
@@ -84,43 +73,42 @@ class Output(contextlib.AbstractContextManager["Output"]):
             return self._path.stat() if self._path else os.fstat(sys.stdout.fileno())
         return None
 
-    def _answers(self, record: bytes, row: Row, *, is_blank: bool) -> bool:
-        if is_blank:
-            return record == self._layout.record(row, {}).encode()
-        return record.startswith(self._layout.start(row).encode())
-
     def _append(self, text: str) -> None:
         data = (text if self._size else self._layout.header + text).encode()
         try:
             if self._file is None:
                 self._file = self._path.open("ab") if self._path else sys.stdout.buffer
-                self._keep_only_own_records(self._file, self._size_when_checked)
-            else:
-                self._keep_only_own_records(self._file, self._size)
+                self._take_over(self._file, data)
+            elif self._is_regular(self._file):
+                self._check_size(self._file, self._size)
             self._file.write(data)
             self._file.flush()
-        except (BrokenPipeError, FileError):
+        except FileError:
             raise
         except OSError as error:
+            if self._path is None:
+                # Otherwise Python meets the same error when it flushes at exit, and prints that.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if isinstance(error, BrokenPipeError):
+                raise
             name = self._path or "standard output"
             raise FileError(f"Cannot write {name}: {error.strerror}.") from error
         self._size += len(data)
 
-    def _keep_only_own_records(self, file: BinaryIO, expected_size: int) -> None:
-        """Cuts off a torn record or an old run's, unless another run is writing here too."""
-        if self._path is None or not stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):
-            return
-        if status.st_size != expected_size:
+    def _take_over(self, file: BinaryIO, data: bytes) -> None:
+        """Cuts off a half-written record, or an old run's.
+
+        The manifest follows the cut and precedes the data, so that it never claims old rows.
+        """
+        if self._manifest and self._is_regular(file):
+            self._check_size(file, self._size_when_checked)
+            if self._size != self._size_when_checked:
+                file.truncate(self._size)
+            self._manifest.note_run(self._first_row, data)
+
+    def _is_regular(self, file: BinaryIO) -> bool:
+        return self._path is not None and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+
+    def _check_size(self, file: BinaryIO, expected: int) -> None:
+        if os.fstat(file.fileno()).st_size != expected:
             raise FileError(f"Another program is writing to {self._path}. Let it finish first.")
-        if status.st_size != self._size:
-            file.truncate(self._size)
-
-
-def _whole_records(file: BinaryIO, *, quoted: bool) -> Iterator[bytes]:
-    """Leaves out a last record that was cut short, even at a line break inside a cell."""
-    record = b""
-    for line in file:
-        record += line
-        if line.endswith(b"\n") and not (quoted and record.count(b'"') % 2):
-            yield record
-            record = b""

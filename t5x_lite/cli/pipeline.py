@@ -6,16 +6,19 @@ import dataclasses
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from t5x_lite.base.errors import InputError
+from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.inputs import Input
 from t5x_lite.cli.layouts import Answer, JsonLinesLayout, Layout, TableLayout, TextLayout
+from t5x_lite.cli.manifest import Manifest
 from t5x_lite.cli.output import Output
+from t5x_lite.cli.settings import settings_of
 from t5x_lite.readers import Row, format_of, path_of
 
 logger = logging.getLogger(__name__)
@@ -29,16 +32,22 @@ class Work:
         answer: Answers rows in order, given how many have been answered before them.
         empty_answer: Every field of an answer, as for a blank line. Plain text has the first.
         table_fields: The fields that a table has.
+        is_repeatable: Whether any release gives a row the same answer each time.
+        count: Is given each answer that is written.
     """
 
     answer: Callable[[Iterator[Row], int], Iterator[Answer]]
     empty_answer: Answer
     table_fields: Sequence[str]
+    is_repeatable: bool = True
+    count: Callable[[Answer], None] = lambda answer: None
 
 
 def output_format(args: argparse.Namespace) -> str:
     """The format to write. Checks the output flags too."""
     path = _output_path(args)
+    if path is None and sys.stdout is None:
+        raise FileError("Standard output is closed. Give an --output file.")
     if args.resume and path is None:
         raise UsageError("--resume needs the --output file that it should finish.")
     if path and path.suffix.lower() == ".json" and not args.output_format:
@@ -46,13 +55,32 @@ def output_format(args: argparse.Namespace) -> str:
     return args.output_format or (format_of(path) if path else "text")
 
 
-def run(args: argparse.Namespace, source: Input, work: Work, kind: str) -> None:
-    with Output(_output_path(args), _layout(kind, source, work)) as output:
+def begin(args: argparse.Namespace, resolved: Mapping[str, Any]) -> Manifest | None:
+    """The output file's manifest. This comes before anything slow, in case of a kill.
+
+    `resolved` has what some flags stand for, such as the content of the file that one names.
+    """
+    kind, path = output_format(args), _output_path(args)
+    if path is None:
+        return None
+    manifest = Manifest(path, settings_of(args, {**resolved, "output_format": kind}))
+    if args.overwrite:
+        manifest.note_overwrite()
+    return manifest
+
+
+def run(args: argparse.Namespace, source: Input, work: Work, manifest: Manifest | None) -> None:
+    layout = _layout(args, source, work)
+
+    def first_records(rows: Sequence[Row]) -> Iterator[str]:
+        return (layout.record(*pair) for pair in _paired(iter(rows), source, work, 0))
+
+    with Output(_output_path(args), layout, manifest) as output:
         output.check(source, may_exist=args.resume or args.overwrite)
         written = answered = 0
-        for row in output.resume(source) if args.resume else ():
-            written += 1
-            answered += not source.is_blank(row)
+        if args.resume and (earlier := output.resume(source)):
+            earlier.check_answers(first_records, is_repeatable=work.is_repeatable)
+            written, answered = earlier.rows, earlier.answered
         if written:
             logger.info("%s already has %s row(s).", args.output, f"{written:,}")
         hidden = not _shows_progress(args, source)
@@ -60,6 +88,7 @@ def run(args: argparse.Namespace, source: Input, work: Work, kind: str) -> None:
             for burst in source.bursts():
                 for row, answer in _paired(burst, source, work, answered):
                     output.write(row, answer)
+                    work.count(answer)
                     answered += not source.is_blank(row)
                     bar.update()
         output.finish()
@@ -101,12 +130,14 @@ def _output_path(args: argparse.Namespace) -> Path | None:
     return None if args.output in (None, "-") else path_of(args.output)
 
 
-def _layout(kind: str, source: Input, work: Work) -> Layout:
+def _layout(args: argparse.Namespace, source: Input, work: Work) -> Layout:
+    kind = output_format(args)
     if kind == "text":
         return TextLayout(next(iter(work.empty_answer)))
     if kind == "jsonl":
         return JsonLinesLayout(work.empty_answer)
-    return TableLayout(source.columns, work.table_fields, "," if kind == "csv" else "\t")
+    delimiter, guarded = "," if kind == "csv" else "\t", not args.no_formula_guard
+    return TableLayout(source.columns, work.table_fields, delimiter, guarded=guarded)
 
 
 def _shows_progress(args: argparse.Namespace, source: Input) -> bool:

@@ -206,3 +206,9 @@ def test_a_device_out_of_memory_is_one_line_and_a_bug_is_not_hidden(cli, fake, m
     assert "--max-batch-size" in cli("predict a").error
     with pytest.raises(RuntimeError, match="a bug"):
         cli("predict a")
+
+
+def test_the_formula_guard_can_be_turned_off(cli):
+    Path("in.csv").write_text("phone,input\n+44-7,=a\n")
+    cli("predict -i in.csv -o out.csv --no-formula-guard")
+    assert [(row["phone"], row["text"]) for row in table("out.csv")] == [("+44-7", "=A")]

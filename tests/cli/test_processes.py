@@ -4,7 +4,12 @@ import os
 import pty
 import select
 import signal
+import subprocess
+import sys
 
+import pytest
+
+from tests.cli.conftest import ROOT
 from tests.cli.waiting import wait_for_lines
 
 
@@ -87,3 +92,34 @@ def test_text_is_utf_8_in_an_ascii_locale(start):
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     out, _ = start("predict café", env=ascii_locale).communicate(timeout=60)
     assert out.decode() == "CAFÉ\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_pipe_is_judged_by_its_first_lines_and_answered_at_once(start, encoding):
+    process = start("predict")
+    ask(process, "schön\nsü".encode(encoding)[:-1])
+    assert answer(process).decode() == "SCHÖN\n"
+
+
+@pytest.mark.parametrize(
+    "redirection, message",
+    [
+        ("a >&-", "Standard output is closed"),
+        ("a 1</dev/null", "Cannot write standard output"),
+        ("<&-", "Standard input is closed"),
+        ("a -o out.txt <&- >&- 2>&-", None),
+    ],
+)
+def test_a_closed_stream_is_one_line_if_it_is_needed(tmp_path, redirection, message):
+    done = subprocess.run(
+        ["sh", "-c", f'"$0" -m tests.cli.fake predict {redirection}', sys.executable],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    if message is None:
+        assert (done.returncode, (tmp_path / "out.txt").read_text()) == (0, "A\n")
+    else:
+        (line,) = done.stderr.splitlines()
+        assert (done.returncode, message in line) == (1, True)
