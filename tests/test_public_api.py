@@ -22,6 +22,7 @@ MODULES = (
     "t5x_lite.constraints",
     "t5x_lite.data",
     "t5x_lite.decoding",
+    "t5x_lite.gin_utils",
     "t5x_lite.models",
     "t5x_lite.network",
     "t5x_lite.partitioning",
@@ -84,11 +85,11 @@ def python_lines():
 
 def flag_lines():
     from t5x_lite.cli.flags import build_parsers
-    from t5x_lite.jobs.launch import _parser
+    from t5x_lite.jobs.flags import build_parser
 
     top, commands = build_parsers()
     parsers = {"t5x-lite": top} | {f"t5x-lite {name}": each for name, each in commands.items()}
-    parsers |= {f"python -m t5x_lite.{job}": _parser(job) for job in JOBS}
+    parsers |= {f"python -m t5x_lite.{job}": build_parser(job) for job in JOBS}
     for command, parser in parsers.items():
         for action in parser._actions:
             value = {0: "", None: " VALUE"}.get(action.nargs, " VALUES")

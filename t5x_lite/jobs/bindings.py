@@ -35,6 +35,7 @@ from t5x_lite import vocabulary
 METHODS = [@models.EncoderDecoderModel.predict_batch_with_aux]
 NAMES = [
     @adafactor.Adafactor, @optax.adamw, @trainer.Trainer, @partitioning.PjitPartitioner,
+    @adafactor.standard_logical_factor_rules, @partitioning.standard_logical_axis_rules,
     @models.DecoderParams, @decoding.beam_search, @decoding.temperature_sample,
     {", ".join(f"@constraints.{name}" for name in constraints.__all__)},
     @data.TightPackingConverter, @data.exact_match, @data.bleu,

@@ -1,7 +1,9 @@
 """The option classes that gin files fill in, under T5X's names."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -68,14 +70,25 @@ class RestoreCheckpointConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SaveCheckpointConfig:
-    """Saves every `period` steps and at the end, and keeps the last `keep`, or all."""
+    """Saves every `period` steps and at the end, and keeps the last `keep`; None or 0 is all.
+
+    `save_dataset` changes nothing, as a job always resumes at its place in the data.
+    """
 
     period: int = 1000
     keep: int | None = None
+    dtype: str = "float32"
+    save_dataset: bool = False
 
     def __post_init__(self) -> None:
         check_int("SaveCheckpointConfig.period", self.period, minimum=1)
-        check_optional_int("SaveCheckpointConfig.keep", self.keep, minimum=1)
+        check_optional_int("SaveCheckpointConfig.keep", self.keep, minimum=0)
+        object.__setattr__(self, "keep", self.keep or None)
+        if self.dtype != "float32":
+            raise InputError(
+                f"SaveCheckpointConfig.dtype is {self.dtype!r}, but checkpoints are always "
+                "float32. Remove the binding."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,13 +101,41 @@ class CheckpointConfig:
 
 @dataclasses.dataclass(frozen=True)
 class PjitPartitioner:
-    """Splits the model `num_partitions` ways, and the batch over the devices that remain."""
+    """Splits the model `num_partitions` ways, and the batch over the devices that remain.
+
+    A `model_parallel_submesh` counts only by its size, and comes before `num_partitions`.
+    """
 
     num_partitions: int = 1
+    _: dataclasses.KW_ONLY
+    model_parallel_submesh: Sequence[int] | None = None
+    logical_axis_rules: Any = None
+
+    def __post_init__(self) -> None:
+        if self.logical_axis_rules is not None:
+            raise InputError(
+                "PjitPartitioner.logical_axis_rules can only be the standard ones. Remove the "
+                "binding."
+            )
+        if submesh := self.model_parallel_submesh:
+            sides = submesh if isinstance(submesh, list | tuple) else [submesh]
+            name = "PjitPartitioner.model_parallel_submesh"
+            size = math.prod(check_int(name, side, minimum=1) for side in sides)
+            object.__setattr__(self, "num_partitions", size)
 
     @property
     def mesh(self) -> Mesh:
         return meshes.make_mesh(self.num_partitions)
+
+
+def standard_logical_axis_rules(
+    activation_partitioning_dims: int = 1, parameter_partitioning_dims: int = 1
+) -> None:
+    """Stands for the one layout that there is. T5X's two-way layouts give the same results."""
+
+
+def summarize_gin_config() -> None:
+    """Stands for what every job does, which is to write its `config.gin`."""
 
 
 def saved_checkpoints(model_dir: str | None) -> list[str]:

@@ -1,17 +1,22 @@
-"""A job's command line: flags, the distributed runtime and errors."""
+"""A job's command line: the distributed runtime, the configuration and errors."""
 
 import argparse
 import importlib
 import ipaddress
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from t5x_lite.base import process
 from t5x_lite.base.errors import Error, InputError
-from t5x_lite.jobs import console
+from t5x_lite.jobs.flags import parse
 
 _FUNCTIONS = {"train": "train", "eval": "evaluate", "infer": "infer"}
+_INTERRUPTED = "Interrupted. Run the same command to go on."
+_PROCESS_FLAGS = (
+    "--coordinator_address=HOST:PORT, --process_count=N, and a --process_index from 0 to N - 1"
+)
 
 
 def job_attribute(job: str) -> Callable[[str], Any]:
@@ -34,9 +39,13 @@ def main(job: str, arguments: Sequence[str] | None = None) -> int:
     """Runs a job, and returns its exit status. An error that a user can cause is one message."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    process.fill_closed_streams()
     try:
-        with console.logging_to_standard_error():
-            run(job, sys.argv[1:] if arguments is None else arguments)
+        with process.interruptible(_INTERRUPTED):
+            from t5x_lite.jobs import console
+
+            with console.logging_to_standard_error():
+                run(job, sys.argv[1:] if arguments is None else arguments)
     except Error as error:
         # gin appends the chain of configurables to an error that passes through them.
         message = str(error).split("\n  In call to configurable")[0]
@@ -49,14 +58,15 @@ def main(job: str, arguments: Sequence[str] | None = None) -> int:
         sys.stderr.write("error: out of memory. Lower BATCH_SIZE or TASK_FEATURE_LENGTHS.\n")
         return 1
     except KeyboardInterrupt:
-        sys.stderr.write("Interrupted. Run the same command to go on.\n")
-        return 130
+        sys.stderr.write(f"{_INTERRUPTED}\n")
+        return process.INTERRUPTED
     return 0
 
 
 def run(job: str, arguments: Sequence[str]) -> Any:
     """Runs a job in this process, and returns what its function does."""
-    flags = _parser(job).parse_args(_spelled_out(arguments))
+    flags = parse(job, arguments)
+    _configure_jax(flags.jax_options)
     _join_processes(flags)
     function = _function(job)
     from t5x_lite.backends import compilation_cache
@@ -71,63 +81,39 @@ def run(job: str, arguments: Sequence[str]) -> Any:
         return bindings.configured(function, job)()
 
 
-def _spelled_out(arguments: Sequence[str]) -> list[str]:
-    """Turns `--gin.NAME=VALUE` into a `--gin_bindings` flag, keeping the order."""
-    spelled = []
-    for argument in arguments:
-        if argument.startswith("--gin.") and "=" not in argument:
-            raise InputError(f"{argument} has no value. Write {argument}=VALUE, without spaces.")
-        is_binding = argument.startswith("--gin.")
-        spelled.append(argument.replace("--gin.", "--gin_bindings=", 1) if is_binding else argument)
-    return spelled
+def _configure_jax(options: Mapping[str, Any]) -> None:
+    import jax
 
-
-def _parser(job: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=f"python -m t5x_lite.{job}",
-        description=f"The {job} job. --gin.NAME=VALUE sets a macro or a parameter.",
-        allow_abbrev=False,
-    )
-    repeated: dict[str, Any] = {"action": "append", "default": []}
-    folders: dict[str, Any] = {"action": "extend", "default": [], "type": lambda s: s.split(",")}
-    add = parser.add_argument
-    add("--gin_file", **repeated, metavar="FILE", help="read in order; later ones override")
-    add("--gin_bindings", **repeated, metavar="NAME=VALUE", help="applied after the files")
-    add("--gin_search_paths", **folders, metavar="A,B", help="where to look for gin files")
-    add("--tfds_data_dir", metavar="FOLDER", help="where TensorFlow Datasets are kept")
-    add("--seqio_additional_cache_dirs", **folders, metavar="A,B", help="where cached tasks are")
-    add("--coordinator_address", metavar="HOST:PORT", help="of process 0, for several processes")
-    add("--process_count", type=int, help="with --coordinator_address")
-    add("--process_index", type=int, help="with --coordinator_address, from 0")
-    add(
-        "--multiprocess",
-        "--multiprocess_gpu",
-        action="store_true",
-        help="several processes, which JAX finds by itself (Slurm, Open MPI, Cloud TPU)",
-    )
-    return parser
+    for name, value in options.items():
+        try:
+            jax.config.update(name, value)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"--{name}: JAX refuses it ({error}).") from None
 
 
 def _join_processes(flags: argparse.Namespace) -> None:
     import jax
 
     address, count, index = flags.coordinator_address, flags.process_count, flags.process_index
-    if address is None and count is None and index is None:
-        if flags.multiprocess:
-            jax.distributed.initialize()
+    missing = [address, count, index].count(None)
+    if missing == 3 and not flags.multiprocess:
         return
-    if address is None or count is None or index is None or not 0 <= index < count:
+    if (missing and not flags.multiprocess) or (not missing and not 0 <= index < count):
+        raise InputError(f"Several processes need {_PROCESS_FLAGS}.")
+    options: dict[str, Any] = {}
+    if flags.initialization_timeout:
+        options["initialization_timeout"] = flags.initialization_timeout
+    if not missing:
+        options["cluster_detection_method"] = "deactivate"
+    if address is not None and _is_loopback(address):
+        options["coordinator_bind_address"] = address
+    try:
+        jax.distributed.initialize(address, count, index, **options)
+    except ValueError as error:
         raise InputError(
-            "Several processes need --coordinator_address=HOST:PORT, --process_count=N, and a "
-            "--process_index from 0 to N - 1."
-        )
-    jax.distributed.initialize(
-        address,
-        count,
-        index,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address if _is_loopback(address) else None,
-    )
+            f"JAX cannot find the other processes ({error}). Give {_PROCESS_FLAGS}. One process "
+            "uses all of its machine's devices without --multiprocess_gpu."
+        ) from None
 
 
 def _is_loopback(address: str) -> bool:

@@ -9,6 +9,9 @@ from gin import config_parser
 
 from t5x_lite.base.errors import InputError
 
+# T5X's run files use these, for settings that change no result.
+_WITHOUT_EFFECT = ("USE_HARDWARE_RNG", "EVALUATOR_USE_MEMORY_CACHE")
+
 logger = logging.getLogger(__name__)
 
 
@@ -38,7 +41,7 @@ class Macros(config_parser.ParserDelegate):
     def check(self, defaults: "Macros") -> None:
         for name, value in self.values.items():
             is_default = name in defaults.values and defaults.values[name] == value
-            if name not in self.used and not is_default:
+            if name not in {*self.used, *_WITHOUT_EFFECT} and not is_default:
                 close = difflib.get_close_matches(name, sorted(self.used), n=1, cutoff=0.8)
                 hint = f" Did you mean {close[0]}?" if close else ""
                 logger.warning("The macro %s is set, but nothing uses it.%s", name, hint)

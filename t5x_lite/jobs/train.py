@@ -45,8 +45,15 @@ def train(
     inference_evaluator_cls: Any = None,
     precision: str | None = None,
     random_seed: int | None = None,
+    use_hardware_rng: bool = False,
+    summarize_config_fn: Any = None,
 ) -> TrainState:
-    """Trains up to the last step, and returns the state. `precision` is that of the metrics."""
+    """Trains up to the last step, and returns the state. `precision` is that of the metrics.
+
+    An `eval_period` of 0 turns validation off. T5X's run files bind the last two parameters,
+    which change nothing: the random streams are always JAX's own, and `config.gin` is written.
+    """
+    check_flag("train.use_hardware_rng", use_hardware_rng)
     _check_steps(total_steps, relative_steps, eval_steps, eval_period, stats_period)
     check_flag("train.run_eval_before_training", run_eval_before_training)
     folder = outputs.checked_folder("MODEL_DIR", model_dir)
@@ -60,8 +67,8 @@ def train(
         model,
         trainer,
         mesh,
-        for_loss=train_eval_dataset_cfg if eval_steps else None,
-        for_metrics=infer_eval_dataset_cfg,
+        for_loss=train_eval_dataset_cfg if eval_steps and eval_period else None,
+        for_metrics=infer_eval_dataset_cfg if eval_period else None,
         seed=seed,
     )
     with contextlib.closing(Progress(model, folder, checkpoint_cfg)) as progress:
@@ -92,7 +99,7 @@ def _check_steps(
     check_optional_int("TRAIN_STEPS", total, minimum=1)
     check_optional_int("TRAIN_STEPS_RELATIVE", relative, minimum=1)
     check_optional_int("EVAL_STEPS", eval_steps, minimum=0)
-    check_int("EVAL_PERIOD", eval_period, minimum=1)
+    check_int("EVAL_PERIOD", eval_period, minimum=0)
     check_int("train.stats_period", stats_period, minimum=1)
 
 
@@ -151,6 +158,6 @@ class _Loop:
         if is_last or self.progress.save_is_due:
             self.monitor.catch_up()
             self.progress.save(state)
-        if is_last or step % self.eval_period == 0:
+        if self.eval_period and (is_last or step % self.eval_period == 0):
             self.monitor.catch_up()
             self.validation.run(state.params, step, self.monitor)

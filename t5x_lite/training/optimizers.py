@@ -1,7 +1,7 @@
 """Optimisers. One is any function from a learning rate to an Optax transformation."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,12 +13,20 @@ from t5x_lite.base.errors import InputError
 Optimizer = Callable[[Any], optax.GradientTransformation]
 
 
+def standard_logical_factor_rules() -> dict[str, Any]:
+    """What T5X's model files bind to `Adafactor.logical_factor_rules`. No parameter needs one."""
+    return {}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Adafactor:
     """Adafactor with T5X's parameter names and defaults.
 
     The second moments start afresh at a run's first step, which is what T5X users ask for by
     setting `step_offset` to that step. So that value and 0 are accepted, and no other.
+
+    `logical_factor_rules` changes nothing: T5X consults them only for parameters of more than two
+    dimensions, and these models have none.
     """
 
     factored: bool = True
@@ -32,6 +40,7 @@ class Adafactor:
     epsilon1: float = 1e-30
     epsilon2: float = 1e-3
     global_norm_clip_threshold: float | None = None
+    logical_factor_rules: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -40,8 +49,13 @@ class Adafactor:
                 check_flag(name, value)
             elif field.type is int:
                 check_int(name, value, minimum=0)
-            elif value is not None or field.type is float:
+            elif field.type is float or (field.type == float | None and value is not None):
                 check_float(name, value, minimum=0)
+        if self.clipping_threshold == 0:
+            raise InputError(
+                "Adafactor.clipping_threshold is 0, which makes every update zero. "
+                "None turns clipping off."
+            )
 
     def check_first_step(self, step: int) -> None:
         if self.step_offset not in (0, step):
@@ -52,8 +66,9 @@ class Adafactor:
 
     def __call__(self, learning_rate: Any) -> optax.GradientTransformation:
         parts = []
-        if self.global_norm_clip_threshold is not None:
-            parts.append(optax.clip_by_global_norm(self.global_norm_clip_threshold))
+        if (threshold := self.global_norm_clip_threshold) is not None:
+            # 0 is off, as in T5X. It keeps its place in the state, which checkpoints store.
+            parts.append(optax.clip_by_global_norm(threshold) if threshold else optax.identity())
         parts.append(
             optax.scale_by_factored_rms(
                 factored=self.factored,

@@ -52,6 +52,7 @@ import __main__ as train_script
 import seqio
 import tasks
 from t5x_lite import adafactor
+from t5x_lite import gin_utils
 from t5x_lite import models
 from t5x_lite import network
 from t5x_lite import partitioning
@@ -71,6 +72,21 @@ OPTIMIZER = @adafactor.Adafactor()
 adafactor.Adafactor:
   decay_rate = 0.8
   step_offset = 0
+  logical_factor_rules = @adafactor.standard_logical_factor_rules()
+  global_norm_clip_threshold = 0
+USE_HARDWARE_RNG = True
+EVALUATOR_USE_MEMORY_CACHE = True
+train_script.train:
+  use_hardware_rng = %USE_HARDWARE_RNG
+  summarize_config_fn = @gin_utils.summarize_gin_config
+partitioning.PjitPartitioner:
+  model_parallel_submesh = None
+  logical_axis_rules = @partitioning.standard_logical_axis_rules()
+partitioning.standard_logical_axis_rules.parameter_partitioning_dims = 2
+utils.SaveCheckpointConfig:
+  dtype = 'float32'
+  keep = 0
+  save_dataset = False
 train_script.train.eval_period = 1
 infer_eval/utils.DatasetConfig.split = 'test'
 models.EncoderDecoderModel.predict_batch_with_aux.num_decodes = 2
@@ -96,6 +112,7 @@ def test_a_t5x_style_file_runs_with_its_tasks_beside_it(jobs, tmp_path):
     for name, text in {"tasks.py": TASKS, "run.gin": T5X_STYLE, "model.gin": MODEL}.items():
         (tmp_path / "project" / name).write_text(text)
     command = [sys.executable, "-m", "t5x_lite.train", "--gin_file=project/run.gin"]
+    command += ["--alsologtostderr"]
     command += ["--gin.MODEL_DIR='relative'", f"--gin.INITIAL_CHECKPOINT_PATH='{jobs.model}'"]
     quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=quick, capture_output=True, text=True)

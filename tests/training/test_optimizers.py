@@ -39,6 +39,7 @@ def adafactor_by_the_paper(param, gradients, rate, options):
         Adafactor(),
         Adafactor(factored=False, decay_rate=0.5, beta1=0.9, weight_decay_rate=0.01),
         Adafactor(multiply_by_parameter_scale=False),
+        Adafactor(global_norm_clip_threshold=0, beta1=0, weight_decay_rate=0),
     ],
 )
 def test_adafactor_takes_the_steps_of_its_paper(options):
@@ -82,3 +83,8 @@ def test_a_schedule_is_the_product_of_its_factors(factors, step, expected):
 def test_an_unknown_factor_is_named():
     with pytest.raises(InputError, match=r"'rsqrt'.*rsqrt_decay"):
         create_learning_rate_scheduler("constant * rsqrt")
+
+
+def test_a_threshold_that_would_stop_all_learning_is_refused():
+    with pytest.raises(InputError, match="None turns clipping off"):
+        Adafactor(clipping_threshold=0)
