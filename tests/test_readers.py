@@ -103,6 +103,14 @@ def test_json_keeps_the_types_of_other_columns(read):
     assert row.columns["tags"] == [1]
 
 
+@pytest.mark.parametrize("indent, numbers", [(None, [2, 2]), (2, [3, 7])])
+def test_a_json_array_gives_a_row_for_each_object(read, indent, numbers):
+    records = [json.loads(line) for line in JSON_LINES.splitlines()]
+    rows = read("a.json", f"\n{json.dumps(records, indent=indent)}\n")
+    assert (pairs(rows), [row.line for row in rows]) == (PAIRS, numbers)
+    assert read("a.json", "[ ]") == []
+
+
 def test_only_line_ends_divide_plain_text(read):
     texts = ["a\u2028b\x0cc", "d\re", '"f", g\th']
     assert [row["input"] for row in read("a.txt", "\n".join(texts))] == texts
@@ -195,7 +203,9 @@ def test_a_likely_mistake_gets_a_warning(read, caplog, name, content, warning):
         ("a.csv", "id,input\n1,a\ninput,id\nb,2\n", "line 3: the header comes again.*order"),
         ("a.csv", "\n", "is empty"),
         ("a.jsonl", '{"input": "a"}\n{"input": "b\n', "line 2: not valid JSON"),
-        ("a.json", '[{"input": "a"}]', "line 1: not a JSON object.*array"),
+        ("a.json", '[{"input": "a"},\n"b"]', "line 2: not a JSON object"),
+        ("a.json", '\n[{"input": "a"}\n{"input": "b"}]', "line 3: not valid JSON"),
+        ("a.csv", "```csv\ninput\na\n```\n", "line 1: a Markdown code fence"),
         ("a.jsonl", '{"text": "a"}', "line 1: no column .*'input'.*'text'"),
         ("a.jsonl", '{"input": null}', "line 1: 'input' is null"),
         ("a.jsonl", '{"input": "\\ud83d"}', "line 1: .*surrogate"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from t5x_lite.base.errors import InputError
 from t5x_lite.readers.headers import Dialect
 from t5x_lite.readers.json_lines import read_json_lines
-from t5x_lite.readers.lines import Lines, Source, name_of, read_lines
+from t5x_lite.readers.lines import Lines, Source, name_of, read_lines, refuse_fence
 from t5x_lite.readers.rows import Row, Wanted
 from t5x_lite.readers.tables import read_table
 
@@ -70,6 +70,8 @@ def read_rows(
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise InputError(f"The delimiter must be one character, such as ';', not {delimiter!r}.")
     lines = read_lines(path, encoding=encoding, any_line_end=kind in _DELIMITERS)
+    if kind != "text":
+        lines = refuse_fence(lines, name)
     if kind == "jsonl":
         return _warn_of_empty_cells(read_json_lines(lines, name, wanted), name, wanted)
     if kind in _DELIMITERS:

@@ -38,7 +38,16 @@ def path_of(source: Source) -> Path:
 
 def read_text(source: Source) -> str:
     """Reads a whole file, decoded as `read_rows` decodes it. No flag names its encoding."""
-    return "".join(line for _, line in read_lines(source, advice="Save the file as UTF-8 text."))
+    lines = read_lines(source, advice="Save the file as UTF-8 text.")
+    return "".join(line for _, line in refuse_fence(lines, name_of(source)))
+
+
+def refuse_fence(lines: Lines, name: str) -> Lines:
+    """Names what a file that was copied from a chat or a README may start with."""
+    for number, line in lines:
+        if number == 1 and line.startswith("```"):
+            raise InputError(f"{name}, line 1: a Markdown code fence. Remove both lines of ```.")
+        yield number, line
 
 
 def read_lines(
