@@ -10,6 +10,8 @@ class InputError(Error, ValueError):
 
     index: int | None = None
     """Which of several inputs it is about, if it is about one."""
+    problem: str = ""
+    """With `index`, what is wrong with that input: the message without its subject."""
 
 
 class FileError(Error, OSError):

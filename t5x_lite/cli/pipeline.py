@@ -4,7 +4,6 @@ import argparse
 import collections
 import dataclasses
 import logging
-import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -121,8 +120,7 @@ def _paired(
     except InputError as error:
         if error.index is None or (row := dict(waiting).get(error.index)) is None:
             raise
-        message = re.sub(r"^(\w+) \d+\b", lambda match: f"the {match[1].lower()}", str(error))
-        raise InputError(f"{source.place(row)}: {message}") from error
+        raise InputError(f"{source.place(row)}: the input {error.problem}") from error
     yield from blank_lines()
 
 

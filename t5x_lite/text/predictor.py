@@ -275,7 +275,7 @@ def _blaming(index: int, link: str = "") -> Iterator[None]:
         yield
     except InputError as cause:
         error = type(cause)(f"Input {index} {link}{cause}")
-        error.index = index
+        error.index, error.problem = index, f"{link}{cause}"
         raise error from None
 
 

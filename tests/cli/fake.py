@@ -47,11 +47,12 @@ class FakePredictor:
         if text == "ctrl-c":
             raise KeyboardInterrupt
         if len(text) > LIMIT and not truncate:
-            error = InputError(
-                f"Input {index} is too long. Raise {named('max_input_tokens')}, or pass "
+            problem = (
+                f"is too long. Raise {named('max_input_tokens')}, or pass "
                 f"{named('truncate', True)}."
             )
-            error.index = index
+            error = InputError(f"Input {index} {problem}")
+            error.index, error.problem = index, problem
             raise error
         self.inputs.append(text)
 
