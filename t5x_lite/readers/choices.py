@@ -1,6 +1,7 @@
 """Files that list the answers allowed."""
 
 import json
+import unicodedata
 from pathlib import Path
 
 from t5x_lite.base.errors import InputError
@@ -21,4 +22,5 @@ def read_choices(path: Source) -> list[str]:
         choices = [line.strip() for line in text.split("\n") if line.strip()]
     if not choices:
         raise InputError(f"{name}: it has no choices. List at least one.")
-    return choices
+    # T5's vocabularies have "é", and no accent to put after an "e".
+    return [unicodedata.normalize("NFC", choice) for choice in choices]

@@ -88,6 +88,7 @@ def test_a_mistake_is_one_line_before_any_model_is_loaded(cli, fake, line, cause
         ("--choices 'yes, no'", "", "Choices", ["yes", "no"]),
         ("--choices-file f.txt", "\ufeffa, b\r\n\r\nC++ \r\n", "Choices", ["a, b", "C++"]),
         ("--choices-file f.json", '["a", "b"]', "Choices", ["a", "b"]),
+        ("--choices-file f.json", '["cafe\u0301"]', "Choices", ["caf\xe9"]),
         ("--regex '[0-9]+'", "", "Regex", "[0-9]+"),
         ("--json-schema f.json", '{"type": "null"}', "JsonSchema", '{"type": "null"}'),
         ("--grammar f", 'root ::= "a"', "Gbnf", 'root ::= "a"'),
