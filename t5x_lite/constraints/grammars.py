@@ -2,12 +2,13 @@
 
 import abc
 import functools
+import logging
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.base import Constraint, Cursor, Start
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.gbnf import parse_gbnf
-from t5x_lite.constraints.compiler.lark_outline import outline_lark
+from t5x_lite.constraints.compiler.lark import parse_lark
 from t5x_lite.constraints.compiler.lark_writer import write_lark
 from t5x_lite.constraints.compiler.patterns import parse_pattern
 from t5x_lite.constraints.compiler.scanner import Scanner
@@ -15,6 +16,8 @@ from t5x_lite.constraints.runtime.matcher import GrammarCursor, check_lark
 from t5x_lite.constraints.runtime.references import ANY_ID, ReferenceCursor, resolver, with_marks
 from t5x_lite.constraints.spelling import missing_character, require_text, spelling_of
 from t5x_lite.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
 
 _Model = tuple[Vocabulary, int]
 """A vocabulary, and the number of logits."""
@@ -29,6 +32,8 @@ class Grammar(Constraint):
         require_text(text, self._subject)
         self._source = text
         self._root = _parsed(type(self), text)
+        for reason in _gaps(self._root):
+            logger.warning("An optional part of the constraint is left out. %s", reason)
 
     @classmethod
     @abc.abstractmethod
@@ -75,13 +80,14 @@ class Regex(Grammar):
 
     @classmethod
     def _parse(cls, text: str) -> ex.Node:
-        return ex.Lexeme(parse_pattern(text, cls._subject, ascii_classes="d"))
+        return ex.Lexeme(parse_pattern(text, cls._subject))
 
 
 class Gbnf(Grammar):
     """The output matches the rule `root` of a grammar in llama.cpp's format.
 
-    `<extra_id_0>` and `<[32099]>` match that one token, and `!` before either any other one.
+    `<extra_id_0>` matches that one token, `<[7,10-12]>` one of those ids, and `!` before either
+    any other token.
     """
 
     _subject = "The GBNF grammar"
@@ -111,11 +117,12 @@ class Lark(Grammar):
 
     @classmethod
     def _parse(cls, text: str) -> ex.Node:
-        return outline_lark(text)
+        return parse_lark(text)
 
     @classmethod
     def _as_lark(cls, text: str, root: ex.Node, live: set[ex.Node], model: _Model | None) -> str:
-        return text
+        # Which lexemes there are decides how a text is cut, so none is left out for the vocabulary.
+        return write_lark(root, ex.satisfiable(root))
 
 
 @functools.lru_cache(maxsize=128)
@@ -130,6 +137,11 @@ def _parsed(kind: type[Grammar], text: str) -> ex.Node:
         )
     check_lark(kind._as_lark(text, root, live, None), kind._subject)
     return root
+
+
+@functools.lru_cache(maxsize=128)
+def _gaps(root: ex.Node) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(n.reason for n in ex.bottom_up(root) if isinstance(n, ex.Gap)))
 
 
 @functools.lru_cache(maxsize=128)
@@ -158,8 +170,5 @@ def _writable_lark(grammar: Grammar, model: _Model, supplied: frozenset[str]) ->
     live = ex.productive(ex.bottom_up(root), lambda leaf: leaf in possible and not unwritable(leaf))
     if root in live:
         return grammar._as_lark(grammar._source, root, live, model)
-    blocked, unvisited = [root], possible - live - {root}
-    for node in blocked:
-        blocked += [child for child in dict.fromkeys(node.children) if child in unvisited]
-        unvisited.difference_update(node.children)
+    blocked = ex.blockers(root, live | (set(ex.bottom_up(root)) - possible))
     raise missing_character(grammar._subject, next(c for n in blocked for c in unwritable(n)))

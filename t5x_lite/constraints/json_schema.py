@@ -1,5 +1,6 @@
 """JSON that is valid under a schema."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.grammars import Grammar
 from t5x_lite.constraints.runtime.closing import ClosingCursor
 from t5x_lite.constraints.runtime.matcher import GrammarCursor
+from t5x_lite.constraints.runtime.unique_keys import UniqueKeysCursor
 from t5x_lite.constraints.spelling import require_text
 
 MAX_SCHEMA_LENGTH = 100_000
@@ -22,7 +24,8 @@ class JsonSchema(Grammar):
         schema: A dict, its JSON text, or a Pydantic model or `TypeAdapter`.
 
     Keys come in the schema's order, and an object with `properties` takes no others unless
-    `additionalProperties` says so. A keyword that cannot be enforced is refused by name.
+    `additionalProperties` says so. A keyword that cannot be enforced is refused by name, unless
+    its part of the schema is optional: that part is then left out, with a warning.
     """
 
     _subject = "The JSON Schema"
@@ -40,12 +43,20 @@ class JsonSchema(Grammar):
 
     def start(self, start: Start) -> Cursor:
         grammar = GrammarCursor(self._lark(start), start, self._subject)
-        return ClosingCursor(grammar, self._root, start)
+        cursor = ClosingCursor(grammar, self._root, start)
+        return UniqueKeysCursor(cursor, start) if _makes_up_keys(self._root) else cursor
+
+
+@functools.lru_cache(maxsize=128)
+def _makes_up_keys(root: ex.Node) -> bool:
+    return any(isinstance(node, ex.MadeUpKey) for node in ex.bottom_up(root))
 
 
 def _as_text(schema: Any) -> str:
-    if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
+    if hasattr(schema, "__pydantic_core_schema__") or hasattr(schema, "core_schema"):
+        from t5x_lite.constraints.compiler.schema.pydantic_types import tightened_schema
+
+        schema = tightened_schema(schema)
     elif hasattr(schema, "json_schema"):
         schema = schema.json_schema()
     if not isinstance(schema, Mapping | bool):

@@ -54,7 +54,7 @@ def test_a_model_without_braces_that_never_closes_writes_valid_json(predictor, o
 
 
 def test_a_dead_end_is_reported_and_the_other_rows_go_on(predictor):
-    stuck = Lark(r'start: "a" /\p{Han}/')
+    stuck = Lark('start: "a" /(?!b)[b東]/')
     results = predictor.generate([INPUT] * 2, constraint=[stuck, Regex("a{9}")], max_new_tokens=16)
     assert [(r.text, r.finish_reason) for r in results] == [("a", "dead_end"), ("a" * 9, "eos")]
 

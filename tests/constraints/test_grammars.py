@@ -4,11 +4,14 @@ import random
 import re
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import Gbnf, Lark, Regex, grammars
+from t5x_lite.constraints.compiler.frames import matches
+from t5x_lite.constraints.compiler.patterns import parse_pattern
 from t5x_lite.constraints.runtime.matcher import unpack_mask
 from tests.constraints.walking import (
     BYTES,
@@ -52,6 +55,41 @@ def test_regexes_agree_with_python():
         cursor = Regex(pattern).start(make_start(vocabulary=BYTES))
         found = [text for text in texts if follows(cursor, BYTES.encode(text))]
         assert found == [text for text in texts if re.fullmatch(pattern, text)], pattern
+
+
+def test_every_piece_of_pythons_syntax_is_read_as_python_does():
+    rng, compared = random.Random(0), 0
+    pieces = [
+        *"aaAé1[[]]^--(()|*+?{},. #\n$",
+        "[^",
+        "{1}",
+        "{1,",
+        "(?:",
+        "(?P<n>",
+        "(?#a)",
+        "(?-i:",
+    ]
+    pieces += [
+        *(rf"\{c}" for c in r"dDwWsSnb0]-\ AZ"),
+        r"\x61",
+        r"\141",
+        r"\u00e9",
+        r"\N{DIGIT ONE}",
+    ]
+    texts = ["".join(t) for n in range(3) for t in itertools.product("aAé1]-{, \n\b", repeat=n)]
+    while compared < 400:
+        pattern = rng.choice(["", "", "(?x)", "(?i)", "(?as)"])
+        pattern += "".join(rng.choices(pieces, k=rng.randint(1, 6)))
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                node, compiled = parse_pattern(pattern, "It"), re.compile(pattern)
+            except ConstraintError as error:
+                assert re.search(r"word boundary|edge|possessive", str(error)) or error.__context__
+                continue
+        compared += 1
+        assert [t for t in texts if matches(node, t)] == [*filter(compiled.fullmatch, texts)], (
+            pattern
+        )
 
 
 @pytest.mark.parametrize(
@@ -148,11 +186,11 @@ def test_a_prompt_that_begins_no_match_is_refused_with_its_place():
         (Lark, 'start: a\na: ("x"', "line 2, column 8"),
         (Lark, "start: a", "rule a is not defined"),
         (Lark, 'a: "x"', "no rule named start"),
-        (Lark, 'start: "x" a\na: /b(/', r"2\(4\).*invalid regex"),
+        (Lark, 'start: "x" a\na: /b(/', "line 2, column 4: the regex is malformed"),
         (Lark, 'start: %json {"$ref": "other.json"}', "use JsonSchema"),
         (Lark, "start: <[3]>", "column 8: a token reference .* use Gbnf"),
         (Lark, 'start: "a" start', "matches no text"),
-        (Lark, "start: " + "(" * 3000, "25 deep"),
+        (Lark, "start: " + "(" * 3000, "100 deep"),
         (Lark, "start: " + '"a"? ' * 3000, "limit is 2,000"),
         (Lark, " " * 100_001, "limit is 100,000"),
     ],
@@ -169,9 +207,9 @@ def test_a_long_chain_of_rules_works_or_is_refused_and_never_crashes(kind, root,
         rules = [f'r{n} {sign} "a" r{n + 1} | "b"' for n in range(length)]
         return "\n".join([f"{root} {sign} r0", *rules, f'r{length} {sign} "c" {root}'])
 
-    assert accepts(kind(chain(330)), "aab")
+    assert accepts(kind(chain(998)), "aab")
     with pytest.raises(ConstraintError, match="limit is 1,000"):
-        kind(chain(3000))
+        kind(chain(999))
 
 
 def test_constraints_are_equal_by_kind_and_text():

@@ -3,38 +3,30 @@ import http.server
 import itertools
 import json
 import random
+import re
 import threading
 from fractions import Fraction
 from typing import Annotated, Literal
 
 import jsonschema
-import numpy as np
 import pydantic
 import pytest
+import regress
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import JsonSchema
-from t5x_lite.constraints.compiler.frames import Frames
+from t5x_lite.constraints.compiler.frames import Frames, matches
 from t5x_lite.constraints.compiler.patterns import parse_pattern
-from tests.constraints.walking import BYTES, accepts, follows, make_start, walk
+from t5x_lite.constraints.compiler.schema.keywords import pattern_node
+from tests.constraints.walking import BYTES, accepts, follows, make_start, random_json
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
-PUNCTUATION = BYTES.encode('"{}[],:')
 
 
 def record(*required, **properties):
     return {"type": "object", "properties": properties, "required": list(required)}
-
-
-def random_texts(constraint, rng, count, limit=120):
-    def pick(allowed):
-        marks = np.intersect1d(allowed, PUNCTUATION)
-        return rng.choice(marks if len(marks) and rng.random() < 0.4 else allowed)
-
-    start = make_start(vocabulary=BYTES, limit=limit)
-    return [walk(constraint, start, pick)[0] for _ in range(count)]
 
 
 ABC = record(a=INTEGER, b=INTEGER, c=INTEGER)
@@ -50,6 +42,15 @@ CASES = {
         [{"ab": "x"}],
     ),
     "anything": ({}, [{"a": [1.5, None, {"b": True}]}, "x"], []),
+    "no arguments": (record(), [{}], [{"a": 1}]),
+    "any key names": ({"type": "object", "propertyNames": True}, [{"a": 1}], []),
+    "no key names": ({"type": "object", "propertyNames": False}, [{}], [{"a": 1}]),
+    "contains": ({"type": "array", "contains": True}, [[1]], [[]]),
+    "embedded": (
+        {"type": "string", "contentMediaType": "application/json", "contentSchema": ABC},
+        ['{"a": 1}'],
+        ["x", '{"a": ""}'],
+    ),
     "no type": ({"properties": {"a": INTEGER}}, [{}], [7]),
     "counted keys": (
         ABC | {"minProperties": 2, "maxProperties": 2},
@@ -121,7 +122,7 @@ def test_a_keyword_allows_what_it_should_and_only_valid_json(name):
         assert accepts(constraint, json.dumps(value, separators=(",", ":"))), value
     for value in refused:
         assert not accepts(constraint, json.dumps(value)), value
-    for text in random_texts(constraint, random.Random(0), count=8, limit=50):
+    for text in random_json(constraint, random.Random(0), count=8, limit=50):
         jsonschema.validate(json.loads(text), schema)
 
 
@@ -143,8 +144,13 @@ def test_a_known_format_is_enforced(name, example):
     constraint = JsonSchema({"format": name})
     assert accepts(constraint, json.dumps(example))
     assert not accepts(constraint, json.dumps(example + " "))
-    for text in random_texts(constraint, random.Random(0), count=3, limit=50):
+    for text in random_json(constraint, random.Random(0), count=3, limit=50):
         jsonschema.Draft202012Validator.FORMAT_CHECKER.check(json.loads(text), name)
+
+
+def test_an_enum_is_checked_against_boolean_items():
+    schema = DRAFT_7 | {"enum": [[1]], "items": True, "additionalItems": False}
+    assert accepts(JsonSchema(schema), "[1]")
 
 
 def test_number_ranges_agree_with_arithmetic():
@@ -178,7 +184,7 @@ def test_number_ranges_agree_with_arithmetic():
 
 def random_schema(rng, depth):
     def inner():
-        return random_schema(rng, depth - 1)
+        return rng.random() < 0.7 if rng.random() < 0.2 else random_schema(rng, depth - 1)
 
     def keys():
         return rng.sample("abc", rng.randint(1, 2))
@@ -216,7 +222,7 @@ def test_random_schemas_give_only_valid_json():
             continue
         compiled += 1
         validator = jsonschema.Draft202012Validator(schema)
-        for text in random_texts(constraint, rng, count=2, limit=40):
+        for text in random_json(constraint, rng, count=2, limit=40):
             assert validator.is_valid(json.loads(text)), (schema, text)
     assert compiled > 40
 
@@ -245,7 +251,7 @@ def test_a_pydantic_model_reads_what_its_constraint_allows():
     owner = Owner(pets=[Cat(kind="cat", colour="red"), Dog(kind="dog", age=3)], place=(1, 2))
     assert accepts(JsonSchema(Owner), owner.model_dump_json())
     assert accepts(JsonSchema(pydantic.TypeAdapter(list[int])), "[1, 2]")
-    for text in random_texts(JsonSchema(Owner), random.Random(0), count=10):
+    for text in random_json(JsonSchema(Owner), random.Random(0), count=10):
         Owner.model_validate_json(text)
 
 
@@ -291,9 +297,81 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_cause(schema, mess
         JsonSchema(schema)
 
 
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        (STRING | {"pattern": "^(?!x)[a-z]+$"}, "lookahead"),
+        ({"type": "array", "contains": INTEGER}, "'contains'"),
+        ({"type": "object", "unevaluatedProperties": False}, "'unevaluatedProperties'"),
+        ({"type": "number", "multipleOf": 0.01}, "'multipleOf'"),
+        ({"$ref": "other.json"}, "never fetched"),
+    ],
+)
+def test_an_optional_part_that_cannot_be_enforced_is_left_out_with_a_warning(part, cause, caplog):
+    optional = [
+        ({"anyOf": [{"type": "null"}, part]}, "", None),
+        (record("b", a=part, b={"const": 1}), r"at \$\.a", {"b": 1}),
+        ({"type": "array", "items": part}, "", []),
+        ({"type": "object", "additionalProperties": part}, "", {}),
+    ]
+    for schema, place, only in optional:
+        caplog.clear()
+        texts = random_json(JsonSchema(schema), random.Random(0), count=4)
+        assert [json.loads(text) for text in texts] == [only] * 4
+        assert re.search(f"left out.*{cause}.*{place}", caplog.text)
+    with pytest.raises(ConstraintError, match=rf"{cause}.* is at \$\.a"):
+        JsonSchema(record("a", b={"pattern": r"(b)\1"}, a=part))
+
+
+def test_patterns_agree_with_an_ecma_262_engine():
+    rng, compared = random.Random(0), 0
+    pieces = [*"aaé1[[]]^-(()|*+?.$", "[^", "[]", "[^]", "{1,2}", "(?:", "(?<n>", r"\cJ", r"\u{e9}"]
+    pieces += [*(rf"\{c}" for c in "dDwWsS/]"), r"\p{L}", r"\P{Ll}", r"\p{Script=Greek}"]
+    pieces += [r"\ud83d\ude00"]
+    texts = [
+        "".join(t) for n in range(3) for t in itertools.product("aéΩ1٣-\r\n\ufeff😀", repeat=n)
+    ]
+    while compared < 300:
+        pattern = "".join(rng.choices(pieces, k=rng.randint(1, 5)))
+        try:
+            engine = regress.Regex(pattern, "u")
+            exact, portable = pattern_node(pattern), pattern_node(pattern, portable=True)
+        except regress.RegressError:
+            continue
+        except ConstraintError as error:
+            assert "not at its edge" in str(error)
+            continue
+        compared += 1
+        for text in rng.sample(texts, 25):
+            assert matches(portable, text) <= matches(exact, text) == bool(engine.find(text)), (
+                pattern
+            )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^\p{L}+$", "Éa", "a1"),
+        ("^(?<y>[0-9]{4})$", "2024", "202"),
+        (r"^[\w-.]+$", "a-b.c", "a,b"),
+        (r"(?i)\A(?P<a>ab)[^]]\Z", "Abc", "ab]"),
+    ],
+)
+def test_a_pattern_is_read_alike_for_values_keys_and_enums(pattern, good, bad):
+    keyed = {"patternProperties": {pattern: True}, "additionalProperties": False}
+    for schema, value_of in [
+        ({"pattern": pattern}, str),
+        ({"pattern": pattern, "enum": [good, bad]}, str),
+        (keyed, lambda key: {key: 1}),
+        (keyed | {"enum": [{good: 1}, {bad: 1}]}, lambda key: {key: 1}),
+    ]:
+        texts = (json.dumps(value_of(text), ensure_ascii=False) for text in (good, bad))
+        assert [accepts(JsonSchema(schema), text) for text in texts] == [True, False]
+
+
 def test_a_pattern_that_makes_re_backtrack_for_ever_is_harmless():
     constraint = JsonSchema({"enum": ["a" * 60 + "b", "aa"], "pattern": "^(a+)+$"})
-    assert set(random_texts(constraint, random.Random(0), count=3)) == {'"aa"'}
+    assert set(random_json(constraint, random.Random(0), count=3)) == {'"aa"'}
 
 
 def test_a_remote_ref_is_refused_and_never_fetched():
@@ -325,7 +403,7 @@ def test_a_pattern_with_a_million_empty_rounds_is_followed_in_a_few_steps():
     frames.moves(frames.enter(parse_pattern("((a?){1000}){1000}b", "The pattern")))
     assert len(frames._frames) < 50
     constraint = JsonSchema({"pattern": "^((a?){3}){2}b$", "minLength": 7})
-    assert set(random_texts(constraint, random.Random(0), count=2, limit=10)) == {'"aaaaaab"'}
+    assert set(random_json(constraint, random.Random(0), count=2, limit=10)) == {'"aaaaaab"'}
 
 
 def test_a_damaged_schema_is_refused_or_works():

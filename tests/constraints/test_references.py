@@ -19,6 +19,7 @@ X, SPACED_A = 3, 6
 WRITTEN = range(2, len(PIECES))
 TEXTS = {'"a"': ["a"], '" a"': [" a"], '"aé"': ["aé"], "[aé]": "aé", "[^a]": " é", ".": " aé"}
 TOKENS = {"<x>": {X}, "<[6]>": {6}, "<[9]>": {9}, "!<x>": {*WRITTEN} - {X}, "!<[1]>": {*WRITTEN}}
+TOKENS |= {"<[1,5-7,9]>": {5, 6, 7, 9}, "!<[3-5, 8]>": {*WRITTEN} - {3, 4, 5, 8}}
 PLACES = 11
 
 
@@ -186,6 +187,7 @@ def test_a_sentinel_is_matched_by_name_or_id_and_never_as_text():
     [
         ('root ::=\n "a" <think>', "", "line 2, column 6: <think> is not one token"),
         ("root ::= !<[32128]>", "", "column 10: there is no token 32128"),
+        ("root ::= <[5,32000-40000]>", "", "column 10: there is no token 40000"),
         ('root ::= "a" </s>', "", "column 14: token 1 is EOS"),
         ('root ::= <extra_id_0> " a"', "<extra_id_0> dog", "' dog' as token 1 of the prompt"),
         ('root ::= <extra_id_0> "a"', "<extra_id_0> ", "' ' at position 12 of the prompt"),

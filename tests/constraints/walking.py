@@ -111,3 +111,15 @@ def assert_mask_agrees(cursor, vocab_size):
     assert mask.dtype == np.uint32
     assert mask.shape == (-(-vocab_size // 32),)
     assert unpack_mask(mask).tolist() == asked
+
+
+def random_json(constraint, rng, count, limit=120):
+    """Random bytes that lean towards JSON's punctuation, so that values end."""
+    punctuation = BYTES.encode('"{}[],:')
+
+    def pick(allowed):
+        marks = np.intersect1d(allowed, punctuation)
+        return rng.choice(marks if len(marks) and rng.random() < 0.4 else allowed)
+
+    start = make_start(vocabulary=BYTES, limit=limit)
+    return [walk(constraint, start, pick)[0] for _ in range(count)]

@@ -8,7 +8,7 @@ import bisect
 import collections
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from t5x_lite.base.errors import ConstraintError
 
@@ -20,6 +20,10 @@ LAST_CODE_POINT = 0x10FFFF
 
 Ranges = tuple[tuple[int, int], ...]
 """Sorted, disjoint, inclusive ranges of code points."""
+
+
+class Unenforceable(ConstraintError):
+    """A well-formed part of a constraint that cannot be followed while decoding."""
 
 
 class Node:
@@ -42,9 +46,9 @@ class Characters(Node):
 
 @dataclasses.dataclass(eq=False)
 class Reference(Node):
-    """One whole token, by its id or its name; if `negated`, any other one."""
+    """One whole token, by its name or by ranges of ids; if `negated`, any other one."""
 
-    token: int | str
+    token: str | tuple[tuple[int, int], ...]
     negated: bool
     position: int
     """In the grammar's text. Only a vocabulary can show that a reference is wrong."""
@@ -66,8 +70,20 @@ class Sequence(_Group):
     """Each member in turn. With none, the empty text."""
 
 
+class MadeUpKey(Sequence):
+    """A JSON key that its schema does not name, so that the grammar would allow it twice."""
+
+
 class Choice(_Group):
     """One of the members. With none, no text at all."""
+
+
+class Gap(Choice):
+    """Stands for a part that cannot be enforced, and matches nothing. `reason` is a message."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self.reason = reason
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -100,6 +116,25 @@ class Sized(_Wrapper):
     low: int = 0
     high: int | None = None
 
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _Modified(_Wrapper):
+    other: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.body, self.other
+
+
+class Without(_Modified):
+    """The matches of `body` that do not match `other`. Only inside a `Lexeme`."""
+
+
+class Ignoring(_Modified):
+    """A whole grammar, between whose lexemes any matches of `other` may stand."""
+
+
+_TIGHTNESS = {Rule: 0, Choice: 1, Sequence: 2, Repeat: 3}
 
 EMPTY = Sequence()
 NOTHING = Choice()
@@ -143,8 +178,11 @@ def contains(ranges: Ranges, code_point: int) -> bool:
 ANY = Characters(complement(()))
 
 
-def bottom_up(root: Node) -> list[Node]:
-    """Every node once, after its children unless a cycle prevents that."""
+def bottom_up(root: Node, stop_at: Collection[Node] = ()) -> list[Node]:
+    """Every node once, after its children unless a cycle prevents that.
+
+    The nodes in `stop_at` count as leaves.
+    """
     order, seen, path = [], {root}, [(root, iter(root.children))]
     while path:
         node, children = path[-1]
@@ -154,7 +192,7 @@ def bottom_up(root: Node) -> list[Node]:
             path.pop()
         else:
             seen.add(child)
-            path.append((child, iter(child.children)))
+            path.append((child, iter(() if child in stop_at else child.children)))
     return order
 
 
@@ -163,10 +201,17 @@ def is_recursive(root: Node) -> bool:
     return any(place[child] >= place[node] for node in place for child in node.children)
 
 
-def with_leaves(root: Node, replaced: Callable[[Node], Node]) -> Node:
+def with_leaves(
+    root: Node, replaced: Callable[[Node], Node], stop_at: Collection[Node] = ()
+) -> Node:
     """A copy of the graph, in which each leaf is `replaced`."""
-    twins = {n: replaced(n) if isinstance(n, _Leaf) else copy.copy(n) for n in bottom_up(root)}
+    nodes = bottom_up(root, stop_at)
+    twins = {
+        n: replaced(n) if isinstance(n, _Leaf) or n in stop_at else copy.copy(n) for n in nodes
+    }
     for node, twin in twins.items():
+        if node in stop_at:
+            continue
         if isinstance(node, _Group) and isinstance(twin, _Group):
             twin.members = tuple(twins[member] for member in node.members)
         elif isinstance(node, _Wrapper) and isinstance(twin, _Wrapper):
@@ -179,14 +224,16 @@ def productive(nodes: list[Node], is_writable: Callable[[Node], bool]) -> set[No
     parents = collections.defaultdict(list)
     waiting: dict[Node, int] = {}
     for node in nodes:
-        for child in node.children:
+        for child in [node.body] if isinstance(node, _Modified) else node.children:
             parents[child].append(node)
         if isinstance(node, _Leaf):
             waiting[node] = 0 if is_writable(node) else 1
         elif isinstance(node, Sequence):
             waiting[node] = len(node.members)
-        else:
+        elif isinstance(node, Choice | _Wrapper):
             waiting[node] = 0 if isinstance(node, Repeat) and node.low == 0 else 1
+        else:
+            waiting[node] = 0  # An assertion, which needs no text.
     found = [node for node in nodes if waiting[node] == 0]
     for node in found:
         for parent in parents[node]:
@@ -201,12 +248,37 @@ def satisfiable(root: Node) -> set[Node]:
     return productive(bottom_up(root), lambda n: not isinstance(n, Characters) or bool(n.ranges))
 
 
+def blockers(root: Node, live: set[Node]) -> list[Node]:
+    """The nodes that keep `root` from being `live`, nearest first."""
+    found, seen = [root], {root}
+    for node in found:
+        found += [c for c in dict.fromkeys(node.children) if c not in live and c not in seen]
+        seen.update(node.children)
+    return found
+
+
+def refuse_needed_gap(root: Node) -> None:
+    """Raises the reason of a gap that leaves the grammar with no match."""
+    live = satisfiable(root)
+    for node in () if root in live else blockers(root, live):
+        if isinstance(node, Gap):
+            raise ConstraintError(node.reason)
+
+
+def binds_tighter(child: Node, parent: Node) -> bool:
+    """Whether a grammar's text can have `child` in `parent` with no parentheses and no name."""
+    return _TIGHTNESS.get(type(child), 0) > _TIGHTNESS.get(type(parent), 3)
+
+
 def check_limits(root: Node, subject: str) -> None:
     """Refuses what would overflow llguidance's stack, or keep it busy for long."""
     nodes = bottom_up(root)
     depth: dict[Node, int] = {}
     for node in nodes:
-        depth[node] = 1 + max((depth.get(child, 0) for child in node.children), default=0)
+        groups = (c for c in node.children if isinstance(c, _Group | Repeat) and c.children)
+        grouped = {c for c in groups if not (binds_tighter(c, node) or isinstance(node, Lexeme))}
+        below = (depth.get(child, 0) + (child in grouped) for child in node.children)
+        depth[node] = isinstance(node, Rule) + max(below, default=0)
     longest = max((len(n.members) for n in nodes if isinstance(n, Sequence)), default=0)
     counts = (max(n.low, n.high or 0) for n in nodes if isinstance(n, Repeat | Sized))
     for what, found, limit in (

@@ -3,8 +3,6 @@
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.scanner import QUANTIFIERS, Scanner
 
-MAX_NESTING = 100
-
 _NAME = r"[A-Za-z0-9_-]+"
 _BLANKS = r"(?:[ \t]+|#[^\r\n]*)*+"
 _BLANKS_AND_LINES = r"(?:[ \t\r\n]+|#[^\r\n]*)*+"
@@ -27,7 +25,7 @@ def parse_gbnf(text: str) -> ex.Node:
 
 
 def _alternatives(scanner: Scanner, depth: int) -> ex.Node:
-    scanner.check_nesting(depth, MAX_NESTING)
+    scanner.check_nesting(depth)
     options = [_sequence(scanner, depth)]
     while scanner.take(_BLANKS_AND_LINES + r"\|" + _BLANKS_AND_LINES):
         options.append(_sequence(scanner, depth))
@@ -72,9 +70,15 @@ def _atom(scanner: Scanner, depth: int) -> ex.Node | None:
 
 def _reference(scanner: Scanner, opening: int, *, negated: bool) -> ex.Node:
     if scanner.take(r"\["):
-        token = int(scanner.expect("[0-9]{1,18}", "a token's id")[0])
+        ids: list[tuple[int, int]] = []
+        while not ids or scanner.take(","):
+            span = scanner.expect(" *([0-9]{1,18})(?: *- *([0-9]{1,18}))? *", "a token's id")
+            low, high = int(span[1]), int(span[2] or span[1])
+            if high < low:
+                raise scanner.error(f"the range from {low} to {high} runs backwards", span.start(1))
+            ids.append((low, high))
         scanner.expect(r"\]>", "]>")
-        return ex.Reference(token, negated, opening)
+        return ex.Reference(tuple(ids), negated, opening)
     name = scanner.take(r"[^>\r\n]*+>")
     if name is None:
         raise scanner.error("this < is never closed", opening)

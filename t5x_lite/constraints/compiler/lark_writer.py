@@ -27,7 +27,12 @@ class _Writer:
         self._queue: list[tuple[ex.Node, bool]] = []
 
     def text(self) -> str:
-        lines = [f"start: {self._mention(self._root, False, 0)}"]
+        root, lines = self._root, []
+        if isinstance(root, ex.Ignoring):
+            if root.other in self._live:
+                lines.append(f"%ignore {self._mention(ex.Lexeme(root.other), False, 0)}")
+            root = root.body
+        lines.append(f"start: {self._mention(root, False, 0)}")
         for named in self._queue:
             lines.append(f"{self._names[named]}: {self._body(*named, 0)}")
         return "\n".join(lines)
@@ -53,11 +58,19 @@ class _Writer:
         children = [child for child in node.children if child in self._live]
         if not children or (isinstance(node, ex.Repeat) and node.high == 0):
             return '""'
-        parts = [self._mention(child, in_lexeme, depth) for child in children]
+        # Each pair of parentheses takes some of llguidance's stack, so there are none to spare.
+        parts = [
+            self._body(child, in_lexeme, depth)
+            if self._uses[child] == 1 and ex.binds_tighter(child, node)
+            else self._mention(child, in_lexeme, depth)
+            for child in children
+        ]
         if isinstance(node, ex.Repeat | ex.Sized):
             counts = f"{{{node.low},{'' if node.high is None else node.high}}}"
             is_sized = isinstance(node, ex.Sized)
             return f"{parts[0]} & /(?s:.){counts}/" if is_sized else parts[0] + counts
+        if isinstance(node, ex.Without):
+            return " & ~".join(parts)
         return (" | " if isinstance(node, ex.Choice) else " ").join(parts)
 
 

@@ -7,6 +7,7 @@ from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.spelling import require_text
 
 MAX_GRAMMAR_LENGTH = 100_000
+MAX_NESTING = 100
 QUANTIFIERS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
@@ -18,7 +19,7 @@ class Scanner:
         self.text, self.subject, self.position = text, subject, 0
         self.rules: dict[str, ex.Rule] = {}
         self._defined: set[str] = set()
-        self._first_use: dict[str, int] = {}
+        self.first_use: dict[str, int] = {}
 
     @property
     def at_end(self) -> bool:
@@ -40,17 +41,20 @@ class Scanner:
             raise self.error(f"expected {description}, found {found}")
         return match
 
-    def error(self, problem: str, position: int | None = None) -> ConstraintError:
+    def place(self, position: int | None = None) -> str:
         before = self.text[: self.position if position is None else position]
         line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
-        return ConstraintError(f"{self.subject}, line {line}, column {column}: {problem}.")
+        return f"{self.subject}, line {line}, column {column}"
 
-    def check_nesting(self, depth: int, limit: int) -> None:
-        if depth > limit:
-            raise self.error(f"groups are nested more than {limit} deep, which is the limit")
+    def error(self, problem: str, position: int | None = None) -> ConstraintError:
+        return ConstraintError(f"{self.place(position)}: {problem}.")
+
+    def check_nesting(self, depth: int) -> None:
+        if depth > MAX_NESTING:
+            raise self.error(f"groups are nested more than {MAX_NESTING} deep, which is the limit")
 
     def rule(self, name: str, position: int) -> ex.Rule:
-        self._first_use.setdefault(name, position)
+        self.first_use.setdefault(name, position)
         return self.rules.setdefault(name, ex.Rule(ex.NOTHING))
 
     def define(self, name: str, position: int, body: ex.Node) -> None:
@@ -61,7 +65,7 @@ class Scanner:
 
     def finish(self, root: str) -> ex.Rule:
         """The rule named `root`, once every rule that is used has been defined."""
-        for name, position in self._first_use.items():
+        for name, position in self.first_use.items():
             if name not in self._defined:
                 raise self.error(f"the rule {name} is not defined", position)
         if root not in self._defined:

@@ -1,4 +1,4 @@
-"""Grammars that refer to tokens, as GBNF's `<extra_id_0>`, `<[7]>` and `!<[7]>` do.
+"""Grammars that refer to tokens, as GBNF's `<extra_id_0>`, `<[7,10-12]>` and `!<[7]>` do.
 
 llguidance has token references, but keeps only one reading of a token that fits two, and so changes
 the language: `<[100]> "x" | "a" "y"` refuses "ay" if "a" is token 100. Here the tokens' edges and
@@ -94,28 +94,29 @@ def resolver(
     texts = vocabulary.token_bytes[:vocab_size]
     named = {text: token for token, text in enumerate(texts)}
 
-    def token_of(reference: ex.Reference) -> int | None:
-        if isinstance(reference.token, int):
+    def spans_of(reference: ex.Reference) -> tuple[tuple[int, int], ...]:
+        if not isinstance(reference.token, str):
             return reference.token
         name = reference.token.encode()
         found = named.get(name, named.get(b" " + name))
         if found is None and len(tokens := vocabulary.encode(reference.token)) == 1:
-            return tokens[0]  # EOS and padding have names, but no text.
-        return found
+            found = tokens[0]  # EOS and padding have names, but no text.
+        return () if found is None else ((found, found),)
 
     def ids_of(reference: ex.Reference) -> ex.Ranges:
-        token = token_of(reference)
-        if token is None:
+        spans = spans_of(reference)
+        marks = ex.merged((_FIRST_ID + low, _FIRST_ID + high) for low, high in spans)
+        if not spans:
             problem = f"{reference.token} is not one token of this model; put text in quotes"
-        elif token >= len(texts):
-            problem = f"there is no token {token}; this vocabulary's run up to {len(texts) - 1}"
+        elif (last := max(high for _, high in spans)) >= len(texts):
+            problem = f"there is no token {last}; this vocabulary's run up to {len(texts) - 1}"
         elif reference.negated:
-            return ex.intersection(ANY_ID, ex.complement(ex.ranges_of(chr(_FIRST_ID + token))))
-        elif texts[token]:
-            return ex.ranges_of(chr(_FIRST_ID + token))
+            return ex.intersection(ANY_ID, ex.complement(marks))
+        elif any(any(texts[low : high + 1]) for low, high in spans):
+            return marks
         else:
             problem = (
-                f"token {token} is EOS or padding, which a grammar cannot write; leave it out, as "
+                f"token {last} is EOS or padding, which a grammar cannot write; leave it out, as "
                 "EOS follows every complete match"
             )
         raise scanner.error(problem, reference.position)

@@ -1,6 +1,5 @@
 """A JSON Schema that has been checked, with its references resolved. Nothing is ever fetched."""
 
-import functools
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -12,8 +11,7 @@ import referencing.jsonschema
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.compiler import expressions as ex
-from t5x_lite.constraints.compiler.frames import matches
-from t5x_lite.constraints.compiler.patterns import parse_pattern
+from t5x_lite.constraints.compiler.schema.keywords import CHECKS
 
 MAX_NESTING = 64
 MAX_OBJECTS = 2_000
@@ -22,9 +20,8 @@ MAX_STEPS = 50_000
 Schema = Any
 """A dict or a bool. Dicts are told apart by identity."""
 
-_UNSUPPORTED = ("$dynamicRef", "$recursiveRef", "unevaluatedItems", "unevaluatedProperties")
 _LATER_KEYWORDS = (
-    *("if", "then", "else", "format", "propertyNames"),
+    *("if", "then", "else", "format", "propertyNames", "contentSchema"),
     *("dependentRequired", "dependentSchemas"),
 )
 _NEWEST_FIRST = (
@@ -55,13 +52,16 @@ class Document:
             if isinstance(error, ConstraintError):
                 raise
             raise ConstraintError(f"The JSON Schema has a malformed id or part: {error}.") from None
-        checks = {"$ref": self._check_ref, "pattern": _check_pattern}
+        checks = {word: CHECKS[word] for word in self.keywords & CHECKS.keys()}
+        checks["$ref"] = self._check_ref
         self._validator = jsonschema.validators.extend(draft, checks)(
             {}, registry=referencing.Registry()
         )
 
     def target(self, schema: Schema) -> Schema:
         """What the `$ref` of `schema` points to."""
+        if id(schema) not in self._targets:
+            raise ex.Unenforceable(_not_found(schema["$ref"]))
         return self._targets[id(schema)]
 
     def is_only_ref(self, schema: Schema) -> bool:
@@ -81,9 +81,6 @@ class Document:
             )
 
     def _check_keywords(self, schema: Schema) -> None:
-        for keyword in _UNSUPPORTED:
-            if schema.get(keyword, True) is not True:
-                raise unsupported(keyword, "while decoding")
         # These are honoured in every draft, so the older ones' check of the schema is not enough.
         later = {k: schema[k] for k in _LATER_KEYWORDS if k in schema and k not in self._checked}
         if later and (problem := _problem(later, _NEWEST_FIRST[0])):
@@ -114,8 +111,7 @@ class Document:
                 continue
             schema.pop("$schema", None)
             self._check_keywords(schema)
-            if "$ref" in schema:
-                found = _lookup(resolver, schema["$ref"])
+            if "$ref" in schema and (found := _lookup(resolver, schema["$ref"])):
                 self._targets[id(schema)] = found.contents
                 targets.append((specification.create_resource(found.contents), found.resolver))
             for child in _subschemas(schema):
@@ -130,20 +126,27 @@ def _subschemas(schema: Schema) -> Iterator[Schema]:
         held += schema[keyword].values() if isinstance(schema.get(keyword), dict) else ()
     for keyword in (
         *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contains", "propertyNames"),
-        *("items", "prefixItems", "additionalItems", "additionalProperties"),
+        *("items", "prefixItems", "additionalItems", "additionalProperties", "contentSchema"),
     ):
         held += schema[keyword] if isinstance(schema.get(keyword), list) else [schema.get(keyword)]
     return (child for child in held if isinstance(child, dict))
 
 
 def _lookup(resolver: Any, ref: Any) -> Any:
+    """None if `ref` is in another document."""
     try:
         return resolver.lookup(ref)
     except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError):
-        raise ConstraintError(
-            f"The JSON Schema's $ref {ref!r} is not in the schema, and other documents are never "
-            "fetched. Copy what it refers to under $defs."
-        ) from None
+        if isinstance(ref, str) and not ref.startswith("#"):
+            return None
+        raise ConstraintError(_not_found(ref)) from None
+
+
+def _not_found(ref: Any) -> str:
+    return (
+        f"The JSON Schema's $ref {ref!r} is not in the schema, and other documents are never "
+        "fetched. Copy what it refers to under $defs."
+    )
 
 
 def _loaded(text: str) -> Schema:
@@ -171,13 +174,6 @@ def _finite(text: str) -> float:
     if not math.isfinite(float(text)):
         raise ValueError(f"{text} is not a JSON number")
     return float(text)
-
-
-def unsupported(keyword: str, why: str) -> ConstraintError:
-    return ConstraintError(
-        f"The JSON Schema's keyword {keyword!r} cannot be enforced {why}. Remove it, and check "
-        "that rule on the result."
-    )
 
 
 def too_deep() -> ConstraintError:
@@ -208,28 +204,3 @@ def _problem(schema: Schema, draft: Any) -> str:
         return ""
     error = jsonschema.exceptions.best_match([error])
     return f" at {error.json_path}: {error.message[:200]}"
-
-
-@functools.lru_cache(maxsize=256)
-def pattern_node(pattern: str, *, portable: bool = False) -> ex.Node:
-    r"""What a `pattern` matches.
-
-    Validators disagree about `\d`, `\w` and `\s` beyond ASCII; `portable` keeps to ASCII.
-    """
-    subject = f"The JSON Schema's pattern {pattern[:80]!r}"
-    node = parse_pattern(pattern, subject, search=True, ascii_classes="dws" if portable else "")
-    ex.check_limits(node, subject)
-    return node
-
-
-def has_match(pattern: str, text: str) -> bool:
-    """`re.search`, in which `$` also matches before a last line break."""
-    node = pattern_node(pattern)
-    return matches(node, text) or (
-        text.endswith("\n") and "$" in pattern and matches(node, text[:-1])
-    )
-
-
-def _check_pattern(validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[Any]:
-    if isinstance(value, str) and not has_match(pattern, value):
-        yield jsonschema.ValidationError("does not match the pattern")

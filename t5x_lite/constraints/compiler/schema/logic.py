@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from t5x_lite.base.errors import ConstraintError
-from t5x_lite.constraints.compiler.schema.document import Document, Schema, too_deep, unsupported
+from t5x_lite.constraints.compiler.expressions import Unenforceable
+from t5x_lite.constraints.compiler.schema.document import Document, Schema, too_deep
+from t5x_lite.constraints.compiler.schema.keywords import REFUSED, UNSUPPORTED, unsupported
 
 MAX_CASES = 256
 
@@ -50,6 +52,8 @@ class Case:
 
     parts: tuple[Schema, ...] = ()
     excluded: tuple[Any, ...] = ()
+    refusal: Unenforceable | None = None
+    """Why these values cannot be written, if so."""
 
     def all(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
@@ -104,13 +108,16 @@ class Logic:
         while unfinished:
             self._document.count_step()
             case, wanted, unwanted = unfinished.pop()
-            if wanted:
-                unfinished += reversed(list(self._include(case, wanted[0], wanted[1:], unwanted)))
-            elif unwanted and case.listed is None:
-                # Negations come last, when most turn out to hold already.
-                unfinished += reversed(list(self._exclude(case, unwanted[0], unwanted[1:])))
-            else:
-                found.append(case)
+            try:
+                if wanted:
+                    unfinished += [*self._include(case, wanted[0], wanted[1:], unwanted)][::-1]
+                elif unwanted and case.listed is None:
+                    # Negations come last, when most turn out to hold already.
+                    unfinished += [*self._exclude(case, unwanted[0], unwanted[1:])][::-1]
+                else:
+                    found.append(case)
+            except Unenforceable as refusal:
+                found.append(Case(refusal=refusal))
             if len(found) > MAX_CASES:
                 raise ConstraintError(
                     f"The JSON Schema's anyOf, oneOf, not, if and dependencies give one value "
@@ -132,8 +139,7 @@ class Logic:
         if isinstance(schema, Derived) and "anyOf" in schema:
             yield from ((case, (way, *wanted), unwanted) for way in schema["anyOf"])
             return
-        if "contains" in schema:
-            raise unsupported("contains", "while decoding")
+        _check_supported(schema)
         case = Case((*case.parts, schema), case.excluded)
         if "not" in schema:
             unwanted = (*unwanted, schema["not"])
@@ -165,6 +171,11 @@ class Logic:
             for name, need in _dependencies(schema):
                 present = Derived(required=[name], allOf=[need])
                 ways.append([Derived(properties={name: False}), present])
+            if "contains" in schema:
+                ways.append([_containing(schema)])
+            tag = schema.get("discriminator")
+            if ways and isinstance(tag, dict) and isinstance(tag.get("propertyName"), str):
+                ways.append([{"required": [tag["propertyName"]]}])  # Even if it has a default.
             self._branchings[id(schema)] = ways
         targets = [self._document.target(schema)] if "$ref" in schema else []
         branchings = (Derived(anyOf=ways) for ways in self._branchings[id(schema)])
@@ -242,6 +253,28 @@ class Logic:
                     if tags and not any(self._document.is_valid(tag, [theirs]) for tag in tags):
                         return True
         return False
+
+
+def _check_supported(schema: Schema) -> None:
+    if REFUSED in schema:
+        raise Unenforceable(
+            f"{schema[REFUSED]} cannot be enforced while decoding. Use a plainer type, and convert "
+            "the result."
+        )
+    for keyword in UNSUPPORTED:
+        if schema.get(keyword, True) is not True:
+            raise unsupported(keyword, "while decoding")
+    if isinstance(schema.get("contains", True), dict):
+        raise unsupported("contains", "while decoding")
+
+
+def _containing(schema: Schema) -> Schema:
+    """What a `contains` of true or false demands."""
+    counts = {word: schema.get(word) for word in ("minContains", "maxContains")}
+    low, high = (count if type(count) is int else None for count in counts.values())
+    if schema["contains"] is False:
+        return Derived(type=sorted(ALL_TYPES - {"array"}))
+    return Derived({"minItems": max(low or 1, 1)} | ({} if high is None else {"maxItems": high}))
 
 
 def _foreign_keys(case: Case, schema: Schema) -> list[str]:

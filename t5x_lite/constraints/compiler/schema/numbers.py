@@ -6,7 +6,7 @@ import math
 from fractions import Fraction
 
 from t5x_lite.constraints.compiler import expressions as ex
-from t5x_lite.constraints.compiler.schema.document import unsupported
+from t5x_lite.constraints.compiler.schema.keywords import DECIMALS, unsupported
 from t5x_lite.constraints.compiler.schema.logic import Case
 
 INTEGER_DIGITS = 18
@@ -34,7 +34,8 @@ def number_node(case: Case, *, integer: bool) -> ex.Node:
     spans = itertools.pairwise([low, *holes, high])
     if len(holes) > _MOST_HOLES:
         raise unsupported("not", f"on more than {_MOST_HOLES} numbers")
-    nodes = [_between(start, end, step) for start, end in spans]
+    places = min([EXACT_DIGITS, *(n for n in case.all(DECIMALS) if type(n) is int and n >= 0)])
+    nodes = [_between(start, end, step, places) for start, end in spans]
     return ex.Choice(*nodes) if holes else nodes[0]
 
 
@@ -64,20 +65,24 @@ def _step(case: Case, integer: bool) -> Fraction | None:
 
 
 @functools.lru_cache(maxsize=128)
-def _between(low: Bound | None, high: Bound | None, step: Fraction | None) -> ex.Node:
+def _between(low: Bound | None, high: Bound | None, step: Fraction | None, places: int) -> ex.Node:
     def negated(bound: Bound | None) -> Bound | None:
         return bound and (-bound[0], bound[1])
 
     zero = Fraction(0)
     if low is None and high is None:  # The commonest case, kept small; it allows "-0" too.
-        unsigned = ex.Choice(*_magnitudes((zero, False), None, step))
+        unsigned = ex.Choice(*_magnitudes((zero, False), None, step, places))
         return ex.Sequence(ex.optional(ex.Text("-")), unsigned)
-    positive = _magnitudes(max(low or (zero, False), (zero, False)), high, step)
-    negative = _magnitudes(max(negated(high) or (zero, True), (zero, True)), negated(low), step)
+    positive = _magnitudes(max(low or (zero, False), (zero, False)), high, step, places)
+    negative = _magnitudes(
+        max(negated(high) or (zero, True), (zero, True)), negated(low), step, places
+    )
     return ex.Choice(*positive, *(ex.Sequence(ex.Text("-"), node) for node in negative))
 
 
-def _magnitudes(low: Bound, high: Bound | None, step: Fraction | None) -> list[ex.Node]:
+def _magnitudes(
+    low: Bound, high: Bound | None, step: Fraction | None, places: int
+) -> list[ex.Node]:
     """Split by the length of the whole part, which decides how many decimals may follow."""
     most = EXACT_DIGITS if step not in (None, 1) else INTEGER_DIGITS
     if step in (None, 1) and low[0] >= 10 ** (most - 1):
@@ -85,7 +90,7 @@ def _magnitudes(low: Bound, high: Bound | None, step: Fraction | None) -> list[e
     digits, found = _Digits(), []
     whole_lengths = []  # Integers of these lengths are all allowed, and need just one node.
     for length in range(1, most + 1):
-        decimals = max(EXACT_DIGITS - length, 0)
+        decimals = min(max(EXACT_DIGITS - length, 0), places)
         if step is not None:  # A multiple of 1 / 2**n has n decimals.
             decimals = min(decimals, step.denominator.bit_length() - 1)
         scale = 10**decimals

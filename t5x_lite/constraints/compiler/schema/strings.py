@@ -6,36 +6,12 @@ import math
 from collections.abc import Collection
 
 from t5x_lite.constraints.compiler import expressions as ex
+from t5x_lite.constraints.compiler.character_sets import widest_class
+from t5x_lite.constraints.compiler.edges import trimmed
 from t5x_lite.constraints.compiler.patterns import parse_pattern
-from t5x_lite.constraints.compiler.schema.document import pattern_node, unsupported
+from t5x_lite.constraints.compiler.schema import formats
+from t5x_lite.constraints.compiler.schema.keywords import TRIMMED, pattern_node, unsupported
 from t5x_lite.constraints.compiler.schema.logic import Case
-
-_DAY = "((0[13578]|1[02])-31|(0[13-9]|1[0-2])-(29|30)|(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8]))"
-_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,6}})?(Z|[+-]{_CLOCK})"
-_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,30}[a-zA-Z0-9])?"
-_HOST = rf"{_LABEL}(\.{_LABEL}){{0,5}}"
-_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
-_PATH = "([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})*"
-_HEX = "[0-9a-fA-F]{1,4}"
-_HOURS = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
-_DAYS = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
-_WEB_ADDRESS = f"//{_HOST}(:[0-9]{{1,5}})?([/?]{_PATH})?"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|[0-9]+W)",
-    "email": rf"[a-zA-Z0-9_+-]+(\.[a-zA-Z0-9_+-]+)*@{_HOST}\.[a-zA-Z]{{2,24}}",
-    "hostname": _HOST,
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "ipv6": f"{_HEX}(:{_HEX}){{7}}|({_HEX}(:{_HEX}){{0,3}})?::({_HEX}(:{_HEX}){{0,2}})?",
-    "uri": f"[a-z][a-z0-9+.-]*:({_WEB_ADDRESS}|[a-zA-Z0-9+]{_PATH})(#{_PATH})?",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-}
 
 _QUOTE = ex.Text('"')
 _NEEDS_ESCAPE = '"\\' + "".join(map(chr, range(32)))
@@ -47,12 +23,15 @@ _ESCAPE = parse_pattern(
 _CHARACTER = ex.Choice(ex.Characters(_PLAIN), _ESCAPE)
 
 
-def string_node(case: Case) -> ex.Node:
+def string_node(case: Case, embedded: ex.Node | None = None) -> ex.Node:
+    """`embedded` is the JSON that the string must hold, if any."""
     low, high = case.counts("Length")
     if high is not None and high < low:
         return ex.NOTHING
     high = high and max(min(high, ex.MAX_REPEAT), low)
-    content = _content(case)
+    content = _content(case, embedded)
+    if case.all(TRIMMED):
+        content = trimmed(content or ex.Repeat(ex.ANY), widest_class("s"))
     if excluded := [value for value in case.excluded if isinstance(value, str)]:
         is_free = content is None and (low, high) == (0, None)
         return string_other_than(excluded) if is_free else ex.NOTHING
@@ -98,19 +77,19 @@ def _quoted(content: ex.Node) -> ex.Node:
     return ex.Sequence(_QUOTE, content, _QUOTE)
 
 
-def _content(case: Case) -> ex.Node | None:
+def _content(case: Case, embedded: ex.Node | None) -> ex.Node | None:
     """A format is only advice, so a pattern wins over it, and an unknown one is ignored."""
     patterns = set(case.all("pattern"))
     if len(patterns) > 1:
         raise unsupported("pattern", "twice on one string")
+    if embedded and (patterns or formats.KNOWN.intersection(case.all("format"))):
+        raise unsupported("contentSchema", "beside a pattern or a format")
     if patterns:
         return pattern_node(patterns.pop(), portable=True)
-    return next((_format_node(name) for name in case.all("format") if name in _FORMATS), None)
-
-
-@functools.cache
-def _format_node(name: str) -> ex.Node:
-    return parse_pattern(_FORMATS[name], f"The format {name}")
+    name = next((name for name in case.all("format") if name in formats.KNOWN), None)
+    if name == "uri" and 1 in case.all("minLength"):
+        name = "http-url"  # This is all that shows of Pydantic's HttpUrl, and it suits AnyUrl too.
+    return embedded or (formats.format_node(name) if name else None)
 
 
 def _lengths(root: ex.Node) -> tuple[float, float]:
@@ -120,10 +99,13 @@ def _lengths(root: ex.Node) -> tuple[float, float]:
         lows, highs = ([spans[child][side] for child in node.children] for side in (0, 1))
         if isinstance(node, ex.Repeat):
             times = math.inf if node.high is None else node.high
-            spans[node] = lows[0] * node.low, highs[0] * times if highs[0] and times else 0
+            spans[node] = (
+                node.low and lows[0] * node.low,
+                highs[0] * times if highs[0] and times else 0,
+            )
         elif isinstance(node, ex.Choice):
-            spans[node] = min(lows), max(highs)
-        elif isinstance(node, ex.Sequence):
+            spans[node] = min(lows, default=math.inf), max(highs, default=0)
+        elif isinstance(node, ex.Sequence | ex.Rule | ex.Lexeme):
             spans[node] = sum(lows), sum(highs)
         else:
             spans[node] = (len(node.text),) * 2 if isinstance(node, ex.Text) else (1, 1)
@@ -147,5 +129,5 @@ def _encoded(root: ex.Node, *, escapes: bool) -> ex.Node:
         elif isinstance(node, ex.Repeat):
             encoded[node] = ex.Repeat(children[0], node.low, node.high)
         else:
-            encoded[node] = type(node)(*children)
+            encoded[node] = (ex.Choice if isinstance(node, ex.Choice) else ex.Sequence)(*children)
     return encoded[root]

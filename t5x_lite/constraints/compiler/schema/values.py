@@ -1,22 +1,15 @@
 """Translates a JSON Schema into a grammar. Every text of the grammar is valid under the schema."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.frames import may_overlap
 from t5x_lite.constraints.compiler.schema import syntax
-from t5x_lite.constraints.compiler.schema.document import (
-    MAX_NESTING,
-    Document,
-    Schema,
-    has_match,
-    pattern_node,
-    too_deep,
-    unsupported,
-)
-from t5x_lite.constraints.compiler.schema.logic import TYPE_KEYWORDS, Case, Logic
+from t5x_lite.constraints.compiler.schema.document import MAX_NESTING, Document, Schema, too_deep
+from t5x_lite.constraints.compiler.schema.keywords import has_match, pattern_node, unsupported
+from t5x_lite.constraints.compiler.schema.logic import TYPE_KEYWORDS, Case, Derived, Logic
 from t5x_lite.constraints.compiler.schema.numbers import number_node
 from t5x_lite.constraints.compiler.schema.strings import (
     string_literal,
@@ -25,6 +18,8 @@ from t5x_lite.constraints.compiler.schema.strings import (
 )
 
 MAX_COUNTED = 32
+
+_SCALAR = Derived(type=["string", "number", "boolean", "null"])
 
 
 def translate(text: str) -> ex.Node:
@@ -37,6 +32,7 @@ def translate(text: str) -> ex.Node:
         raise too_deep() from None
     live = ex.satisfiable(root)
     if root not in live:
+        ex.refuse_needed_gap(root)
         raise ConstraintError(
             f"No JSON can be written for the JSON Schema: {values.obstacle(live)}."
         )
@@ -50,10 +46,22 @@ class _Values:
         self._rules: dict[frozenset[int], tuple[ex.Rule, Sequence[Schema]]] = {}
         self._required: list[tuple[str, ex.Node]] = []
         self._numbers: set[ex.Node] = set()
-        self._depth = 0
+        self._depth, self._path = 0, ["$"]
 
     def node(self, schemas: Sequence[Schema]) -> ex.Node:
         """The values that satisfy all of `schemas`."""
+        return self._attempt(self._rule, schemas)
+
+    def _attempt(self, make: Callable[..., ex.Node], *arguments: Any) -> ex.Node:
+        """What `make` gives, or a gap if that part cannot be enforced."""
+        depth, path = self._depth, self._path
+        try:
+            return make(*arguments)
+        except ex.Unenforceable as refusal:
+            self._depth, self._path = depth, path
+            return ex.Gap(f"{refusal} It is at {'.'.join(path)}." if path[1:] else str(refusal))
+
+    def _rule(self, schemas: Sequence[Schema]) -> ex.Node:
         schemas = [self._logic.follow(schema) for schema in schemas]
         schemas = [schema for schema in schemas if schema not in (True, {})]
         if any(schema is False for schema in schemas):
@@ -65,7 +73,8 @@ class _Values:
             self._depth += 1
             if self._depth > MAX_NESTING:
                 raise too_deep()
-            rule.body = ex.Choice(*(self._case(c, schemas) for c in self._logic.cases(schemas)))
+            cases = self._logic.cases(schemas)
+            rule.body = ex.Choice(*[self._attempt(self._case, case, schemas) for case in cases])
             self._depth -= 1
         return self._rules[key][0]
 
@@ -81,6 +90,8 @@ class _Values:
         return f"its keywords allow no value ({', '.join(root) if root else 'false'})"
 
     def _case(self, case: Case, schemas: Sequence[Schema]) -> ex.Node:
+        if case.refusal:
+            raise case.refusal
         if case.listed is not None:
             return syntax.literals(self._valid(case.listed, schemas))
         types = case.types
@@ -93,13 +104,13 @@ class _Values:
         ways = []
         excluded = {type(value) for value in case.excluded}
         if "object" in types and dict not in excluded:
-            ways.append(self._object(case))
+            ways.append(self._attempt(self._object, case))
         if "array" in types and list not in excluded:
-            ways.append(self._array(case))
+            ways.append(self._attempt(self._array, case))
         if "string" in types:
-            ways.append(ex.Lexeme(string_node(case)))
+            ways.append(ex.Lexeme(self._attempt(self._string, case)))
         if types & {"number", "integer"}:
-            number = number_node(case, integer="number" not in types)
+            number = self._attempt(lambda: number_node(case, integer="number" not in types))
             self._document.count_step(0 if number in self._numbers else len(ex.bottom_up(number)))
             self._numbers.add(number)
             ways.append(ex.Lexeme(number))
@@ -108,8 +119,23 @@ class _Values:
             ways.append(syntax.literals(words))
         return ex.Choice(*ways)
 
+    def _string(self, case: Case) -> ex.Node:
+        if "application/json" not in case.all("contentMediaType") or case.all("contentEncoding"):
+            return string_node(case)
+        content = case.all("contentSchema")
+        for schemas in (content, [*content, _SCALAR]):
+            nodes = ex.bottom_up(embedded := self.node(schemas))
+            if gaps := [node for node in nodes if isinstance(node, ex.Gap)]:
+                return gaps[0]
+            is_plain = not ex.is_recursive(embedded) and ex.Sized not in map(type, nodes)
+            if is_plain and embedded in ex.satisfiable(embedded):
+                return string_node(case, embedded)
+        raise unsupported("contentSchema", "if it is recursive, or bounds the length of a pattern")
+
     def _valid(self, values: list[Any], schemas: Sequence[Schema]) -> list[Any]:
-        if len(schemas) == 1 and schemas[0].get("enum") is values and "$ref" not in schemas[0]:
+        schemas = [schema for schema in schemas if schema is not True]
+        only = schemas[0] if len(schemas) == 1 and schemas[0] else {}
+        if only.get("enum") is values and "$ref" not in only:
             # Looking each value up in its own list would take quadratic time.
             schemas = [{key: value for key, value in schemas[0].items() if key != "enum"}]
         return [value for value in values if self._document.is_valid(value, schemas)]
@@ -118,20 +144,26 @@ class _Values:
         required = dict.fromkeys(name for names in case.all("required") for name in names)
         # An object with `properties` takes no other keys unless its schema says so.
         others = case.declared("additionalProperties")
-        is_open = not any(case.declared("properties")) or any(s is not False for s in others)
+        is_map = any(map(case.declared, ("propertyNames", "minProperties")))
+        is_closed = any(case.declared("properties")) or (case.declared("properties") and not is_map)
+        is_open = not is_closed or any(schema is not False for schema in others)
         if not is_open and required.keys() - case.names:
             return ex.NOTHING
         members, is_required = [], []
-        for name in case.names | required:
+        low, high = case.counts("Properties")
+        listed = self._listed_keys(case) if is_open and low > 1 else None
+        path = self._path
+        for name in case.names | required | (listed or {}):
             allowed = self._document.is_valid(name, case.all("propertyNames"))
+            self._path = [*path, name]
             value = self.node(_property_schemas(case, name)) if allowed else ex.NOTHING
+            self._path = path
             if name in required:
                 self._required.append((name, value))
             if value is not ex.NOTHING or name in required:
                 members.append(syntax.member(string_literal(name), value))
                 is_required.append(name in required)
-        low, high = case.counts("Properties")
-        if other := self._other_member(case, is_open):
+        if listed is None and (other := self._other_member(case, is_open)):
             room = None if high is None else max(high - len(members), 1)
             members.append(syntax.listing(other, 1, room))
             is_required.append(False)
@@ -143,6 +175,13 @@ class _Values:
             _check_counted("minProperties" if low > 1 else "maxProperties", len(members))
         return syntax.Selection(members, is_required).bracketed("{}", low, high)
 
+    def _listed_keys(self, case: Case) -> dict[str, None] | None:
+        """The keys that `propertyNames` lists, if it does. As properties, they can be counted."""
+        ways = self._logic.cases(case.all("propertyNames"))
+        if any(way.listed is None for way in ways):
+            return None
+        return dict.fromkeys(v for way in ways for v in way.listed or () if isinstance(v, str))
+
     def _other_member(self, case: Case, is_open: bool) -> ex.Node | None:
         """A member whose key is not named in the schema."""
         names = {name for known in case.all("properties") + case.all("required") for name in known}
@@ -151,12 +190,12 @@ class _Values:
             patterns = dict.fromkeys(
                 p for known in case.declared("patternProperties") for p in known
             )
-            ways = [self._pattern_member(case, pattern, names) for pattern in patterns]
+            ways = [self._attempt(self._pattern_member, case, p, names) for p in patterns]
             return ex.Choice(*ways) if ways else None
         value = self.node(case.all("additionalProperties")) if is_open else ex.NOTHING
         if value is ex.NOTHING:
             return None
-        return syntax.member(self._keys(name_schemas, names), value)
+        return syntax.member(ex.MadeUpKey(self._keys(name_schemas, names)), value)
 
     def _pattern_member(self, case: Case, pattern: str, names: set[str]) -> ex.Node:
         """Its value suits every key that the pattern can match."""
@@ -172,25 +211,30 @@ class _Values:
             if pattern not in known:
                 schemas.append(part.get("additionalProperties", True))
         keys = self._keys([{"pattern": pattern}, *case.all("propertyNames")], set())
-        return syntax.member(keys, self.node(schemas))
+        return syntax.member(ex.MadeUpKey(keys), self.node(schemas))
 
     def _keys(self, schemas: list[Schema], taken: set[str]) -> ex.Node:
         if not schemas:
             return string_other_than(taken)
-        ways = []
-        for case in self._logic.cases(schemas):
-            if case.listed is not None:
-                valid = self._valid(case.listed, schemas)
-                ways += [string_literal(v) for v in valid if isinstance(v, str) and v not in taken]
-            elif "string" in case.types:
-                clashing = self._valid(sorted(taken), schemas)
-                ways.append(string_node(Case(case.parts, (*case.excluded, *clashing))))
-        return ex.Choice(*ways)
+        cases = self._logic.cases(schemas)
+        return ex.Choice(*(self._attempt(self._key, case, schemas, taken) for case in cases))
+
+    def _key(self, case: Case, schemas: list[Schema], taken: set[str]) -> ex.Node:
+        if case.refusal:
+            raise case.refusal
+        if case.listed is not None:
+            valid = [v for v in self._valid(case.listed, schemas) if isinstance(v, str)]
+            return ex.Choice(*(string_literal(name) for name in valid if name not in taken))
+        if "string" not in case.types:
+            return ex.NOTHING
+        clashing = self._valid(sorted(taken), schemas)
+        return self._string(Case(case.parts, (*case.excluded, *clashing)))
 
     def _array(self, case: Case) -> ex.Node:
         low, high = case.counts("Items")
         if high is not None and high < low:
             return ex.NOTHING
+        ex.check_limits(ex.Repeat(ex.EMPTY, low), "The JSON Schema")
         layouts = [self._layout(part) for part in case.parts]
         rest = [tail for _, tail in layouts if tail is not None]
         length = max((len(head) for head, _ in layouts), default=0)
