@@ -30,8 +30,15 @@ def make_mesh(num_partitions: int, devices: Sequence[jax.Device] | None = None) 
     return Mesh(np.array(devices).reshape(-1, num_partitions), ("data", "model"))
 
 
-def named_sharding(mesh: Mesh, logical_axes: Sequence[str | None]) -> NamedSharding:
-    return NamedSharding(mesh, PartitionSpec(*(_MESH_AXES.get(a or "") for a in logical_axes)))
+def named_sharding(
+    mesh: Mesh, logical_axes: Sequence[str | None], shape: Sequence[int] = ()
+) -> NamedSharding:
+    """An axis of `shape` that cannot be split evenly, as many a vocabulary cannot, stays whole."""
+    axes = [_MESH_AXES.get(axis or "") for axis in logical_axes]
+    for at, (axis, size) in enumerate(zip(axes, shape, strict=False)):
+        if axis is not None and size % mesh.shape[axis]:
+            axes[at] = None
+    return NamedSharding(mesh, PartitionSpec(*axes))
 
 
 def local_mesh(num_partitions: int | None) -> Mesh | None:
@@ -42,7 +49,7 @@ def local_mesh(num_partitions: int | None) -> Mesh | None:
 def place(array: np.ndarray, mesh: Mesh | None, logical_axes: Sequence[str]) -> jax.Array:
     if mesh is None:
         return jax.device_put(array).block_until_ready()
-    sharding = named_sharding(mesh, logical_axes)
+    sharding = named_sharding(mesh, logical_axes, array.shape)
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
@@ -52,8 +59,7 @@ def spread(tree: Tree, mesh: Mesh | None) -> Tree:
         return tree
 
     def pin(leaf: jax.Array) -> jax.Array:
-        batch = None if len(leaf) % mesh.shape["data"] else "batch"
-        axes = (batch, "heads") if leaf.ndim == 4 else (batch,)
-        return jax.lax.with_sharding_constraint(leaf, named_sharding(mesh, axes))
+        axes = ("batch", "heads") if leaf.ndim == 4 else ("batch",)
+        return jax.lax.with_sharding_constraint(leaf, named_sharding(mesh, axes, leaf.shape))
 
     return jax.tree.map(pin, tree)

@@ -68,13 +68,39 @@ class Options:
                 object.__setattr__(self, field.name, checked)
 
 
+def _help(field: dataclasses.Field[Any]) -> str:
+    each = " One value, or one for each input." * field.metadata["per_input"]
+    return field.metadata["help"] + each
+
+
 def documents(options: type) -> Callable[[Any], Any]:
     """Adds the help of each option to the `Args` that a function's docstring ends with."""
 
     def decorate(function: Any) -> Any:
-        lines = (f"    {f.name}: {f.metadata['help']}" for f in dataclasses.fields(options))
+        lines = (f"    {f.name}: {_help(f)}" for f in dataclasses.fields(options))
         function.__doc__ = "\n".join([inspect.getdoc(function) or "", *lines])
         return function
+
+    return decorate
+
+
+def takes(options: type) -> Callable[[Any], Any]:
+    """Shows the declared keywords in the signature of a function that takes them as `**options`.
+
+    That way the function knows which of them its caller left out.
+    """
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        declared = [
+            inspect.Parameter(
+                f.name, inspect.Parameter.KEYWORD_ONLY, default=f.default, annotation=f.type
+            )
+            for f in dataclasses.fields(options)
+        ]
+        function.__signature__ = signature.replace(parameters=own + declared)
+        return documents(options)(function)
 
     return decorate
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.base.types import Params
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import Vocabulary
@@ -41,12 +42,14 @@ class LazyArray(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """A model whose names and shapes have been checked. `params` is T5X's tree of `LazyArray`s."""
+    """A model whose names and shapes have been checked. `params` is a tree of `LazyArray`s."""
 
     config: ModelConfig
     vocabulary: Vocabulary
     step: int
     params: Params = dataclasses.field(repr=False)
+    generation: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The search settings of transformers' generation_config.json."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,3 +60,5 @@ class Contents:
     step: int = 0
     config: ModelConfig | None = None
     vocabulary: Vocabulary | None = None
+    special_tokens: SpecialTokens = dataclasses.field(default_factory=SpecialTokens)
+    generation: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -11,7 +11,12 @@ import safetensors.numpy
 from t5x_lite.base.errors import Error, FileError
 from t5x_lite.checkpoints.checkpoint import Checkpoint, LazyArray
 from t5x_lite.checkpoints.folders import write_json
-from t5x_lite.checkpoints.formats import huggingface, huggingface_config, tokenizer_writer
+from t5x_lite.checkpoints.formats import (
+    generation_config,
+    huggingface,
+    huggingface_config,
+    tokenizer_writer,
+)
 from t5x_lite.checkpoints.formats.safetensors_files import INDEX_FILE, WEIGHTS_FILE
 from t5x_lite.checkpoints.formats.stored_arrays import flatten
 from t5x_lite.checkpoints.opening import Source, open_checkpoint
@@ -55,6 +60,8 @@ def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
     special = checkpoint.vocabulary.special_tokens
     settings = huggingface_config.to_settings(checkpoint.config, special)
     write_json(folder / huggingface.CONFIG_FILE, settings)
+    generation = generation_config.to_settings(special, dict(checkpoint.generation))
+    write_json(folder / generation_config.FILE, generation)
     tokenizer_writer.write(checkpoint.vocabulary, folder)
     leaves = dict(flatten(checkpoint.params))
     arrays = {each: leaves[each.path] for each in checkpoint.config.parameters()}

@@ -26,7 +26,7 @@ def load(
     checkpoint = open_checkpoint(source, vocabulary=vocabulary)
     vocabulary = checkpoint.vocabulary
     network = network_for(checkpoint.config, vocabulary.special_tokens)
-    model = EncoderDecoderModel(network, vocabulary, vocabulary, **model_kwargs)
+    model = EncoderDecoderModel(network, vocabulary.source, vocabulary, **model_kwargs)
     # Waiting for each transfer keeps one leaf in flight, and not a second copy of the model.
     params = jax.tree.map(
         lambda leaf: jax.device_put(np.asarray(leaf)).block_until_ready(), checkpoint.params

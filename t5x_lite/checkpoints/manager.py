@@ -42,6 +42,8 @@ class TrainingCheckpoints:
         stored_vocabulary.to_json(vocabulary)  # Fails now, not at the first save.
         self._model_dir = Path(model_dir).expanduser().absolute()
         self._config, self._vocabulary, self._keep = config, vocabulary, keep
+        self.generation: Mapping[str, Any] = {}
+        """The search settings that are saved with the model. `restore` brings them back."""
         self._checkpointer = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
 
     def steps(self) -> list[int]:
@@ -60,7 +62,9 @@ class TrainingCheckpoints:
                 f"{path} exists, and a checkpoint is never overwritten. "
                 "Use another model directory, or remove it."
             )
-        description = own_format.Description(step, self._config, self._vocabulary, extra)
+        description = own_format.Description(
+            step, self._config, self._vocabulary, extra, self.generation
+        )
         arrays = jax.tree.map(_saveable, _stored_tree(params, optimizer_state))
         items: dict[str, Any] = {
             own_format.ARRAYS_ITEM: ocp.args.PyTreeSave(arrays),
@@ -88,7 +92,9 @@ class TrainingCheckpoints:
         that the checkpoint was saved with.
         """
         path = self._resumable(step)
-        if own_format.read_description(path).vocabulary != self._vocabulary:
+        description = own_format.read_description(path)
+        self.generation = description.generation
+        if description.vocabulary != self._vocabulary:
             raise CheckpointError(
                 f"{path} was saved with another vocabulary, so this run cannot resume from it. "
                 "Use the same vocabulary, or another model directory."

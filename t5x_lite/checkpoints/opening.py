@@ -1,5 +1,6 @@
 """From a name or a path to a checked `Checkpoint`, whatever its format."""
 
+import dataclasses
 import logging
 import os
 import re
@@ -10,6 +11,7 @@ from flax import traverse_util
 
 from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.base.options import named
+from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.checkpoints import hub
 from t5x_lite.checkpoints.checkpoint import Checkpoint, Contents, LazyArray, TreePath
 from t5x_lite.checkpoints.folders import list_checkpoints, name_some
@@ -53,7 +55,9 @@ def open_checkpoint(
         _warn_of_changes(contents.config, config)
     _check_arrays(contents.arrays, config, path)
     chosen = _choose_vocabulary(vocabulary, contents.vocabulary, config.vocab_size, path)
-    return Checkpoint(config, chosen, contents.step, traverse_util.unflatten_dict(contents.arrays))
+    chosen = _with_special_tokens(chosen, contents.special_tokens, config.vocab_size, path)
+    params = traverse_util.unflatten_dict(contents.arrays)
+    return Checkpoint(config, chosen, contents.step, params, contents.generation)
 
 
 def _locate(source: Source, *, needs_tokenizer: bool) -> Path:
@@ -112,6 +116,20 @@ def _check_arrays(arrays: Mapping[TreePath, LazyArray], config: ModelConfig, pat
                 f"{arrays[key].name} in {path} gives {'/'.join(key)} the shape "
                 f"{arrays[key].shape}, but the config needs {shape}. {advice}"
             )
+
+
+def _with_special_tokens(
+    vocabulary: Vocabulary, special: SpecialTokens, model_size: int, path: Path
+) -> Vocabulary:
+    """T5's ids are also what a file gets by saying nothing, so they leave a vocabulary alone."""
+    if special == SpecialTokens():
+        return vocabulary
+    for token in (special.start, special.end, special.padding, *special.forced_first):
+        if token >= model_size:
+            raise CheckpointError(
+                f"{path} names {token:,} as a special token's id, but has only {model_size:,} ids."
+            )
+    return vocabulary.with_special_tokens(dataclasses.replace(special, unknown=vocabulary.unk_id))
 
 
 def _choose_vocabulary(

@@ -87,7 +87,8 @@ def predict(args: argparse.Namespace) -> None:
 
 
 def score(args: argparse.Namespace) -> None:
-    _check_options(args, {})
+    options = option_flags.given(args, option_flags.SCORE_OPTIONS)
+    _check_options(args, options)
     manifest = pipeline.begin(args, {})
     input_column, target_column = args.input_column or "input", args.target_column or "target"
     source = _score_input(args, input_column, target_column)
@@ -97,7 +98,7 @@ def score(args: argparse.Namespace) -> None:
     def log_probs(rows: Sequence[Row]) -> Iterator[Answer]:
         texts = [args.prefix + row[input_column] for row in rows]
         targets = [shared[0] if shared else row[target_column] for row in rows]
-        scores = predictor().score(texts, targets, truncate=bool(args.truncate))
+        scores = predictor().score(texts, targets, **options)
         return ({"log_prob": float(each)} for each in scores)
 
     def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:

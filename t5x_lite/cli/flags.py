@@ -7,7 +7,7 @@ from typing import NoReturn
 from t5x_lite import __version__
 from t5x_lite.base.errors import InputError
 from t5x_lite.cli import values
-from t5x_lite.cli.option_flags import ENGINE_OPTIONS, SEARCH_OPTIONS, add_flags
+from t5x_lite.cli.option_flags import ENGINE_OPTIONS, SCORE_OPTIONS, SEARCH_OPTIONS, add_flags
 from t5x_lite.readers import FORMATS
 
 DEFAULT_MODEL = "google/flan-t5-small"
@@ -35,7 +35,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """The top parser, and the parser of each command."""
-    parser = _Parser(prog="t5x-lite", description="Fast prompted prediction for T5 models.")
+    parser = _Parser(
+        prog="t5x-lite", description="Fast prompted prediction for encoder-decoder models."
+    )
     parser.add_argument("--version", action="version", version=f"t5x-lite {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     commands: dict[str, argparse.ArgumentParser] = {}
@@ -75,7 +77,7 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
     add("--target", type=values.text, metavar="TEXT", action="append",
         help="one for all inputs, one for each TEXT, or several for one TEXT")  # fmt: skip
     add("--target-column", type=values.text, metavar="NAME", help="(default: target)")
-    add_flags(group, [SEARCH_OPTIONS["truncate"]])
+    add_flags(group, (SEARCH_OPTIONS[name] for name in SCORE_OPTIONS))
     _add_input(parser)
     _add_output(parser)
     _add_model(parser)

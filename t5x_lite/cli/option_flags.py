@@ -12,6 +12,7 @@ from t5x_lite.text.options import EngineOptions, GenerateOptions
 ENGINE_OPTIONS = {field.name: field for field in dataclasses.fields(EngineOptions)}
 # Each kind of constraint has a flag of its own.
 SEARCH_OPTIONS = {f.name: f for f in dataclasses.fields(GenerateOptions) if f.name != "constraint"}
+SCORE_OPTIONS = ("truncate", "source_language", "target_language")
 
 
 def add_flags(group: Any, options: Iterable[dataclasses.Field[Any]]) -> None:

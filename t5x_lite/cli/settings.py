@@ -76,7 +76,8 @@ def _model_identity(model: str) -> str:
         return model
     steps = [path.name.removeprefix("checkpoint_") for path in folder.glob("checkpoint_*")]
     last_step = max(map(int, filter(str.isdecimal, steps)), default=None)
-    weights = [_middle_of(path) for path in sorted(folder.glob("*.safetensors")) if path.is_file()]
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob("*_model*.bin")])
+    weights = [_middle_of(path) for path in files if path.is_file()]
     return f"{folder.resolve()} (weights {digest([last_step, weights])})"
 
 

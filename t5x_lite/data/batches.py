@@ -9,6 +9,7 @@ import seqio
 import tensorflow as tf
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.providers import Provider
 
@@ -112,7 +113,9 @@ class PredictionConverter:
 
         def with_prompt(row: dict[str, Any], example: dict[str, Any]) -> dict[str, Any]:
             width, prompt = lengths["targets"], example["prompts"]
-            shifted = tf.pad(prompt, [[1, width - 1 - tf.size(prompt)]])
+            special = getattr(self._converter, "special_tokens", SpecialTokens())
+            padding = tf.fill([width - 1 - tf.size(prompt)], special.padding)
+            shifted = tf.concat([[special.start], prompt, padding], axis=0)
             return {**row, PROMPT_FEATURE: tf.ensure_shape(shifted, [width])}
 
         return tf.data.Dataset.zip(rows, examples).map(with_prompt)

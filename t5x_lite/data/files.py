@@ -12,7 +12,7 @@ import tensorflow as tf
 from t5x_lite.base.checks import check_flag, check_path
 from t5x_lite.base.errors import InputError
 from t5x_lite.data import metrics
-from t5x_lite.data.vocabularies import SeqioVocabulary
+from t5x_lite.data.vocabularies import FramedVocabulary
 from t5x_lite.readers import Row, read_rows
 from t5x_lite.vocabulary import Vocabulary
 
@@ -44,6 +44,7 @@ class FileTask:
         metric_fns: seqio metrics. By default, exact match and sacreBLEU.
         encoding: By default UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
         quotes: False if the quotes in a table are plain text.
+        source_language, target_language: The model's own codes, if it has any.
     """
 
     files: Mapping[str, str | None]
@@ -56,6 +57,8 @@ class FileTask:
     metric_fns: Sequence[Callable[..., Mapping[str, Any]]] = (metrics.exact_match, metrics.bleu)
     encoding: str | None = None
     quotes: bool = True
+    source_language: str | None = None
+    target_language: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.files, Mapping):
@@ -133,15 +136,29 @@ class FileTask:
         teaches = any(token >= base.vocab_size for c in used for token in spare.encode(c))
         return spare if teaches else base
 
+    def vocabulary_for_target(self, base: Vocabulary) -> Vocabulary:
+        """`base`, whose outputs begin as the target language's do."""
+        framing = base.framing(self.source_language, self.target_language)
+        special = dataclasses.replace(
+            base.special_tokens, start=framing.start, forced_first=framing.forced_first
+        )
+        return base.with_special_tokens(special)
+
     def register(self, vocabulary: Vocabulary, *, needs_targets: bool = True) -> seqio.Task:
         """Adds the task to seqio's registry, in place of any other of its name."""
-        wrapped = SeqioVocabulary(vocabulary)
+        framing = vocabulary.framing(self.source_language, self.target_language)
+        wrapped = {
+            "inputs": FramedVocabulary(
+                vocabulary.source, framing.before_input, framing.after_input
+            ),
+            "targets": FramedVocabulary(vocabulary, framing.forced_first, [vocabulary.eos_id]),
+        }
         read = functools.partial(self.read, needs_targets=needs_targets)
         seqio.TaskRegistry.remove(self.name)
         return seqio.TaskRegistry.add(
             self.name,
-            source=_TokenizedSource(self.splits, read, vocabulary),
-            output_features={name: seqio.Feature(wrapped) for name in ("inputs", "targets")},
+            source=_TokenizedSource(self.splits, read, wrapped),
+            output_features={name: seqio.Feature(each) for name, each in wrapped.items()},
             preprocessors=[seqio.preprocessors.append_eos_after_trim],
             postprocess_fn=functools.partial(_after_prompt, vocabulary),
             metric_fns=list(self.metric_fns),
@@ -153,11 +170,14 @@ class _TokenizedSource(seqio.DataSource):
     """Holds a split in memory, and shuffles all of it: files are often sorted by label."""
 
     def __init__(
-        self, splits: Sequence[str], read: Callable[[str], Columns], vocabulary: Vocabulary
+        self,
+        splits: Sequence[str],
+        read: Callable[[str], Columns],
+        vocabularies: Mapping[str, FramedVocabulary],
     ) -> None:
         super().__init__(splits, caching_permitted=False, performs_internal_shuffling=True)
         self._read = read
-        self._vocabulary = vocabulary
+        self._vocabularies = vocabularies
         self._tensors: dict[str, dict[str, Any]] = {}
 
     @property
@@ -187,7 +207,8 @@ class _TokenizedSource(seqio.DataSource):
     def _tokenize(self, columns: Columns) -> dict[str, Any]:
         tensors = {}
         for feature, texts in columns.items():
-            rows = [self._vocabulary.encode(text) for text in texts]
+            vocabulary = self._vocabularies["inputs" if feature == "inputs" else "targets"]
+            rows = [vocabulary.encode(text) for text in texts]
             tensors[f"{feature}_pretokenized"] = tf.constant(texts)
             tensors[feature] = tf.RaggedTensor.from_row_lengths(
                 tf.constant([token for row in rows for token in row], tf.int32),

@@ -33,9 +33,11 @@ def load_task(
             raise _no_file(config.split)
         if training and config.split in source.splits:
             vocabulary = source.vocabulary_to_train(config.split, vocabulary, vocab_size)
-        provider = source.register(vocabulary, needs_targets=needs_targets)
-    else:
-        provider = _registered(source)
+        vocabulary = source.vocabulary_for_target(vocabulary)
+        task = source.register(vocabulary, needs_targets=needs_targets)
+        _check_features(task, config)
+        return task, vocabulary
+    provider = _registered(source)
     for task in seqio.get_subtasks(provider):
         _check_features(task, config)
         for name, feature in task.output_features.items():
@@ -43,7 +45,12 @@ def load_task(
                 wrapped = SeqioVocabulary(feature.vocabulary)
                 task.output_features[name] = dataclasses.replace(feature, vocabulary=wrapped)
             described = f"feature {name!r} of task {task.name!r}"
-            vocabulary = fitting_vocabulary(described, feature.vocabulary, vocabulary, vocab_size)
+            if name == "inputs" and (inputs := vocabulary.source) is not vocabulary:
+                fitting_vocabulary(described, feature.vocabulary, inputs, inputs.vocab_size)
+            else:
+                vocabulary = fitting_vocabulary(
+                    described, feature.vocabulary, vocabulary, vocab_size
+                )
     return provider, vocabulary
 
 

@@ -1,6 +1,6 @@
 """Our vocabularies inside seqio, and seqio's inside our models."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,21 @@ class SeqioVocabulary(seqio.Vocabulary):
 
     def __repr__(self) -> str:
         return f"SeqioVocabulary({self.vocabulary!r})"
+
+
+class FramedVocabulary(SeqioVocabulary):
+    """Puts a model's own ids around each text. seqio adds the last of them, as its EOS."""
+
+    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], after: Sequence[int]) -> None:
+        super().__init__(vocabulary)
+        self._before, self._after = before, after
+
+    @property
+    def eos_id(self) -> int:
+        return self._after[-1]
+
+    def _encode(self, s: str) -> list[int]:
+        return [*self._before, *self.vocabulary.encode(s), *self._after[:-1]]
 
 
 def own_vocabulary(vocabulary: Any) -> Vocabulary:

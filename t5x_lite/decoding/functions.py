@@ -1,5 +1,6 @@
 """`beam_search` and `temperature_sample`: T5X's arguments, turned into a search and its options."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -192,8 +193,10 @@ def _run(
     decoder = loop.tokens_to_logits
     bound = None if constraint is None else _bind(constraint, vocabulary, loop, inputs, cache)
     options = replace(options, finished_first=jnp.full(len(inputs), bound is not None))
-    ours = isinstance(decoder, ModelDecoder | Delegate)
-    padding = decoder.module.special_tokens.padding if ours else 0  # type: ignore[attr-defined]
+    padding = 0
+    if isinstance(decoder, ModelDecoder | Delegate):
+        padding = decoder.module.special_tokens.padding
+        search = dataclasses.replace(search, banned_ids=decoder.module.banned_ids)
     if isinstance(decoder, Delegate) and not (loop.logit_callback or loop.state_callback):
         results = decoder.search(search, options, inputs, bound)
         return _best_last(results, options.finished_first, padding)

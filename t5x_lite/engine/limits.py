@@ -34,6 +34,13 @@ class Limits:
     max_entries: int = 2**62
     """How many cache entries the device has memory for."""
 
+    def within(self, positions: int | None) -> "Limits":
+        """Lowered to where a model's table of positions ends."""
+        if positions is None:
+            return self
+        inputs, outputs = min(self.max_input_tokens, positions), min(self.max_length, positions)
+        return dataclasses.replace(self, max_input_tokens=inputs, max_length=outputs)
+
     @functools.cached_property
     def input_lengths(self) -> Buckets:
         return buckets.automatic(self.max_input_tokens)

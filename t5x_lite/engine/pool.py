@@ -49,6 +49,8 @@ class Model:
     params: Params
     vocabulary: Vocabulary
     stats: Stats = dataclasses.field(default_factory=Stats)
+    banned_ids: tuple[int, ...] = ()
+    """Beyond the network's own."""
     _programs: set[Hashable] = dataclasses.field(default_factory=set)
 
     @functools.cached_property
@@ -155,10 +157,13 @@ class Pool:
 
     def _search(self, used: set[str]) -> Search:
         beams, lanes, t5x_scores = self._kind
-        shared = lanes, self._model.network.special_tokens.end, self._backend
+        network = self._model.network
+        shared = lanes, network.special_tokens.end, self._backend
+        banned = tuple(sorted({*network.banned_ids, *self._model.banned_ids}))
         if beams:
-            return BeamSearch(*shared, rank_live=not t5x_scores)
-        return Sampler(*shared, "temperature" in used, "top_k" in used, "top_p" in used, t5x_scores)
+            return BeamSearch(*shared, rank_live=not t5x_scores, banned_ids=banned)
+        cuts = "top_k" in used, "top_p" in used
+        return Sampler(*shared, "temperature" in used, *cuts, t5x_scores, banned_ids=banned)
 
     def _rules(self, slots: Sequence[Request | None]) -> Rules:
         guides = [None if request is None else request.guide for request in slots]
@@ -170,6 +175,8 @@ class Pool:
             spellings=self._model.spellings if "stops" in self._used else None,
             repetition=bool(self._used & _REPETITION),
             grammar="grammar" in self._used,
+            forced_end="forced_end" in self._used,
+            renormalise="renormalise" in self._used,
         )
 
 

@@ -57,8 +57,9 @@ def infer(
         inference.check_search(config)
     shard = batches.Shard(shard_id, num_shards)
     identity = f"{bindings.config_text()}{_fingerprint(checkpoint)}"
+    usual_length = min(DEFAULT_OUTPUT_LENGTH, model.module.config.max_positions or 2**31)
     files = [
-        _plan(task, config, mode, shard, folder, identity)
+        _plan(task, config, mode, shard, folder, identity, usual_length)
         for task in providers.require_split(provider, config)
     ]
     setup.describe(folder, model, mesh)
@@ -97,12 +98,18 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def _plan(
-    task: Any, config: DatasetConfig, mode: str, shard: batches.Shard, folder: Path, identity: str
+    task: Any,
+    config: DatasetConfig,
+    mode: str,
+    shard: batches.Shard,
+    folder: Path,
+    identity: str,
+    usual_length: int,
 ) -> InferFile:
     found = survey([task], config, shard=shard if shard.num_shards > 1 else None)
     lengths = dict(found.lengths)
     if mode != "score" and "targets" not in (config.task_feature_lengths or {}):
-        lengths["targets"] = max(DEFAULT_OUTPUT_LENGTH, lengths["targets"])
+        lengths["targets"] = max(usual_length, lengths["targets"])
     output = InferFile(
         task,
         dataclasses.replace(config, task_feature_lengths=lengths, shuffle=False),

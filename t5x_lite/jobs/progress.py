@@ -45,6 +45,7 @@ class Progress:
         elif config.restore and (source := config.restore.only_source()):
             self._initial = setup.open_for(model, source)
             self.step = self.first_step = self._initial.step
+            self._checkpoints.generation = self._initial.generation
 
     @property
     def resumes(self) -> bool:

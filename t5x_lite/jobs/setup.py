@@ -15,6 +15,7 @@ from t5x_lite.base.limits import PRECISIONS
 from t5x_lite.checkpoints import Checkpoint, open_checkpoint
 from t5x_lite.data import providers
 from t5x_lite.data.config import DatasetConfig
+from t5x_lite.data.special_tokens import converter_class
 from t5x_lite.data.vocabularies import own_vocabulary
 from t5x_lite.jobs import bindings, outputs
 from t5x_lite.jobs.configs import PjitPartitioner
@@ -42,8 +43,8 @@ def load_task(
 ) -> providers.Provider:
     """Finds the task, and gives `model` the vocabulary that they share."""
     vocabulary = own_vocabulary(model.output_vocabulary)
-    if own_vocabulary(model.input_vocabulary) != vocabulary:
-        raise InputError("The model's input and output vocabularies differ; T5 shares one.")
+    if own_vocabulary(model.input_vocabulary) not in (vocabulary, vocabulary.source):
+        raise InputError("The model's input and output vocabularies differ. Give it only one.")
     size = model.module.config.vocab_size
     if vocabulary.vocab_size > size:
         raise InputError(
@@ -51,7 +52,9 @@ def load_task(
             "Give the vocabulary that the model was made for."
         )
     provider, vocabulary = providers.load_task(config, vocabulary, size, **options)
-    model.input_vocabulary = model.output_vocabulary = vocabulary
+    model.input_vocabulary, model.output_vocabulary = vocabulary.source, vocabulary
+    special = vocabulary.special_tokens
+    model.feature_converter_cls = converter_class(model.feature_converter_cls, special)
     return provider
 
 
@@ -80,12 +83,12 @@ def describe(folder: Path, model: EncoderDecoderModel, mesh: Mesh) -> None:
 
 def _model_info(model: EncoderDecoderModel, mesh: Mesh) -> Iterator[str]:
     config = model.module.config
-    table = sorted(config.parameters())
+    table = sorted(config.parameters(), key=lambda each: each.path)
     yield repr(config)
     yield f"Vocabulary: {model.output_vocabulary!r}"
     yield f"Devices: {mesh.shape['data']} (data) by {mesh.shape['model']} (model)"
     for path, axes, sizes, *_ in table:
         shape = ", ".join(f"{axis}={size}" for axis, size in zip(axes, sizes, strict=True))
-        shard = meshes.named_sharding(mesh, axes).shard_shape(sizes)
+        shard = meshes.named_sharding(mesh, axes, sizes).shard_shape(sizes)
         yield f"{'/'.join(path):<64} ({shape}), {shard} on each device"
     yield f"Total number of parameters: {sum(math.prod(each.shape) for each in table)}"

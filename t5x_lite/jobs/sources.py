@@ -8,7 +8,10 @@ from t5x_lite.data.vocabularies import own_vocabulary
 from t5x_lite.jobs import bindings
 from t5x_lite.jobs.configs import RestoreCheckpointConfig, saved_checkpoints
 from t5x_lite.network.config import ModelConfig
+from t5x_lite.network.families import FAMILIES
 from t5x_lite.vocabulary import Vocabulary
+
+_ANY_FAMILY = {"dropout_rate", "dtype", "remat"}
 
 
 def checkpoint_vocabulary(
@@ -22,11 +25,18 @@ def checkpoint_vocabulary(
 def checkpoint_config(
     restore: RestoreCheckpointConfig, vocabulary: Any, model_dir: str | None = None
 ) -> ModelConfig:
-    """The checkpoint's architecture, with whatever is bound to its config's class."""
+    """The checkpoint's architecture, with whatever is bound in gin's `network`."""
     advice = "Add a model file, such as --gin_file=t5x_lite/configs/t5_1_1/small.gin."
     source = _source(restore, model_dir, "architecture", advice)
     config = open_checkpoint(source, vocabulary=own_vocabulary(vocabulary)).config
-    return config.replace(**bindings.bound_to(type(config)))
+    bindable = FAMILIES["t5"].config
+    bound = bindings.bound_to(bindable)
+    if type(config) is not bindable and (others := bound.keys() - _ANY_FAMILY):
+        raise InputError(
+            f"network.{bindable.__name__}.{min(others)} is bound, but {source} is a "
+            f"{config.model_type} model, which takes only {', '.join(sorted(_ANY_FAMILY))} there."
+        )
+    return config.replace(**bound)
 
 
 def _source(restore: RestoreCheckpointConfig, model_dir: str | None, what: str, advice: str) -> str:

@@ -221,12 +221,18 @@ class EncoderDecoderModel:
                     f"{name} has shape {shape}; each feature must be integers of shape "
                     "[batch, length], with the same batch and neither 0."
                 )
+            if shape[1] > (positions := self.module.config.max_positions or shape[1]):
+                raise InputError(
+                    f"{name} is {shape[1]:,} tokens wide, but this model's positions end at "
+                    f"{positions:,}. Make it narrower; in a job, with TASK_FEATURE_LENGTHS."
+                )
             if not isinstance(tokens, jax.core.Tracer):
                 self._check_ids(name, int(tokens.min()), int(tokens.max()))
         return arrays
 
     def _check_ids(self, name: str, low: int, high: int) -> None:
-        vocab_size = self.module.config.vocab_size
+        config = self.module.config
+        vocab_size = config.input_vocab_size if name.startswith("encoder") else config.vocab_size
         if low < 0 or high >= vocab_size:
             raise InputError(
                 f"{name} has the id {low if low < 0 else high}; this model's ids run from 0 to "

@@ -1,20 +1,46 @@
 """Multi-head attention, as a residual block."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from t5x_lite.backends.base import HIDDEN, Bias, Heads, Norm
-from t5x_lite.network.cache import KeysValues
-from t5x_lite.network.layers import Block, Dense, Hidden, Pass, drop
+from t5x_lite.network.cache import Cache, KeysValues, Placement
+from t5x_lite.network.layers import Block, Dense, Hidden, Part, Pass, call_layer, drop
 
 Offset = Int[Array, " batch"] | None
 
 
 def masked_bias(visible: Bool[Array, "#batch #tokens entries"], bias: Bias | float = 0.0) -> Bias:
     return jnp.where(visible[:, None], bias, HIDDEN)
+
+
+class View(NamedTuple):
+    """A `Placement` as one decoder layer needs it."""
+
+    offset: Offset
+    bias: Bias
+    input_bias: Bias
+
+    @classmethod
+    def of(cls, placement: Placement, position_bias: Bias | float = 0.0) -> "View":
+        assert placement.visible_inputs is not None
+        bias = masked_bias(placement.visible, position_bias)
+        return cls(placement.offset, bias, masked_bias(placement.visible_inputs))
+
+
+def run_decoder_layers(
+    layers: Sequence[Part], views: Sequence[View], x: Hidden, cache: Cache, run: Pass
+) -> tuple[Hidden, tuple[KeysValues, ...]]:
+    written = []
+    for layer, view, past, inputs in zip(layers, views, cache.outputs, cache.inputs, strict=True):
+        x, outputs = call_layer(layer, x, past, inputs, view, run)
+        written.append(outputs)
+    return x, tuple(written)
 
 
 class Attention(Block):

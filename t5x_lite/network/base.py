@@ -25,6 +25,11 @@ class Network(nn.Module):
     backend: Backend = dataclasses.field(default_factory=backends.plain)
     special_tokens: SpecialTokens = dataclasses.field(default_factory=SpecialTokens)
 
+    @property
+    def banned_ids(self) -> tuple[int, ...]:
+        """Those that no search may pick."""
+        return ()
+
     def run_encoder(
         self, tokens: Tokens, placement: Placement, run: Pass
     ) -> tuple[KeysValues, ...]:

@@ -2,10 +2,11 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 
 from t5x_lite.base.checks import check_float, check_int
 from t5x_lite.base.errors import CheckpointError, InputError
@@ -39,11 +40,24 @@ class Parameter(NamedTuple):
     """In transformers."""
     fused: tuple[str, ...] = ()
     """The layers beside it that read the same input, itself included."""
+    default: Callable[[], np.ndarray] | None = None
+    """Makes it, if transformers' files may leave it out."""
+
+    def inside(self, ours: str, theirs: str) -> "Parameter":
+        return self._replace(path=(ours, *self.path), name=f"{theirs}.{self.name}")
+
+
+class Ties(NamedTuple):
+    """Whether the encoder's token table, and the output matrix, are the decoder's token table."""
+
+    inputs: bool
+    outputs: bool
 
 
 class ModelConfig(abc.ABC):
     """A frozen dataclass, with at least these fields."""
 
+    model_type: str
     vocab_size: int
     dtype: Any
     emb_dim: int
@@ -69,13 +83,22 @@ class ModelConfig(abc.ABC):
         check_float("dropout_rate", self.dropout_rate, minimum=0, maximum=1)
         check_float("layer_norm_epsilon", self.layer_norm_epsilon, minimum=1e-30)
 
+    @property
+    def input_vocab_size(self) -> int:
+        return self.vocab_size
+
+    @property
+    def max_positions(self) -> int | None:
+        """Where the table of positions ends, if there is one."""
+        return None
+
     @abc.abstractmethod
     def parameters(self) -> Iterator[Parameter]: ...
 
     @classmethod
     @abc.abstractmethod
-    def from_transformers(cls, settings: Settings, *, tied: bool) -> tuple[Self, float]:
-        """The config, and a factor for the output matrix, which is the embedding if `tied`."""
+    def from_transformers(cls, settings: Settings, ties: Ties) -> tuple[Self, float]:
+        """The config, and a factor for the stored output matrix."""
 
     @abc.abstractmethod
     def to_transformers(self) -> Settings: ...
@@ -84,7 +107,7 @@ class ModelConfig(abc.ABC):
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def check_partitions(self, num_partitions: int) -> None:
-        for name in ("num_heads", "mlp_dim", "vocab_size"):
+        for name in ("num_heads", "mlp_dim"):
             if getattr(self, name) % num_partitions:
                 raise InputError(
                     f"{named('num_partitions')} is {num_partitions}, which does not divide the "

@@ -26,6 +26,8 @@ class Rules:
     spellings: Spellings | None = None
     repetition: bool = struct.field(pytree_node=False, default=False)
     grammar: bool = struct.field(pytree_node=False, default=False)
+    forced_end: bool = struct.field(pytree_node=False, default=False)
+    renormalise: bool = struct.field(pytree_node=False, default=False)
 
 
 @struct.dataclass
@@ -46,6 +48,7 @@ class Search(abc.ABC):
     num_lanes: int
     eos_id: int
     backend: Backend
+    banned_ids: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
 
     @abc.abstractmethod
     def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:
@@ -71,9 +74,14 @@ class Search(abc.ABC):
         return logits
 
     def bans(self, state: SearchState) -> Bans:
-        """EOS before the minimum length, and the ids that have no text."""
+        """EOS before the minimum length, the model's banned ids, and the ids that have no text."""
         eos = jnp.where(state.position < state.options.min_length, self.eos_id, -1)
-        return Bans(eos[:, None, None], state.options.num_ids[:, None, None])
+        ids = jnp.stack(jnp.broadcast_arrays(eos, *self.banned_ids), axis=-1)
+        return Bans(ids[:, None], state.options.num_ids[:, None, None])
+
+    def must_end(self, state: SearchState) -> Bool[Array, "batch 1"]:
+        options = state.options
+        return (options.forced_end & (state.position + 1 == options.max_length))[:, None]
 
     def extend(self, state: SearchState, picks: Picks, rules: Rules) -> tuple[Hypotheses, Lanes]:
         """Each pick's parent, one token longer. Its reason says whether that token ended it."""
@@ -88,12 +96,15 @@ class Search(abc.ABC):
             lanes, stopped = rules.spellings.append(lanes, state.options.stops)
             stopped &= (state.position + 1 >= state.options.min_length)[:, None]
             reason = jnp.where(stopped, int(Reason.STOP), reason)
+        reason = jnp.where(picks.token == self.eos_id, int(Reason.EOS), reason)
+        if rules.forced_end:
+            reason = jnp.where(self.must_end(state), int(Reason.LENGTH), reason)
         longer = Hypotheses(
             tokens=jnp.where(here, picks.token[..., None], parents.tokens),
             log_probs=jnp.where(here, picks.log_prob[..., None], parents.log_probs),
             length=parents.length + 1,
             score=picks.score,
-            reason=jnp.where(picks.token == self.eos_id, int(Reason.EOS), reason),
+            reason=reason,
             forced_close=picks.forced_close,
         )
         return longer, lanes

@@ -1,4 +1,4 @@
-"""Beam search, with T5X's arithmetic."""
+"""Beam search, which ranks and stops by T5X's rule or by transformers'."""
 
 import dataclasses
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_lite.backends.base import Bans
 from t5x_lite.base.state import replace
 from t5x_lite.search import grammar
 from t5x_lite.search.base import Logits, Picks, Rules, Search, unfinished_reason
@@ -23,15 +24,17 @@ from t5x_lite.search.state import (
 )
 
 
-def brevity_penalty(length: Int[Array, "*rows"], alpha: Float[Array, "*#rows"]) -> Array:
+def brevity_penalty(length: Int[Array, "batch n"], options: Options) -> Float[Array, "batch n"]:
     """What a hypothesis's log-probability is divided by; `length` includes the prompt."""
-    return ((5.0 + length) / 6.0) ** alpha
+    plain = jnp.maximum(length - options.uncounted[:, None], 1)
+    base = jnp.where(options.plain_penalty[:, None], plain, (5.0 + length) / 6.0)
+    return base.astype(jnp.float32) ** options.alpha[:, None]
 
 
 def _penalised(
-    hypotheses: Hypotheses, keep: Bool[Array, "batch #lanes"], alpha: Array
+    hypotheses: Hypotheses, keep: Bool[Array, "batch #lanes"], options: Options
 ) -> Hypotheses:
-    score = hypotheses.score / brevity_penalty(hypotheses.length, alpha[:, None])
+    score = hypotheses.score / brevity_penalty(hypotheses.length, options)
     return replace(hypotheses, score=jnp.where(keep, score, -jnp.inf))
 
 
@@ -79,7 +82,7 @@ class BeamSearch(Search):
         any_finished = finished.score[:, 0] > -jnp.inf
         if not self.rank_live:
             return select(any_finished, finished, live)
-        live = _penalised(live, (reason == Reason.LENGTH) | ~any_finished[:, None], options.alpha)
+        live = _penalised(live, (reason == Reason.LENGTH) | ~any_finished[:, None], options)
         both = _concatenate(finished, live)
         order = best_first(both.score, both.reason, options.finished_first[:, None])
         return take_lanes(both, order[:, : self.num_lanes])
@@ -89,10 +92,14 @@ class BeamSearch(Search):
         count = 2 * self.num_lanes
         normaliser = self.backend.log_normaliser(logits)
         allowed = self.restrict(state, logits, rules, zero=normaliser)
+        bans, total = self.bans(state), normaliser
+        if rules.renormalise:
+            left = self._allowed_total(allowed, bans, normaliser if allowed is logits else None)
+            total = jnp.where(state.options.renormalise[:, None, None], left, normaliser)
 
         def propose(allowed: Logits) -> tuple[Array, Array]:
-            values, tokens = self.backend.top_k(allowed, count, self.bans(state))
-            scores = state.live.score[..., None] + (values - normaliser)
+            values, tokens = self.backend.top_k(allowed, count, bans)
+            scores = state.live.score[..., None] + (values - total)
             return tokens, jnp.where(scores > -jnp.inf, scores, -jnp.inf)  # NaN too
 
         tokens, scores = propose(allowed)
@@ -104,6 +111,14 @@ class BeamSearch(Search):
             tokens, scores = propose(apply_mask(allowed, mask))
         log_probs = jnp.take_along_axis(logits, tokens, axis=-1) - normaliser
         batch, _, proposals = tokens.shape
+        if rules.forced_end:
+            ending = self.must_end(state)[..., None]
+            only_eos = jnp.where(jnp.arange(proposals) == 0, state.live.score[..., None], -jnp.inf)
+            tokens, scores = (
+                jnp.where(ending, self.eos_id, tokens),
+                jnp.where(ending, only_eos, scores),
+            )
+            log_probs = jnp.where(ending, 0.0, log_probs)
         score, index = lax.top_k(scores.reshape(batch, -1), count)
         token, log_prob = take_lanes(
             (tokens.reshape(batch, -1), log_probs.reshape(batch, -1)), index
@@ -111,14 +126,23 @@ class BeamSearch(Search):
         parent = index // proposals
         return Picks(parent, token, log_prob, score, take_lanes(closing, parent))
 
+    def _allowed_total(self, allowed: Logits, bans: Bans, whole: Array | None) -> Array:
+        """The log-normaliser without the banned ids. They are few, so they are subtracted."""
+        whole = self.backend.log_normaliser(allowed) if whole is None else whole
+        ids = jnp.broadcast_to(bans.ids, (*allowed.shape[:2], bans.ids.shape[-1]))
+        banned = jnp.take_along_axis(allowed, jnp.maximum(ids, 0), axis=-1)
+        lost = jnp.where(ids < 0, 0.0, jnp.exp(banned - whole)).sum(axis=-1, keepdims=True)
+        return whole + jnp.log(jnp.maximum(1 - lost, 1e-7))
+
     def _merge_finished(
         self, state: SearchState, candidates: Hypotheses, ended: Bool[Array, "batch picks"]
     ) -> tuple[Hypotheses, Int[Array, " batch"]]:
         assert state.finished is not None and state.num_ended is not None
         options = state.options
         among_best = jnp.arange(ended.shape[1]) < self.num_lanes
-        ended &= (candidates.score > -jnp.inf) & (among_best | ~options.early_stopping[:, None])
-        both = _concatenate(state.finished, _penalised(candidates, ended, options.alpha))
+        best_only = options.early_stopping | options.plain_penalty
+        ended &= (candidates.score > -jnp.inf) & (among_best | ~best_only[:, None])
+        both = _concatenate(state.finished, _penalised(candidates, ended, options))
         _, best = lax.top_k(both.score, self.num_lanes)
         return take_lanes(both, best), state.num_ended + ended.sum(axis=1, dtype=jnp.int32)
 
@@ -127,10 +151,8 @@ class BeamSearch(Search):
         assert state.finished is not None and state.num_ended is not None
         options = state.options
         best_live = state.live.score[:, 0]
-        kindest = jnp.maximum(
-            brevity_penalty(options.horizon, options.alpha),
-            brevity_penalty(state.position, options.alpha),
-        )
+        lengths = jnp.stack([jnp.maximum(options.horizon, state.position), state.position], axis=1)
+        kindest = brevity_penalty(lengths, options).max(axis=1)
         to_beat = take_lanes(state.finished.score, jnp.maximum(options.num_results - 1, 0)[:, None])
         return (
             (state.position < options.max_length)

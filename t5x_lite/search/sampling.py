@@ -1,6 +1,7 @@
 """Greedy search and sampling. Each lane is one sample, with a random stream of its own."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -87,7 +88,11 @@ class Sampler(Search):
             drawn = self._log_prob(scores, token) if self.random else 0.0
             gain = jnp.where(hot[..., 0], drawn, jnp.zeros_like(gain))
         score = jnp.where(value[..., 0] > -jnp.inf, state.live.score + gain, -jnp.inf)
-        return Picks(state.lanes.parent, token[..., 0], log_prob, score, closing)
+        picks = Picks(state.lanes.parent, token[..., 0], log_prob, score, closing)
+        if not rules.forced_end:
+            return picks
+        ending = replace(picks, token=self.eos_id, log_prob=0.0, score=state.live.score)
+        return jax.tree.map(functools.partial(jnp.where, self.must_end(state)), ending, picks)
 
     def _cut(self, scores: Logits, options: Options) -> Logits:
         """Top-k, then top-p of what is left."""

@@ -45,7 +45,14 @@ class Options:
     """Ids from here up have no text, and are never chosen."""
     alpha: Float[Array, " batch"] = _option(0.0)
     horizon: Int[Array, " batch"] = _option(0)
-    """The length whose brevity penalty bounds what a live beam can still score."""
+    """The length whose brevity penalty bounds what a live beam can still score; 0 is its own."""
+    plain_penalty: Bool[Array, " batch"] = _option(False)
+    """Beams follow transformers' rule, where the penalty is the length to the power `alpha`."""
+    uncounted: Int[Array, " batch"] = _option(0)
+    """How many tokens at the start that length leaves out."""
+    forced_end: Bool[Array, " batch"] = _option(False)
+    """The last token that the limit allows is EOS, at no cost."""
+    renormalise: Bool[Array, " batch"] = _option(False)
     min_log_prob: Float[Array, " batch"] = _option(-math.inf)
     num_results: Int[Array, " batch"] = _option(1)
     early_stopping: Bool[Array, " batch"] = _option(False)

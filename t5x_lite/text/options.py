@@ -5,10 +5,11 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from t5x_lite.base.buckets import Buckets
+from t5x_lite.base.checks import check_flag
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.limits import MAX_BEAMS, MAX_STOP_BYTES, MAX_STOPS, PRECISIONS
 from t5x_lite.base.options import LENGTHS, SWITCH, Kind, Options, named, one_of, option, real, whole
@@ -42,6 +43,19 @@ def _check_constraint(name: str, value: Any) -> "Constraint":
     return value
 
 
+def _check_early_stopping(name: str, value: Any) -> bool | str:
+    return value if value == "never" else check_flag(name, value)
+
+
+def _check_code(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} is {value!r}; give one of the model's language codes.")
+    return value
+
+
+_CODE = Kind(_check_code, str, "CODE")
+
+
 def _check_cache(name: str, value: Any) -> Any:
     if not isinstance(value, bool | str | os.PathLike):
         raise InputError(f"{name} is {value!r}; give a folder, True or False.")
@@ -53,6 +67,12 @@ class EngineOptions(Options):
     """How a model is run."""
 
     precision: str = option("float32", one_of(*PRECISIONS), "That of the weights.")
+    defaults: str | None = option(
+        None,
+        one_of("model", "t5x"),
+        "Whose search settings hold where a call gives none. By default T5X's for T5 and mT5, and "
+        "those of the model's generation_config.json for the rest.",
+    )
     max_input_tokens: int = option(2048, whole(1), "The limit on an input.")
     max_length: int = option(2048, whole(1), "The limit on a prompt and its new tokens together.")
     max_batch_size: int | None = option(None, whole(1), "How many inputs are decoded at once.")
@@ -81,8 +101,13 @@ class GenerateOptions(Options):
     )
     num_return_sequences: int = option(1, whole(1), "The hypotheses to keep for each input.")
     alpha: float = option(0.6, real(-10, 10), "The exponent of T5X's brevity penalty.")
-    early_stopping: bool = option(
-        False, SWITCH, "Stops a search once as many hypotheses have ended as there are beams."
+    length_penalty: float | None = option(
+        None, real(-10, 10), "Ranks and stops beams by transformers' rule, with this exponent."
+    )
+    early_stopping: bool | str = option(
+        False,
+        Kind(_check_early_stopping),
+        "Stops a search once as many hypotheses have ended as there are beams.",
     )
     max_new_tokens: int | None = option(
         None, whole(1), "Counted after the prompt. By default 256, or what fits.", per_input=True
@@ -113,6 +138,11 @@ class GenerateOptions(Options):
     )
     heal_prompt: bool = option(False, SWITCH, "The prompt may end inside a word.")
     truncate: bool = option(False, SWITCH, "Cuts an input that is over the limit.")
+    source_language: str | None = option(None, _CODE, "In the model's codes.", per_input=True)
+    target_language: str | None = option(None, _CODE, "In the model's codes.", per_input=True)
+    split_sentences: bool = option(
+        False, SWITCH, "Answers each sentence, and joins them with the input's own white space."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,6 +166,9 @@ class GenerateOptions(Options):
             raise InputError(
                 f"{self._states('min_new_tokens')}, but {self._states('max_new_tokens')}."
             )
+        if self.split_sentences and (self.num_return_sequences > 1 or self.constraint):
+            other = "a constraint" if self.constraint else named("num_return_sequences")
+            raise InputError(f"{named('split_sentences')} does not go with {other}. Leave one out.")
 
     def _states(self, name: str) -> str:
         return f"{named(name)} is {getattr(self, name)}"
@@ -153,11 +186,16 @@ def check_count(name: str, values: Sequence[Any], count: int) -> None:
         )
 
 
+FillIn = Callable[[Mapping[str, Any]], dict[str, Any]]
+
+
 class OptionTable:
     """A call's options, some of which may have one value for each input."""
 
-    def __init__(self, values: Mapping[str, Any], count: int | None) -> None:
-        """`count` is None when the number of inputs is not known."""
+    def __init__(
+        self, values: Mapping[str, Any], count: int | None, fill_in: FillIn = dict
+    ) -> None:
+        """`count` is None when the number of inputs is not known. `fill_in` adds the model's."""
         known = {f.name: f.metadata["per_input"] for f in dataclasses.fields(GenerateOptions)}
         if unknown := values.keys() - known:
             raise InputError(f"There is no option {min(unknown)!r}. There are: {', '.join(known)}.")
@@ -173,11 +211,22 @@ class OptionTable:
             check_count(name, column, count)
         if values.get("constrain_prompt") and all(each is None for each in constraints):
             raise InputError(f"{named('constrain_prompt')} is set, but there is no constraint.")
-        self._common = None if self._columns else GenerateOptions(**self._shared)
+        if "alpha" in values and values.get("length_penalty") is not None:
+            raise InputError(
+                f"{named('alpha')} chooses T5X's beam rule, and {named('length_penalty')} that of "
+                "transformers. Leave one out."
+            )
+        self._fill_in = fill_in
+        self._common = None if self._columns else self._completed(self._shared)
+
+    def _completed(self, values: Mapping[str, Any]) -> GenerateOptions:
+        """None leaves an option out, where that is its default."""
+        given = {k: v for k, v in values.items() if not (v is None is getattr(GenerateOptions, k))}
+        return GenerateOptions(**self._fill_in(given))
 
     def row(self, index: int) -> GenerateOptions:
         own = {name: column[index] for name, column in self._columns.items()}
-        options = self._common or GenerateOptions(**self._shared, **own)
+        options = self._common or self._completed(self._shared | own)
         if options.seed is None or "seed" in own:
             return options
         return dataclasses.replace(options, seed=(int(options.seed) + index) % 2**64)

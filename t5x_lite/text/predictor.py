@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,18 +14,19 @@ from tqdm.auto import tqdm
 from t5x_lite import backends
 from t5x_lite.backends import compilation_cache as persistent_cache
 from t5x_lite.backends import meshes
-from t5x_lite.base.checks import check_flag, check_int
+from t5x_lite.base.checks import check_int
 from t5x_lite.base.errors import InputError
-from t5x_lite.base.options import documents
+from t5x_lite.base.options import documents, named, takes
 from t5x_lite.base.stats import Stats
 from t5x_lite.checkpoints import open_checkpoint
-from t5x_lite.constraints.base import Constraint
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.pool import Model
 from t5x_lite.engine.request import Tokens
 from t5x_lite.engine.runner import start_engine
 from t5x_lite.network.families import network_for
 from t5x_lite.network.layout import for_prediction
+from t5x_lite.text import sentences
+from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import (
     EngineOptions,
     GenerateOptions,
@@ -33,6 +35,7 @@ from t5x_lite.text.options import (
     is_listed,
 )
 from t5x_lite.text.results import Result
+from t5x_lite.text.sentences import Document
 from t5x_lite.text.tasks import Task, TaskMaker, TextOrIds, is_one_item
 from t5x_lite.text.warm_up import warm_up_calls
 from t5x_lite.vocabulary import Vocabulary
@@ -44,9 +47,9 @@ _FIRST_WINDOW, _LARGEST_WINDOW = 64, 1024
 class Predictor:
     """Generates and scores text. Make one with `from_pretrained`; threads may share it."""
 
-    def __init__(self, model: Model, limits: Limits) -> None:
-        self._model = model
-        self._maker = TaskMaker(model.vocabulary, model.network.config.vocab_size, limits)
+    def __init__(self, model: Model, limits: Limits, defaults: ModelDefaults) -> None:
+        self._model, self._defaults = model, defaults
+        self._maker = TaskMaker(model.vocabulary, model.network.config, limits, defaults)
         self._engine = start_engine(model, limits)
 
     @classmethod
@@ -57,6 +60,7 @@ class Predictor:
         *,
         vocabulary: str | os.PathLike[str] | Vocabulary | None = None,
         precision: str = "float32",
+        defaults: str | None = None,
         prefill_chunk_size: int | None = None,
         prefill_buckets: Iterable[int] | None = None,
         decode_buckets: Iterable[int] | None = None,
@@ -75,11 +79,17 @@ class Predictor:
         options = EngineOptions(**_fields_of(EngineOptions, locals()))
         persistent_cache.configure(compilation_cache)
         checkpoint = open_checkpoint(source, vocabulary=vocabulary)
-        checkpoint.config.check_partitions(options.num_partitions or 1)
+        config, vocabulary = checkpoint.config, checkpoint.vocabulary
+        config.check_partitions(options.num_partitions or 1)
+        chosen = ModelDefaults()
+        if (defaults or ("t5x" if config.model_type == "t5" else "model")) == "model":
+            chosen = ModelDefaults.read(checkpoint.generation, vocabulary.eos_id)
         backend = backends.for_prediction(precision, meshes.local_mesh(options.num_partitions))
-        network = network_for(checkpoint.config, checkpoint.vocabulary.special_tokens)
-        model = Model(*for_prediction(network, checkpoint.params, backend), checkpoint.vocabulary)
-        return cls(model, Limits(tuning=backend.tuning, **_fields_of(Limits, vars(options))))
+        network = network_for(config, vocabulary.special_tokens)
+        network, params = for_prediction(network, checkpoint.params, backend)
+        limits = Limits(tuning=backend.tuning, **_fields_of(Limits, vars(options)))
+        model = Model(network, params, vocabulary, banned_ids=chosen.banned_ids)
+        return cls(model, limits.within(config.max_positions), chosen)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -90,46 +100,29 @@ class Predictor:
         """The running counts, as they are now."""
         return dataclasses.replace(self._model.stats)
 
-    @documents(GenerateOptions)
+    @takes(GenerateOptions)
     def generate(
         self,
         inputs: TextOrIds | Iterable[TextOrIds],
         *,
         prompts: TextOrIds | Sequence[TextOrIds | None] | None = None,
-        num_beams: int = 1,
-        num_return_sequences: int = 1,
-        alpha: float = 0.6,
-        early_stopping: bool = False,
-        max_new_tokens: int | Sequence[int | None] | None = None,
-        min_new_tokens: int | Sequence[int] = 0,
-        temperature: float | Sequence[float] = 0.0,
-        top_k: int | Sequence[int | None] | None = None,
-        top_p: float | Sequence[float | None] | None = None,
-        seed: int | Sequence[int | None] | None = None,
-        repetition_penalty: float | None = None,
-        no_repeat_ngram_size: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        constraint: Constraint | Sequence[Constraint | None] | None = None,
-        constrain_prompt: bool = False,
-        heal_prompt: bool = False,
-        truncate: bool = False,
         progress: bool | None = None,
+        **options: Any,
     ) -> Any:
         """A `Result` for a string or a list of ids; a list of them, in order, for a sequence.
 
-        An option whose type allows a sequence takes one value, or one for each input.
+        The model's own search settings, if it has any, replace the defaults that are shown here.
 
         Args:
             prompts: Text or ids that the output starts with.
             progress: Shows a progress bar. By default, on a terminal.
         """
-        options = _fields_of(GenerateOptions, locals())
         items = _items("inputs", inputs)
-        table = OptionTable(options, len(items))
+        table = self._table(options, len(items))
         rows = enumerate(zip(items, _prompts(prompts, len(items)), strict=True))
         tasks = [self._task(index, source, prompt, table) for index, (source, prompt) in rows]
         requests = [request for task in tasks for request in task.requests]
-        last = {task.requests[-1] for task in tasks}
+        last = {request for task in tasks for request in task.requests[-1:]}
         with _progress_bar(progress, len(tasks)) as bar:
             found = self._engine.run(requests, lambda request: bar.update(request in last))
         results = [task.result(found) for task in tasks]
@@ -150,7 +143,7 @@ class Predictor:
         """
         if isinstance(inputs, str) or not isinstance(inputs, Iterable):
             raise InputError("generate_iter takes an iterable of inputs. For one, use generate.")
-        table = OptionTable(options, None)
+        table = self._table(options, None)
         tasks = (
             self._task(index, *_with_prompt(item, prompts), table)
             for index, item in enumerate(inputs)
@@ -167,10 +160,11 @@ class Predictor:
         if not is_one_item(inputs):
             raise InputError("stream takes one input. For many, use generate or generate_iter.")
         options.pop("progress", None)
-        task = self._task(0, inputs, _prompts(prompts, 1)[0], OptionTable(options, 1))
-        if task.num_results > 1:
+        task = self._task(0, inputs, _prompts(prompts, 1)[0], self._table(options, 1))
+        document = task if isinstance(task, Document) else Document([task], ["", ""])
+        if any(each.num_results > 1 for each in document.tasks):
             raise InputError("stream gives one sequence. Leave num_return_sequences out.")
-        return self._pieces(task)
+        return self._pieces(document)
 
     def score(
         self,
@@ -178,24 +172,30 @@ class Predictor:
         targets: TextOrIds | Iterable[TextOrIds],
         *,
         truncate: bool = False,
+        source_language: str | Sequence[str | None] | None = None,
+        target_language: str | Sequence[str | None] | None = None,
     ) -> Any:
         """The log-probability of each target given its input: a float, or a list for sequences.
 
         Text gets an EOS, which is scored too; ids are used as they are. One input may have many
         targets, and one target many inputs.
         """
-        check_flag("truncate", truncate)
         sources, answers = _items("inputs", inputs), _items("targets", targets)
         if is_one_item(inputs):
             sources *= len(answers)
         elif is_one_item(targets):
             answers *= len(sources)
         check_count("targets", answers, len(sources))
-        requests = []
+        options = {"source_language": source_language, "target_language": target_language}
+        table = OptionTable(options | {"truncate": truncate}, len(sources))
+        requests, forced = [], []
         for index, (source, target) in enumerate(zip(sources, answers, strict=True)):
             with _blaming(index):
-                requests.append(self._maker.scoring(source, target, truncate=truncate))
-        scores = [outputs[0].score for outputs in self._engine.run(requests).values()]
+                request, count = self._maker.scoring(source, target, table.row(index))
+            requests.append(request)
+            forced.append(count)
+        found = zip(self._engine.run(requests).values(), forced, strict=True)
+        scores = [math.fsum(outputs[0].log_probs[count:]) for outputs, count in found]
         return scores[0] if is_one_item(inputs) and is_one_item(targets) else scores
 
     def warm_up(
@@ -219,19 +219,31 @@ class Predictor:
             batch = [inputs] * check_int("batch_size", batch_size, minimum=1)
             self.generate(batch, prompts=[prompt] * batch_size, **forced)
 
-    def _task(self, index: int, source: Any, prompt: Any, table: OptionTable) -> Task:
+    def _table(self, options: Mapping[str, Any], count: int | None) -> OptionTable:
+        return OptionTable(options, count, self._defaults.fill_in)
+
+    def _task(self, index: int, source: Any, prompt: Any, table: OptionTable) -> Task | Document:
         with _blaming(index, "has a bad option: "):
             options = table.row(index)
         with _blaming(index):
-            return self._maker.task(source, prompt, options)
+            if not options.split_sentences:
+                return self._maker.task(source, prompt, options)
+            if not isinstance(source, str) or not (prompt is None or len(prompt) == 0):
+                raise InputError(
+                    f"has ids or a prompt, but {named('split_sentences')} takes only text."
+                )
+            found, gaps = sentences.split(source, options.source_language)
+            return Document([self._maker.task(each, None, options) for each in found], gaps)
 
-    def _results_in_order(self, tasks: Iterator[Task], progress: bool | None) -> Iterator[Result]:
-        ahead: collections.deque[Task] = collections.deque()
+    def _results_in_order(
+        self, tasks: Iterator[Task | Document], progress: bool | None
+    ) -> Iterator[Result]:
+        ahead: collections.deque[Task | Document] = collections.deque()
         window, exhausted, failure = _FIRST_WINDOW, False, None
         with self._engine.connect() as connection, _progress_bar(progress, None) as bar:
             while ahead or not exhausted:
                 if not exhausted and len(ahead) <= window:
-                    fresh: list[Task] = []
+                    fresh: list[Task | Document] = []
                     try:
                         fresh.extend(itertools.islice(tasks, window))
                     except Exception as error:
@@ -247,7 +259,14 @@ class Predictor:
         if failure is not None:
             raise failure
 
-    def _pieces(self, task: Task) -> Iterator[str]:
+    def _pieces(self, document: Document) -> Iterator[str]:
+        for gap, task in itertools.zip_longest(document.gaps, document.tasks):
+            if gap:
+                yield gap
+            if task is not None:
+                yield from self._stream(task)
+
+    def _stream(self, task: Task) -> Iterator[str]:
         request = dataclasses.replace(task.requests[0], streaming=True)
         detokeniser, sent = task.detokeniser(), 0
         with self._engine.connect() as connection:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import secrets
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -15,18 +14,22 @@ from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Automaton, Cursor, Start
 from t5x_lite.constraints.runtime.healing import healing_automaton
 from t5x_lite.engine.limits import Limits
-from t5x_lite.engine.request import SCORING, Kind, Output, Request
+from t5x_lite.engine.request import SCORING, Ids, Kind, Output, Request
+from t5x_lite.network.config import ModelConfig
 from t5x_lite.search.state import Reason, best_first
-from t5x_lite.search.stops import LEADING_SPACE, stop_table, tail_of
+from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import GenerateOptions, is_listed
 from t5x_lite.text.prompts import Prompt
 from t5x_lite.text.results import Result
+from t5x_lite.text.search_options import search_options
 from t5x_lite.vocabulary import Vocabulary
+from t5x_lite.vocabulary.base import Framing
 from t5x_lite.vocabulary.detokeniser import Detokeniser
 
 TextOrIds = str | Sequence[int]
 
 DEFAULT_NEW_TOKENS = 256
+_EMPTY = "an empty list of ids. Give at least EOS, or a string."
 # Samples in one request share their prompt's cache, but each attends over all their entries.
 _SAMPLES_PER_REQUEST = 4
 
@@ -47,6 +50,8 @@ class Task:
     start: Start
     num_results: int
     truncated: bool
+    forced: Ids
+    """The new tokens that the model's framing gives before the search's."""
 
     def detokeniser(self) -> Detokeniser:
         start = self.start
@@ -60,13 +65,13 @@ class Task:
         return self._as_result(outputs[order[0]], [self._as_result(outputs[i], []) for i in order])
 
     def _as_result(self, output: Output, hypotheses: list[Result]) -> Result:
-        pieces = self.detokeniser().add(output.tokens, final=True)
+        pieces = [""] * len(self.forced) + self.detokeniser().add(output.tokens, final=True)
         completion = "".join(pieces)
         return Result(
             text=self.start.prompt + completion,
             completion=completion,
-            tokens=output.tokens,
-            token_log_probs=output.log_probs,
+            tokens=[*self.forced, *output.tokens],
+            token_log_probs=[0.0] * len(self.forced) + output.log_probs,
             log_prob=math.fsum(output.log_probs),
             score=output.score,
             finish_reason=Reason(output.reason).name.lower(),
@@ -81,28 +86,33 @@ class TaskMaker:
     """Its errors read on from "Input 3 "."""
 
     vocabulary: Vocabulary
-    vocab_size: int
+    config: ModelConfig
     limits: Limits
+    defaults: ModelDefaults
 
     def task(self, source: TextOrIds, prompt: TextOrIds | None, options: GenerateOptions) -> Task:
-        ids, truncated = self.input_ids(source, truncate=options.truncate)
-        vocabulary = self.vocabulary
+        framing, vocab_size = self._framing(options), self.config.vocab_size
+        ids, truncated = self._input_ids(source, framing, truncate=options.truncate)
+        vocabulary, defaults = self.vocabulary, self.defaults.for_options(options)
         if options.constraint is not None:
-            vocabulary = vocabulary.with_spare_characters(self.vocab_size)
-        prefix = self._prompt(prompt, vocabulary)
-        new_tokens = self._new_tokens(len(prefix.ids), options)
+            vocabulary = vocabulary.with_spare_characters(vocab_size)
+        prefix = self._prompt(prompt, vocabulary, framing)
+        # As in transformers, the forced tokens belong to the prompt if there is one, or are new.
+        forced = () if prefix.ids else framing.forced_first
+        given = len(framing.forced_first) + len(prefix.ids) - len(forced)
+        new_tokens = max(self._new_tokens(given, options, defaults) - len(forced), 1)
         if options.heal_prompt:
             prefix = prefix.healed(vocabulary)
         start = Start(
             vocabulary,
-            self.vocab_size,
+            vocab_size,
             prefix.text,
             options.constrain_prompt,
             new_tokens + prefix.held_back,
             prefix.pending,
         )
-        guide = _guide(start, options)
-        row = _search_options(start, prefix, options)
+        guide, prompt_ids = _guide(start, options), (*framing.forced_first, *prefix.ids)
+        row = search_options(start, prefix, options, defaults, len(prompt_ids), given)
         if options.num_beams > 1:
             kind, count = Kind(beams=True, lanes=options.num_beams), 1
         else:
@@ -110,42 +120,62 @@ class TaskMaker:
             kind = Kind(beams=False, lanes=lanes)
             count = math.ceil(options.num_return_sequences / lanes)
         rows = [{**row, "first_sample": index * kind.lanes} for index in range(count)]
-        first, steps = vocabulary.special_tokens.start, start.max_new_tokens
-        requests = [Request(ids, first, prefix.ids, kind, steps, each, guide) for each in rows]
-        return Task(requests, start, options.num_return_sequences, truncated)
+        steps = start.max_new_tokens
+        requests = [Request(ids, framing.start, prompt_ids, kind, steps, r, guide) for r in rows]
+        return Task(requests, start, options.num_return_sequences, truncated, forced)
 
-    def input_ids(self, source: TextOrIds, *, truncate: bool) -> tuple[tuple[int, ...], bool]:
-        """The ids, and whether they were cut. Text gets an EOS; ids are used as they are."""
-        ids, limit = self._ended_ids(source, "is"), self.limits.max_input_tokens
+    def scoring(
+        self, source: TextOrIds, target: TextOrIds, options: GenerateOptions
+    ) -> tuple[Request, int]:
+        """The request, and how many of its tokens are forced, which are not to be counted."""
+        framing, subject = self._framing(options), "has a target that is"
+        given, _ = self._input_ids(source, framing, truncate=options.truncate)
+        ids = self._ids(target, self.vocabulary, self.config.vocab_size, subject)
+        if isinstance(target, str):
+            ids += (self.vocabulary.eos_id,)
+        elif not ids:
+            raise InputError(f"{subject} {_EMPTY}")
+        ids = framing.forced_first + _without_forced(ids, framing)
+        if len(ids) > self.limits.max_length:
+            raise InputError(
+                f"has a target of {len(ids):,} tokens; {self._limit('max_length', 'Shorten it')}."
+            )
+        return Request(given, framing.start, ids, SCORING), len(framing.forced_first)
+
+    def _framing(self, options: GenerateOptions) -> Framing:
+        try:
+            return self.vocabulary.framing(options.source_language, options.target_language)
+        except InputError as error:
+            raise InputError(f"has a bad option: {error}") from None
+
+    def _input_ids(
+        self, source: TextOrIds, framing: Framing, *, truncate: bool
+    ) -> tuple[Ids, bool]:
+        """The ids, and whether they were cut. Text is framed; ids are used as they are."""
+        ids = self._ids(source, self.vocabulary.source, self.config.input_vocab_size, "is")
+        limit, ending = self.limits.max_input_tokens, framing.after_input
+        if isinstance(source, str):
+            ids = (*framing.before_input, *ids, *ending)
+        elif not ids:
+            raise InputError(f"is {_EMPTY}")
         if len(ids) <= limit:
             return ids, False
         if not truncate:
             raise InputError(
-                f"has {len(ids):,} tokens; the limit is {limit:,}. "
-                f"Raise {named('max_input_tokens')}, or pass {named('truncate', True)}."
+                f"has {len(ids):,} tokens; {self._limit('max_input_tokens', 'Shorten it')}, or "
+                f"pass {named('truncate', True)}."
             )
-        ending = ids[-1:] if ids[-1] == self.vocabulary.eos_id else ()
-        return ids[: limit - len(ending)] + ending, True
+        kept = ending[-limit:] if ids[-len(ending) :] == ending else ()
+        return ids[: limit - len(kept)] + kept, True
 
-    def scoring(self, source: TextOrIds, target: TextOrIds, *, truncate: bool) -> Request:
-        given, _ = self.input_ids(source, truncate=truncate)
-        ids = self._ended_ids(target, "has a target that is")
-        if len(ids) > self.limits.max_length:
-            raise InputError(
-                f"has a target of {len(ids):,} tokens; the limit is {self.limits.max_length:,}. "
-                f"Raise {named('max_length')}."
-            )
-        return Request(given, self.vocabulary.special_tokens.start, ids, SCORING)
+    def _limit(self, name: str, otherwise: str, scope: str = "") -> str:
+        """States a limit and the way out, which is to raise it unless it is the model's own."""
+        limit = getattr(self.limits, name)
+        if limit == self.config.max_positions:
+            return f"the limit{scope} is {limit:,}, where the model's positions end. {otherwise}"
+        return f"the limit{scope} is {limit:,}. Raise {named(name)}"
 
-    def _ended_ids(self, item: TextOrIds, subject: str) -> tuple[int, ...]:
-        ids = self._ids(item, self.vocabulary, subject)
-        if isinstance(item, str):
-            return (*ids, self.vocabulary.eos_id)
-        if not ids:
-            raise InputError(f"{subject} an empty list of ids. Give at least EOS, or a string.")
-        return ids
-
-    def _ids(self, item: Any, vocabulary: Vocabulary, subject: str) -> tuple[int, ...]:
+    def _ids(self, item: Any, vocabulary: Vocabulary, vocab_size: int, subject: str) -> Ids:
         if isinstance(item, str):
             try:
                 return tuple(vocabulary.encode(item))
@@ -155,27 +185,45 @@ class TaskMaker:
         if not is_listed(ids) or not all(isinstance(token, Integral) for token in ids):
             raise InputError(f"{subject} {item!r:.40}. Give a string, or a list of token ids.")
         for token in ids:
-            if not 0 <= token < self.vocab_size:
+            if not 0 <= token < vocab_size:
                 raise InputError(
                     f"{subject} a list with the id {token}; this model's ids run from 0 to "
-                    f"{self.vocab_size - 1}."
+                    f"{vocab_size - 1}."
                 )
         return tuple(map(int, ids))
 
-    def _prompt(self, prompt: TextOrIds | None, vocabulary: Vocabulary) -> Prompt:
-        given = self._ids("" if prompt is None else prompt, vocabulary, "has a prompt that is")
-        ids = tuple(token for token in given if token != vocabulary.eos_id)
+    def _prompt(self, prompt: TextOrIds | None, vocabulary: Vocabulary, framing: Framing) -> Prompt:
+        item, subject = "" if prompt is None else prompt, "has a prompt that is"
+        given = self._ids(item, vocabulary, self.config.vocab_size, subject)
+        ids = _without_forced(
+            tuple(token for token in given if token != vocabulary.eos_id), framing
+        )
         return Prompt(prompt if isinstance(prompt, str) else vocabulary.decode(ids), ids)
 
-    def _new_tokens(self, prompt_length: int, options: GenerateOptions) -> int:
-        room = self.limits.max_length - prompt_length
+    def _new_tokens(self, given: int, options: GenerateOptions, defaults: ModelDefaults) -> int:
+        room = self.limits.max_length - given
         needed = options.max_new_tokens or max(options.min_new_tokens, 1)
         if needed > room:
+            limit = self._limit("max_length", "Ask for fewer", " on both together")
             raise InputError(
-                f"has a prompt of {prompt_length:,} tokens and asks for {needed:,} more; the limit "
-                f"on both together is {self.limits.max_length:,}. Raise {named('max_length')}."
+                f"has a prompt of {given:,} tokens and asks for {needed:,} more; {limit}."
             )
-        return options.max_new_tokens or min(max(DEFAULT_NEW_TOKENS, needed), room)
+        if options.max_new_tokens:
+            return options.max_new_tokens
+        if defaults.max_length is None:
+            return min(max(DEFAULT_NEW_TOKENS, needed), room)
+        if defaults.max_length <= given and not options.min_new_tokens:
+            raise InputError(
+                f"has a prompt of {given:,} tokens, but the model's settings end an output at "
+                f"{defaults.max_length:,}. Give {named('max_new_tokens')}."
+            )
+        return min(max(defaults.max_length - given, needed), room)
+
+
+def _without_forced(ids: Ids, framing: Framing) -> Ids:
+    """A result's own tokens may be given back as a prompt or a target."""
+    count = len(framing.forced_first)
+    return ids[count:] if ids[:count] == framing.forced_first else ids
 
 
 def _guide(start: Start, options: GenerateOptions) -> Automaton | Cursor | None:
@@ -185,41 +233,3 @@ def _guide(start: Start, options: GenerateOptions) -> Automaton | Cursor | None:
         return options.constraint.start(start)
     except InputError as error:
         raise type(error)(f"cannot meet its constraint. {error}") from None
-
-
-def _search_options(start: Start, prompt: Prompt, options: GenerateOptions) -> dict[str, Any]:
-    """An option that is off is left out, so that the step is compiled without it."""
-    length = len(prompt.ids)
-    row: dict[str, Any] = {
-        "prompt_length": length,
-        "max_length": length + start.max_new_tokens,
-        "horizon": length + start.max_new_tokens,
-        "num_ids": start.vocabulary.vocab_size,
-        "alpha": options.alpha,
-        "early_stopping": options.early_stopping,
-        "num_results": options.num_return_sequences,
-        "finished_first": options.constraint is not None,
-    }
-    if options.min_new_tokens:
-        row["min_length"] = length + prompt.held_back + options.min_new_tokens
-    if options.temperature > 0:
-        seed = secrets.randbits(64) if options.seed is None else int(options.seed)
-        row |= {"temperature": options.temperature, "key": divmod(seed, 2**32)}
-    for name, off in (
-        ("top_k", 0),
-        ("top_p", 1),
-        ("repetition_penalty", 1),
-        ("no_repeat_ngram_size", 0),
-    ):
-        if getattr(options, name) not in (None, off):
-            row[name] = getattr(options, name)
-    if options.stop:
-        given = prompt.text
-        if start.vocabulary.adds_leading_space:  # The next token brings the space again.
-            given = given.removesuffix(prompt.pending.lstrip()).rstrip(" ")
-        row |= {
-            "stops": stop_table(options.stop),
-            "prompt_tail": tail_of(given.encode()),
-            "unseen_bytes": LEADING_SPACE if start.drops_space else len(prompt.pending.encode()),
-        }
-    return row

@@ -16,7 +16,9 @@ from t5x_lite.network.config import ModelConfig
 def abstract_params(config: ModelConfig, mesh: Mesh) -> dict[str, Any]:
     """The parameter tree as shapes with shardings."""
     leaves = {
-        p.path: jax.ShapeDtypeStruct(p.shape, np.float32, sharding=named_sharding(mesh, p.axes))
+        p.path: jax.ShapeDtypeStruct(
+            p.shape, np.float32, sharding=named_sharding(mesh, p.axes, p.shape)
+        )
         for p in config.parameters()
     }
     return traverse_util.unflatten_dict(leaves)

@@ -125,13 +125,13 @@ def test_a_wrong_tensor_is_named(folder, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bart"}, "model_type 'bart'"),
-        ({"model_type": "longt5"}, "model_type 'longt5'"),
+        ({"model_type": "bart"}, "lacks encoder.embed_positions"),
+        ({"model_type": "longt5"}, "model_type 'longt5'.* 't5', .*'marian'"),
         ({"num_layers": 1}, "encoder.block.1"),
         ({"num_layers": 3}, "lacks encoder.block.2"),
         ({"d_model": "16"}, "d_model='16'"),
         ({"dense_act_fn": "mish"}, "'mish'"),
-        ({"decoder_start_token_id": 5}, "decoder_start_token_id=5"),
+        ({"decoder_start_token_id": -5}, "decoder_start_token_id=-5"),
         ({"tie_word_embeddings": False, "scale_decoder_outputs": None}, "lacks lm_head.weight"),
     ],
 )
@@ -141,13 +141,10 @@ def test_a_config_that_is_unsupported_or_another_models_is_named(folder, changes
         open_checkpoint(folder)
 
 
-def test_umt5_is_refused_by_name_even_when_it_claims_to_be_mt5(tmp_path):
+def test_umt5_is_known_even_when_it_claims_to_be_mt5(tmp_path):
     save_model(transformers_model("UMT5"), tmp_path)
-    with pytest.raises(CheckpointError, match="'umt5'"):
-        open_checkpoint(tmp_path)
     edit_json(tmp_path / "config.json", model_type="mt5")
-    with pytest.raises(CheckpointError, match="UMT5"):
-        open_checkpoint(tmp_path)
+    assert open_checkpoint(tmp_path).config.model_type == "umt5"
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "spiece.model"])

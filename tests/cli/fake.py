@@ -38,7 +38,7 @@ class FakePredictor:
                 )
                 yield result(prompt, completion, hypotheses)
 
-    def score(self, inputs, targets, *, truncate):
+    def score(self, inputs, targets, *, truncate=False):
         for index, text in enumerate(inputs):
             self._admit(index, text, truncate)
         return [-len(text) - len(target) / 10 for text, target in zip(inputs, targets, strict=True)]

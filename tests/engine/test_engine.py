@@ -253,6 +253,7 @@ np.testing.assert_allclose(whole.score("a", ["b", "cd"]), split.score("a", ["b",
 
 def test_four_devices_give_the_results_of_one(byte_folder):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
+    environment["T5X_LITE_CPU_KERNELS"] = "off"  # They cannot be sharded, and round differently.
     command = [sys.executable, "-c", SHARDED, byte_folder]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -5,6 +5,7 @@ from pathlib import Path
 from t5x_lite.base.errors import CheckpointError
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.checkpoints.folders import read_json
+from t5x_lite.checkpoints.formats.generation_config import id_settings
 from t5x_lite.network.config import ModelConfig, Settings
 from t5x_lite.network.families import FAMILIES
 
@@ -13,6 +14,8 @@ def read_settings(path: Path) -> tuple[type[ModelConfig], Settings]:
     """The family, and the file's settings, checked, with transformers' defaults filled in."""
     given = {key: value for key, value in read_json(path).items() if value is not None}
     model_type = str(given.get("model_type"))
+    if given.get("architectures") == ["UMT5ForConditionalGeneration"]:
+        model_type = given["model_type"] = "umt5"  # Its first releases say "mt5".
     families = {t: f.config for f in FAMILIES.values() for t in f.config.TRANSFORMERS_DEFAULTS}
     if model_type not in families:
         raise CheckpointError(
@@ -22,20 +25,16 @@ def read_settings(path: Path) -> tuple[type[ModelConfig], Settings]:
     defaults = families[model_type].TRANSFORMERS_DEFAULTS[model_type]
     settings = defaults | given
     for key, default in defaults.items():
-        if type(default) is int and (type(settings[key]) is not int or settings[key] < 1):
+        if (
+            type(default) is int
+            and not key.endswith("_id")
+            and (type(settings[key]) is not int or settings[key] < 1)
+        ):
             raise CheckpointError(f"{path} has {key}={settings[key]!r}; it must be 1 or more.")
         if type(default) is float and not isinstance(settings[key], int | float):
             raise CheckpointError(f"{path} has {key}={settings[key]!r}; it must be a number.")
-    for key in ("pad_token_id", "decoder_start_token_id"):
-        if settings.get(key, 0) != 0:
-            raise CheckpointError(f"{path} has {key}={settings[key]!r}; only 0 is supported.")
     return families[model_type], settings
 
 
 def to_settings(config: ModelConfig, special: SpecialTokens) -> Settings:
-    return config.to_transformers() | {
-        "is_encoder_decoder": True,
-        "pad_token_id": special.padding,
-        "decoder_start_token_id": special.start,
-        "eos_token_id": special.end,
-    }
+    return config.to_transformers() | {"is_encoder_decoder": True} | id_settings(special)

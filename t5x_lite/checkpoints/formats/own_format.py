@@ -1,7 +1,7 @@
 """The t5x_lite checkpoint: T5X's Orbax layout, and a description of the model beside it.
 
 state/               Orbax arrays: `target` (the parameters) and `optimizer`
-t5x_lite/metadata    JSON: format version, step, config, vocabulary, the job's own state
+t5x_lite/metadata    JSON: format version, step, family, config, vocabulary, settings, job state
 """
 
 import dataclasses
@@ -14,10 +14,10 @@ from t5x_lite.checkpoints.checkpoint import Contents
 from t5x_lite.checkpoints.folders import damaged, read_json
 from t5x_lite.checkpoints.formats import stored_arrays, stored_vocabulary
 from t5x_lite.network.config import ModelConfig
-from t5x_lite.network.families import FAMILIES
+from t5x_lite.network.families import FAMILIES, family_name
 from t5x_lite.vocabulary import Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ARRAYS_ITEM = "state"
 DESCRIPTION_ITEM = "t5x_lite"
 # These say how one job computed, not what the model is, so they do not follow it into the next.
@@ -30,12 +30,15 @@ class Description:
     config: ModelConfig
     vocabulary: Vocabulary
     extra: Mapping[str, Any]
+    generation: Mapping[str, Any]
 
     def to_json(self) -> dict[str, Any]:
         config = vars(self.config)
         return {
             "format_version": FORMAT_VERSION,
             "step": self.step,
+            "family": family_name(self.config),
+            "generation": dict(self.generation),
             "config": {key: value for key, value in config.items() if key not in _JOB_FIELDS},
             "extra": dict(self.extra),
             "vocabulary": stored_vocabulary.to_json(self.vocabulary),
@@ -59,8 +62,11 @@ def read_description(path: Path) -> Description:
         )
     try:
         vocabulary = stored_vocabulary.from_json(content["vocabulary"])
-        config = FAMILIES["t5"].config(**content["config"])
-        return Description(content["step"], config, vocabulary, content["extra"])
+        # Version 1 had only T5, and no search settings.
+        config = FAMILIES[content.get("family", "t5")].config(**content["config"])
+        return Description(
+            content["step"], config, vocabulary, content["extra"], content.get("generation", {})
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(file, repr(error)) from None
 
@@ -69,4 +75,5 @@ def read(path: Path) -> Contents:
     description = read_description(path)
     folder = path / ARRAYS_ITEM
     arrays = stored_arrays.open_params(folder, stored_arrays.orbax_leaves(folder))
-    return Contents(arrays, description.step, description.config, description.vocabulary)
+    step, config, vocabulary, _, generation = vars(description).values()
+    return Contents(arrays, step, config, vocabulary, vocabulary.special_tokens, generation)

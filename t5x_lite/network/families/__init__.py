@@ -5,7 +5,7 @@ from typing import NamedTuple
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.network.base import Network
 from t5x_lite.network.config import ModelConfig
-from t5x_lite.network.families import t5
+from t5x_lite.network.families import bart, t5
 
 
 class Family(NamedTuple):
@@ -13,7 +13,7 @@ class Family(NamedTuple):
     network: type[Network]
 
 
-FAMILIES = {"t5": Family(*t5.FAMILY)}
+FAMILIES = {"t5": Family(*t5.FAMILY), "bart": Family(*bart.FAMILY)}
 """By the name that our checkpoints store."""
 
 

@@ -1,8 +1,9 @@
-"""T5 1.0, T5 1.1, Flan-T5, mT5 and ByT5, under T5X's parameter names."""
+"""T5 1.0, T5 1.1, Flan-T5, mT5, UMT5, ByT5, CodeT5 and MADLAD-400, under T5X's parameter names."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
@@ -13,7 +14,7 @@ from jaxtyping import Array, Bool
 from t5x_lite.backends.base import Bias
 from t5x_lite.base.checks import check_choice
 from t5x_lite.base.errors import CheckpointError, InputError
-from t5x_lite.network.attention import Attention, Offset, masked_bias
+from t5x_lite.network.attention import Attention, View, masked_bias, run_decoder_layers
 from t5x_lite.network.base import Logits, Network, Tokens
 from t5x_lite.network.cache import Cache, KeysValues, Placement
 from t5x_lite.network.config import (
@@ -23,6 +24,7 @@ from t5x_lite.network.config import (
     ModelConfig,
     Parameter,
     Settings,
+    Ties,
     activation_named,
 )
 from t5x_lite.network.layers import (
@@ -52,9 +54,9 @@ _SETTINGS = {
     "layer_norm_epsilon": ("layer_norm_epsilon", 1e-6),
 }
 _T5 = dict(_SETTINGS.values()) | {"feed_forward_proj": "relu", "tie_word_embeddings": True}
-_MT5 = _T5 | {"vocab_size": 250112, "d_ff": 1024, "num_layers": 8, "num_heads": 6}
-_MT5 |= {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
-_MT5 |= {"scale_decoder_outputs": False}
+_MT5_SIZES = {"vocab_size": 250112, "d_ff": 1024, "num_layers": 8, "num_heads": 6}
+_UMT5 = _T5 | _MT5_SIZES | {"feed_forward_proj": "gated-gelu"}
+_MT5 = _UMT5 | {"tie_word_embeddings": False, "scale_decoder_outputs": False}
 # Each attention block of a stack: its name, its norm's, and its name in transformers.
 _ATTENTION_BLOCKS = {
     "encoder": [("attention", "pre_attention_layer_norm", "SelfAttention")],
@@ -89,8 +91,10 @@ class T5Config(ModelConfig):
     relative_attention_max_distance: int = 128
     layer_norm_epsilon: float = 1e-6
     remat: bool = False
+    per_layer_positions: bool = False
+    """As in UMT5, each layer has its own table of relative positions."""
 
-    TRANSFORMERS_DEFAULTS: ClassVar = {"t5": _T5, "mt5": _MT5}
+    TRANSFORMERS_DEFAULTS: ClassVar = {"t5": _T5, "mt5": _MT5, "umt5": _UMT5}
     UNUSED_TENSORS = r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\..*"
 
     def __post_init__(self) -> None:
@@ -101,6 +105,16 @@ class T5Config(ModelConfig):
             check_choice("An MLP activation", name, tuple(ACTIVATION_NAMES))
         object.__setattr__(self, "mlp_activations", tuple(names))
         super().__post_init__()
+
+    @property
+    def model_type(self) -> str:  # type: ignore[override]
+        return "umt5" if self.per_layer_positions else "t5"
+
+    def position_tables(self, depth: int) -> list[str]:
+        """The name of each layer's."""
+        return [
+            f"relpos_bias_{n}" if self.per_layer_positions else "relpos_bias" for n in range(depth)
+        ]
 
     def parameters(self) -> Iterator[Parameter]:
         sizes = {"vocab": self.vocab_size, "embed": self.emb_dim, "mlp": self.mlp_dim}
@@ -118,8 +132,11 @@ class T5Config(ModelConfig):
         yield "token_embedder/embedding", "vocab embed", EMBEDDING_NAME
         depths = {"encoder": self.num_encoder_layers, "decoder": self.num_decoder_layers}
         for stack, depth in depths.items():
-            table = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-            yield f"{stack}/relpos_bias/rel_embedding", "heads relpos_buckets", table
+            for index, name in enumerate(dict.fromkeys(self.position_tables(depth))):
+                table = (
+                    f"{stack}.block.{index}.layer.0.SelfAttention.relative_attention_bias.weight"
+                )
+                yield f"{stack}/{name}/rel_embedding", "heads relpos_buckets", table
             yield f"{stack}/{stack}_norm/scale", "embed", f"{stack}.final_layer_norm.weight"
             for index in range(depth):
                 for path, axes, name, *fused in self._layer_table(stack):
@@ -148,9 +165,13 @@ class T5Config(ModelConfig):
         yield "mlp/wo/kernel", "mlp embed", f"{at}.DenseReluDense.wo"
 
     @classmethod
-    def from_transformers(cls, settings: Settings, *, tied: bool) -> tuple[Self, float]:
+    def from_transformers(cls, settings: Settings, ties: Ties) -> tuple[Self, float]:
         """T5X scales the decoder's output exactly when it ties the matrix. transformers can do
         either without the other, and then the same product needs a matrix of its own here."""
+        if not ties.inputs:
+            raise CheckpointError(
+                "decoder.embed_tokens.weight differs from the encoder's. T5 has one embedding."
+            )
         # transformers 5 saves every model as tied, and records the scaling apart.
         scaled = settings.get("scale_decoder_outputs", settings["tie_word_embeddings"])
         projection = str(settings["feed_forward_proj"])
@@ -161,7 +182,8 @@ class T5Config(ModelConfig):
             **{field: settings[key] for field, (key, _) in _SETTINGS.items()},
             num_decoder_layers=settings.get("num_decoder_layers") or settings["num_layers"],
             mlp_activations=(activation, "linear") if gated else (activation,),
-            logits_via_embedding=bool(scaled and tied),
+            logits_via_embedding=bool(scaled and ties.outputs),
+            per_layer_positions=settings["model_type"] == "umt5",
         )
         return config, config.emb_dim**-0.5 if scaled else 1.0
 
@@ -175,8 +197,8 @@ class T5Config(ModelConfig):
             )
         projection = "gated-" * len(gate) + ACTIVATION_NAMES[activation][0]
         return {
-            "architectures": ["T5ForConditionalGeneration"],
-            "model_type": "t5",
+            "architectures": [f"{self.model_type.upper()}ForConditionalGeneration"],
+            "model_type": self.model_type,
             **{key: getattr(self, field) for field, (key, _) in _SETTINGS.items()},
             "num_decoder_layers": self.num_decoder_layers,
             "feed_forward_proj": "gated-gelu" if projection == "gated-gelu_new" else projection,
@@ -211,7 +233,19 @@ class RelativePositionBias(Part):
         by_distance = jnp.asarray(table)[:, _buckets_by_distance(config, self.bidirectional)]
         limit = config.relative_attention_max_distance
         bias = by_distance[:, jnp.clip(placement.distance, -limit, limit) + limit]
-        return masked_bias(placement.visible, bias.swapaxes(0, 1))
+        return bias.swapaxes(0, 1)
+
+
+def _for_each_layer(
+    stack: Part, depth: int, make: Callable[[Bias], Any], placement: Placement, bidirectional: bool
+) -> list[Any]:
+    """Applies `make` to each layer's position bias; only once, if the layers share it."""
+    names = stack.config.position_tables(depth)
+    made = {
+        name: make(stack.child(RelativePositionBias, bidirectional, name=name)(placement))
+        for name in dict.fromkeys(names)
+    }
+    return [made[name] for name in names]
 
 
 class EncoderLayer(Part):
@@ -241,28 +275,22 @@ class DecoderLayer(Part):
         return self.encoder_decoder_attention.cache(encoded, run)
 
     def __call__(
-        self,
-        x: Hidden,
-        outputs: KeysValues,
-        offset: Offset,
-        output_bias: Bias,
-        inputs: KeysValues,
-        input_bias: Bias,
-        run: Pass,
+        self, x: Hidden, past: KeysValues, inputs: KeysValues, view: View, run: Pass
     ) -> tuple[Hidden, KeysValues]:
         norm = self.pre_self_attention_layer_norm.weights()
-        x, outputs = self.self_attention.attend_to_self(x, norm, output_bias, run, outputs, offset)
+        x, outputs = self.self_attention.attend_to_self(x, norm, view.bias, run, past, view.offset)
         norm = self.pre_cross_attention_layer_norm.weights()
-        x = self.encoder_decoder_attention.attend_to(x, norm, inputs, input_bias, run)
+        x = self.encoder_decoder_attention.attend_to(x, norm, inputs, view.input_bias, run)
         return self.mlp(x, self.pre_mlp_layer_norm.weights(), run), outputs
 
 
 class Encoder(Part):
     @nn.compact
     def __call__(self, x: Hidden, placement: Placement, run: Pass) -> Hidden:
-        bias = self.child(RelativePositionBias, bidirectional=True, name="relpos_bias")(placement)
+        masked = functools.partial(masked_bias, placement.visible)
+        biases = _for_each_layer(self, self.config.num_encoder_layers, masked, placement, True)
         x = drop(self, x, run)
-        for index in range(self.config.num_encoder_layers):
+        for index, bias in enumerate(biases):
             x = call_layer(self.child(EncoderLayer, name=f"layers_{index}"), x, bias, run)
         return drop(self, self.child(Normaliser, name="encoder_norm")(x), run, shared=())
 
@@ -270,21 +298,18 @@ class Encoder(Part):
 class Decoder(Part):
     def setup(self) -> None:
         config = self.config
-        self.relpos_bias = self.child(RelativePositionBias, bidirectional=False)
         self.layers = [self.child(DecoderLayer) for _ in range(config.num_decoder_layers)]
         self.decoder_norm = self.child(Normaliser)
         self.logits_dense = self.child(Dense, config.emb_dim, config.vocab_size)
 
+    @nn.compact
     def __call__(
         self, x: Hidden, cache: Cache, placement: Placement, run: Pass
     ) -> tuple[Hidden, tuple[KeysValues, ...]]:
-        assert placement.visible_inputs is not None
-        bias, input_bias = self.relpos_bias(placement), masked_bias(placement.visible_inputs)
-        x, written = drop(self, x, run), []
-        for layer, past, inputs in zip(self.layers, cache.outputs, cache.inputs, strict=True):
-            x, outputs = call_layer(layer, x, past, placement.offset, bias, inputs, input_bias, run)
-            written.append(outputs)
-        return drop(self, self.decoder_norm(x), run), tuple(written)
+        view = functools.partial(View.of, placement)
+        views = _for_each_layer(self, len(self.layers), view, placement, False)
+        x, outputs = run_decoder_layers(self.layers, views, drop(self, x, run), cache, run)
+        return drop(self, self.decoder_norm(x), run), outputs
 
 
 class Transformer(Network):

@@ -1,0 +1,59 @@
+"""What a Hugging Face folder says of how to generate: its special ids and its search settings."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from t5x_lite.base.errors import CheckpointError
+from t5x_lite.base.special_tokens import SpecialTokens
+from t5x_lite.checkpoints.folders import read_json
+from t5x_lite.network.config import Settings
+
+logger = logging.getLogger(__name__)
+
+FILE = "generation_config.json"
+_ID_KEYS = {"start": "decoder_start_token_id", "end": "eos_token_id", "padding": "pad_token_id"}
+_FORCED_KEY = "forced_bos_token_id"
+# Older folders have no file of their own for these, and keep them in config.json.
+_IN_CONFIG = f"""{_FORCED_KEY} forced_eos_token_id max_length min_length do_sample early_stopping
+num_beams num_beam_groups diversity_penalty temperature top_k top_p typical_p repetition_penalty
+length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids num_return_sequences
+exponential_decay_length_penalty suppress_tokens begin_suppress_tokens"""
+
+
+def read(folder: Path, settings: Settings, defaults: Settings) -> tuple[SpecialTokens, Settings]:
+    """The special ids, and the other settings. `settings` are config.json's, with `defaults`."""
+    if (folder / FILE).is_file():
+        generation = {k: v for k, v in read_json(folder / FILE).items() if v is not None}
+    else:
+        generation = {key: settings[key] for key in _IN_CONFIG.split() if key in settings}
+    ids = {}
+    for field, key in _ID_KEYS.items():
+        # Someone who changes an id seldom does so in both files.
+        default = defaults.get(key, getattr(SpecialTokens, field))
+        given = generation.pop(key, default), settings.get(key, default)
+        ids[field] = _id(folder, key, next((each for each in given if each != default), default))
+    forced = (
+        [_id(folder, _FORCED_KEY, generation.pop(_FORCED_KEY))] if _FORCED_KEY in generation else []
+    )
+    return SpecialTokens(**ids, forced_first=tuple(forced)), generation
+
+
+def _id(folder: Path, key: str, value: Any) -> int:
+    first, *others = value if isinstance(value, list) and value else [value]
+    if type(first) is not int or first < 0:
+        raise CheckpointError(f"{folder} has {key}={value!r}; it must be a token's id.")
+    if others:
+        logger.warning("%s has %s=%s. Only the first is used.", folder, key, value)
+    return first
+
+
+def id_settings(special: SpecialTokens) -> Settings:
+    return {key: getattr(special, field) for field, key in _ID_KEYS.items()}
+
+
+def to_settings(special: SpecialTokens, generation: Settings) -> Settings:
+    # With this key, transformers would prefer config.json's settings to the file's.
+    kept = {key: value for key, value in generation.items() if key != "_from_model_config"}
+    forced = {_FORCED_KEY: special.forced_first[0]} if special.forced_first else {}
+    return kept | id_settings(special) | forced

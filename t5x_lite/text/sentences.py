@@ -1,0 +1,58 @@
+"""Cuts a text into sentences, for models that were trained on one at a time."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+from t5x_lite.engine.request import Output, Request
+from t5x_lite.text.results import Result
+from t5x_lite.text.tasks import Task
+
+
+def split(text: str, language: str | None) -> tuple[list[str], list[str]]:
+    """The sentences, and the white space before each and after the last. A line ends one too."""
+    import langcodes  # Both are slow to import.
+    import sentencex
+
+    tag = (language or "en").replace("-", "_").partition("_")[0]
+    rules = langcodes.Language.get(tag).language if langcodes.tag_is_valid(tag) else None
+    sentences, gaps, position = [], [], 0
+    for line in text.splitlines():
+        for sentence in filter(None, map(str.strip, sentencex.segment(rules or "en", line))):
+            start = text.index(sentence, position)
+            sentences.append(sentence)
+            gaps.append(text[position:start])
+            position = start + len(sentence)
+    return sentences, [*gaps, text[position:]]
+
+
+@dataclasses.dataclass
+class Document:
+    """A task for each sentence, and the white space around them."""
+
+    tasks: Sequence[Task]
+    gaps: Sequence[str]
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for task in self.tasks for request in task.requests]
+
+    def result(self, found: Mapping[Request, list[Output]]) -> Result:
+        parts = [task.result(found) for task in self.tasks]
+        if len(self.gaps) == 2 and not any(self.gaps):
+            return parts[0]
+        texts = itertools.zip_longest(self.gaps, (part.text for part in parts), fillvalue="")
+        text = "".join(itertools.chain.from_iterable(texts))
+        reasons = (part.finish_reason for part in parts if part.finish_reason != "eos")
+        whole = Result(
+            text=text,
+            completion=text,
+            tokens=[token for part in parts for token in part.tokens],
+            token_log_probs=[each for part in parts for each in part.token_log_probs],
+            log_prob=math.fsum(part.log_prob for part in parts),
+            score=math.fsum(part.score for part in parts),
+            finish_reason=next(reasons, "eos"),
+            truncated=any(part.truncated for part in parts),
+        )
+        return dataclasses.replace(whole, hypotheses=[whole])
