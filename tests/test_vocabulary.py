@@ -119,7 +119,7 @@ def test_bad_files_and_text_are_explained(t5, tmp_path):
             SentencePieceVocabulary(t5.sp_model[:length])
     with pytest.raises(InputError, match="id 32105, but the next free id is 32100"):
         SentencePieceVocabulary(t5.sp_model, 100, added_tokens=[AddedToken("<sep>", 32105)])
-    with pytest.raises(InputError, match="needs padding at 0"):
+    with pytest.raises(InputError, match="T5 needs both"):
         SentencePieceVocabulary(small_sentencepiece(pad_id=-1, unk_id=0))
     with pytest.raises(InputError, match="extra_ids is -1"):
         SentencePieceVocabulary(t5.sp_model, -1)

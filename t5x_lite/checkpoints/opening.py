@@ -16,7 +16,7 @@ from t5x_lite.checkpoints import hub
 from t5x_lite.checkpoints.checkpoint import Checkpoint, Contents, LazyArray, TreePath
 from t5x_lite.checkpoints.folders import list_checkpoints, name_some
 from t5x_lite.checkpoints.formats import huggingface, own_format, t5x
-from t5x_lite.checkpoints.formats.tokenizer_reader import with_default_sentinels
+from t5x_lite.checkpoints.formats.t5_tokenizer import with_default_sentinels
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import SentencePieceVocabulary, Vocabulary
 

@@ -58,9 +58,7 @@ def search_options(
         if getattr(options, name) not in (None, off):
             row[name] = getattr(options, name)
     if options.stop:
-        typed = prompt.text
-        if start.vocabulary.adds_leading_space:  # The next token brings the space again.
-            typed = typed.removesuffix(prompt.pending.lstrip()).rstrip(" ")
+        typed = start.vocabulary.text_before(prompt.text, prompt.pending)
         row |= {
             "stops": stop_table(options.stop),
             "prompt_tail": tail_of(typed.encode()),

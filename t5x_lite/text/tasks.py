@@ -23,8 +23,8 @@ from t5x_lite.text.prompts import Prompt
 from t5x_lite.text.results import Result
 from t5x_lite.text.search_options import search_options
 from t5x_lite.vocabulary import Vocabulary
-from t5x_lite.vocabulary.base import Framing
 from t5x_lite.vocabulary.detokeniser import Detokeniser
+from t5x_lite.vocabulary.languages import Framing
 
 TextOrIds = str | Sequence[int]
 

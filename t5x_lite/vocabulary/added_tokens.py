@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from t5x_lite.base.errors import InputError
 
@@ -18,6 +19,12 @@ class AddedToken:
     lstrip: bool = False
     rstrip: bool = False
     single_word: bool = False
+
+    @classmethod
+    def from_json(cls, index: int | str, entry: Mapping[str, Any]) -> "AddedToken":
+        """From an entry of a tokeniser's JSON files."""
+        options = ("special", "normalized", "lstrip", "rstrip", "single_word")
+        return cls(entry["content"], int(index), *(bool(entry.get(name)) for name in options))
 
 
 class TokenFinder:

@@ -1,28 +1,21 @@
 """What every vocabulary offers."""
 
 import abc
-import copy
+import functools
 import itertools
-from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
 
 from t5x_lite.base.errors import InputError
-from t5x_lite.base.options import named
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.vocabulary.detokeniser import Detokeniser
+from t5x_lite.vocabulary.languages import Framing, Languages
 
 UNKNOWN_TEXT = "<unk>"
-
-
-class Framing(NamedTuple):
-    """What a model expects around its texts, for one pair of languages."""
-
-    before_input: tuple[int, ...]
-    after_input: tuple[int, ...]
-    start: int
-    """The decoder's first input."""
-    forced_first: tuple[int, ...]
-    """What every output begins with."""
+WORD_MARKER = "▁"
+# In the order in which they get free ids: what JSON and SQL need comes first.
+SPARE_CHARACTERS = "{}<\\^`~\t\n"
+# Bounds the last word in scripts that have no spaces.
+_MAX_WORD_TOKENS = 8
 
 
 class Vocabulary(abc.ABC):
@@ -30,6 +23,7 @@ class Vocabulary(abc.ABC):
 
     special_tokens: SpecialTokens = SpecialTokens()
     adds_leading_space: bool = False
+    """Whether a text's first token starts with a space that the text does not have."""
     vocab_size: int
     """Counts the ids that have text. A model may have a few more."""
 
@@ -40,7 +34,7 @@ class Vocabulary(abc.ABC):
     @property
     @abc.abstractmethod
     def token_bytes(self) -> tuple[bytes, ...]:
-        """The UTF-8 that each id adds to a text; empty for padding and EOS."""
+        """The UTF-8 that each id adds to a text; empty for start, padding, EOS and languages."""
 
     @property
     @abc.abstractmethod
@@ -69,7 +63,10 @@ class Vocabulary(abc.ABC):
     def decode(self, ids: Iterable[int]) -> str:
         """The text up to the first EOS. An id that has no text reads as the unknown id."""
         table = self.token_bytes
-        before_eos = itertools.takewhile(self.eos_id.__ne__, map(int, ids))
+        given = list(map(int, ids))
+        # The start token may be the EOS, as in BART, or the unknown id, as in MADLAD.
+        first = given[:1] == [self.special_tokens.start]
+        before_eos = itertools.takewhile(self.eos_id.__ne__, given[first:])
         tokens = [token if 0 <= token < len(table) else self.unk_id for token in before_eos]
         detokeniser = Detokeniser(table, drops_space=self.adds_leading_space)
         return "".join(detokeniser.add(tokens, final=True))
@@ -79,30 +76,83 @@ class Vocabulary(abc.ABC):
         """The one for inputs. This one is for outputs and prompts; most models have only one."""
         return self
 
+    @property
+    def plain(self) -> "Vocabulary":
+        """This vocabulary with the tokeniser's own special tokens."""
+        return self
+
+    @property
+    def languages(self) -> Languages:
+        return Languages()
+
+    def _around_input(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The ids before and after every input, language codes aside."""
+        return (), (self.eos_id,)
+
     def framing(
         self, source_language: str | None = None, target_language: str | None = None
     ) -> Framing:
         """A language that is left out is the model's default, if it needs one and has one."""
-        for name, code in (("source", source_language), ("target", target_language)):
-            if code is not None:
-                raise InputError(
-                    f"{named(f'{name}_language')} is {code!r}, but this model has no language "
-                    "codes. Leave it out."
-                )
-        special = self.special_tokens
-        return Framing((), (special.end,), special.start, special.forced_first)
+        special, plain = self.special_tokens, self.plain
+        framing = Framing(*plain.source._around_input(), special.start, special.forced_first)
+        languages = plain.source.languages
+        framing = languages.with_source(framing, source_language)
+        return languages.with_target(
+            framing, target_language, plain.special_tokens, plain.source.encode
+        )
+
+    def last_word(self, text: str, ids: Sequence[int]) -> tuple[str, int]:
+        """The end of `text` that more text could tokenise anew, and how many of `ids` spell it.
+
+        It is empty if the tokeniser rewrote that word, so that no tokens spell what was typed.
+        """
+        pieces: list[bytes] = []
+        for token in reversed(ids[-_MAX_WORD_TOKENS:]):
+            if token >= self.vocab_size or token in self.special_ids:
+                break
+            pieces.insert(0, self.token_bytes[token])
+            if pieces[0].startswith(b" "):
+                break
+        if text.endswith(" ") and not b"".join(pieces).endswith(b" "):
+            return (" " if self.adds_leading_space else ""), 0  # The next token brings it.
+        while pieces and b"\x80" <= pieces[0] < b"\xc0":  # It starts inside a character.
+            del pieces[0]
+        word = b"".join(pieces).decode(errors="replace")
+        marked = f" {text}" if self.adds_leading_space else text
+        return (word, len(pieces)) if marked.endswith(word) else ("", 0)
+
+    def text_before(self, text: str, last_word: str) -> str:
+        """What is left of `text` without the word, and the space, that the next tokens bring."""
+        if self.adds_leading_space:
+            return text.removesuffix(last_word.lstrip()).rstrip(" ")
+        return text.removesuffix(last_word)
 
     def with_special_tokens(self, special_tokens: SpecialTokens) -> "Vocabulary":
         """This vocabulary, with the ids that a model's config gives. Inputs end as before."""
         if special_tokens == self.special_tokens:
             return self
-        changed = copy.copy(self)
-        changed.special_tokens = special_tokens
-        return changed
+        if special_tokens == self.plain.special_tokens:
+            return self.plain
+        return _WithSpecialTokens(self.plain, special_tokens)
 
     def with_spare_characters(self, model_vocab_size: int) -> "Vocabulary":
         """This vocabulary, with the model's free ids given to the ASCII characters it lacks."""
+        if model_vocab_size not in self._with_spares:
+            self._with_spares[model_vocab_size] = self._add_spares(model_vocab_size)
+        return self._with_spares[model_vocab_size]
+
+    @functools.cached_property
+    def _with_spares(self) -> dict[int, "Vocabulary"]:
+        return {}
+
+    def _add_spares(self, model_vocab_size: int) -> "Vocabulary":
         return self
+
+    def _free_ids(self, model_vocab_size: int) -> dict[str, int]:
+        """The id that each missing character would get, as far as there is room."""
+        present = {t for n, t in enumerate(self.token_bytes) if n not in self.special_ids}
+        missing = [c for c in SPARE_CHARACTERS if c.encode() not in present]
+        return dict(zip(missing, range(self.vocab_size, model_vocab_size), strict=False))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Vocabulary) and self._content() == other._content()
@@ -112,3 +162,49 @@ class Vocabulary(abc.ABC):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(vocab_size={self.vocab_size})"
+
+
+class _WithSpecialTokens(Vocabulary):
+    """A vocabulary whose model gives some roles to other ids than its tokeniser does."""
+
+    def __init__(self, plain: Vocabulary, special_tokens: SpecialTokens) -> None:
+        self._plain, self.special_tokens = plain, special_tokens
+        self.vocab_size, self.adds_leading_space = plain.vocab_size, plain.adds_leading_space
+        self._roles = {special_tokens.start, special_tokens.padding, special_tokens.end}
+
+    @property
+    def plain(self) -> Vocabulary:
+        return self._plain
+
+    @property
+    def source(self) -> Vocabulary:
+        return self if self._plain.source is self._plain else self._plain.source
+
+    @property
+    def languages(self) -> Languages:
+        return self._plain.languages
+
+    @functools.cached_property
+    def token_bytes(self) -> tuple[bytes, ...]:
+        silent = (self._roles - {self._plain.unk_id}) | {self.eos_id}
+        return tuple(b"" if n in silent else text for n, text in enumerate(self._plain.token_bytes))
+
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        return self._plain.special_ids | self._roles
+
+    def last_word(self, text: str, ids: Sequence[int]) -> tuple[str, int]:
+        return self._plain.last_word(text, ids)
+
+    def _add_spares(self, model_vocab_size: int) -> Vocabulary:
+        spare = self._plain.with_spare_characters(model_vocab_size)
+        return self if spare is self._plain else spare.with_special_tokens(self.special_tokens)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._plain.encode(text)
+
+    def _content(self) -> Hashable:
+        return (self._plain._content(), self.special_tokens)
+
+    def __repr__(self) -> str:
+        return f"{self._plain!r}.with_special_tokens({self.special_tokens})"

@@ -12,12 +12,10 @@ import sentencepiece
 from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.vocabulary.added_tokens import AddedToken, TokenFinder, count_ids
-from t5x_lite.vocabulary.base import UNKNOWN_TEXT, Vocabulary
+from t5x_lite.vocabulary.base import UNKNOWN_TEXT, WORD_MARKER, Vocabulary
+from t5x_lite.vocabulary.languages import MADLAD_CODE, Languages, find_codes
 
-WORD_MARKER = "▁"
-# In the order in which they get free ids: what JSON and SQL need comes first.
-SPARE_CHARACTERS = "{}<\\^`~\t\n"
-_SENTINEL_PIECE = re.compile(rf"{WORD_MARKER}?<extra_id_\d+>")
+SENTINEL_PIECE = re.compile(rf"{WORD_MARKER}?<extra_id_\d+>")
 
 
 class SentencePieceVocabulary(Vocabulary):
@@ -40,17 +38,14 @@ class SentencePieceVocabulary(Vocabulary):
     ) -> None:
         if not isinstance(extra_ids, int) or extra_ids < 0:
             raise InputError(f"extra_ids is {extra_ids!r}; it must be a whole number, 0 or more.")
-        self.sp_model, self._pieces = _load_model(sentencepiece_model_file)
+        self.sp_model, self._pieces = load_model(sentencepiece_model_file)
         self.extra_ids = extra_ids
         self.added_tokens = tuple(sorted(added_tokens, key=lambda token: token.id))
         self.num_pieces: int = self._pieces.get_piece_size()
-        self.special_tokens = SpecialTokens(
-            end=self._pieces.eos_id(), unknown=self._pieces.unk_id()
-        )
+        self.special_tokens = _special_tokens(self._pieces)
         self.spare_characters = dict(sorted((spare_characters or {}).items(), key=lambda x: x[1]))
         later_ids = [*(token.id for token in self.added_tokens), *self.spare_characters.values()]
         self.vocab_size = count_ids(self.num_pieces + extra_ids, later_ids)
-        self._with_spares: dict[int, Vocabulary] = {}
 
     @functools.cached_property
     def whole_tokens(self) -> tuple[AddedToken, ...]:
@@ -61,6 +56,11 @@ class SentencePieceVocabulary(Vocabulary):
         texts |= {last_sentinel - n: f"<extra_id_{n}>" for n in reversed(range(self.extra_ids))}
         built_in = (AddedToken(text, index, special=True) for index, text in texts.items())
         return (*built_in, *self.added_tokens)
+
+    @functools.cached_property
+    def languages(self) -> Languages:
+        added = ((token.id, token.content) for token in self.added_tokens)
+        return Languages(find_codes(MADLAD_CODE, [*enumerate(self._piece_texts), *added]))
 
     @functools.cached_property
     def token_bytes(self) -> tuple[bytes, ...]:
@@ -76,24 +76,19 @@ class SentencePieceVocabulary(Vocabulary):
         added = {token.id: token.content.replace(WORD_MARKER, " ") for token in self.added_tokens}
         added |= {index: character for character, index in self.spare_characters.items()}
         table += [added[index].encode() for index in range(len(table), self.vocab_size)]
+        for code in self.languages.codes.values():
+            table[code.id] = b""
         return tuple(table)
 
     @functools.cached_property
     def special_ids(self) -> frozenset[int]:
         silent = (index for index, text in enumerate(self.token_bytes) if not text)
-        sentinels = (n for n, p in enumerate(self._piece_texts) if _SENTINEL_PIECE.fullmatch(p))
+        sentinels = (n for n, p in enumerate(self._piece_texts) if SENTINEL_PIECE.fullmatch(p))
         return frozenset([*silent, *sentinels, *(t.id for t in self.whole_tokens if t.special)])
 
-    def with_spare_characters(self, model_vocab_size: int) -> Vocabulary:
-        if model_vocab_size not in self._with_spares:
-            present = {t for n, t in enumerate(self.token_bytes) if n not in self.special_ids}
-            missing = [c for c in SPARE_CHARACTERS if c.encode() not in present]
-            gained = missing[: max(model_vocab_size - self.vocab_size, 0)]
-            self._with_spares[model_vocab_size] = self._extended(gained) if gained else self
-        return self._with_spares[model_vocab_size]
-
-    def _extended(self, characters: list[str]) -> Vocabulary:
-        gained = {character: self.vocab_size + n for n, character in enumerate(characters)}
+    def _add_spares(self, model_vocab_size: int) -> Vocabulary:
+        if not (gained := self._free_ids(model_vocab_size)):
+            return self
         return SentencePieceVocabulary(
             self.sp_model,
             self.extra_ids,
@@ -166,9 +161,10 @@ def parse_model(model: bytes = b"") -> Any:
     return sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
 
 
-def _load_model(
+def load_model(
     source: str | os.PathLike[str] | bytes,
 ) -> tuple[bytes, sentencepiece.SentencePieceProcessor]:
+    """A SentencePiece model's bytes, and its processor."""
     name = "The vocabulary" if isinstance(source, bytes) else f"The vocabulary {source}"
     try:
         model = source if isinstance(source, bytes) else Path(source).expanduser().read_bytes()
@@ -184,12 +180,20 @@ def _load_model(
         is_whole = False
     if not is_whole:
         raise InputError(f"{name} is not a SentencePiece model, or is cut off.")
-    if not processor.is_control(0) or processor.eos_id() <= 0:
-        raise InputError(
-            f"{name} has padding at id {processor.pad_id()} and EOS at {processor.eos_id()}, but "
-            "T5 needs padding at 0 and an EOS. Train it with pad_id=0, eos_id=1 and unk_id=2."
-        )
     return model, processor
+
+
+def _special_tokens(pieces: sentencepiece.SentencePieceProcessor) -> SpecialTokens:
+    """T5 pads with id 0. MADLAD has no padding piece, and pads with `<s>`."""
+    end = pieces.eos_id()
+    candidates = (0, pieces.pad_id(), pieces.bos_id())
+    padding = [n for n in candidates if n >= 0 and n != end and pieces.is_control(n)]
+    if end < 0 or not padding:
+        raise InputError(
+            f"The vocabulary has padding at id {pieces.pad_id()} and EOS at {end}, but T5 needs "
+            "both. Train it with pad_id=0, eos_id=1 and unk_id=2."
+        )
+    return SpecialTokens(end=end, padding=padding[0], unknown=pieces.unk_id())
 
 
 def _ends_with_piece(model: bytes, piece: str) -> bool:

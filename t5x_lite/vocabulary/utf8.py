@@ -1,7 +1,7 @@
 """The vocabulary whose tokens are bytes."""
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from t5x_lite.vocabulary.added_tokens import AddedToken, TokenFinder, count_ids
 from t5x_lite.vocabulary.base import UNKNOWN_TEXT, Vocabulary
@@ -28,6 +28,9 @@ class ByteVocabulary(Vocabulary):
     def special_ids(self) -> frozenset[int]:
         added = (token.id for token in self.added_tokens if token.special)
         return frozenset([self.pad_id, self.eos_id, self.unk_id, *added])
+
+    def last_word(self, text: str, ids: Sequence[int]) -> tuple[str, int]:
+        return "", 0  # A text has only one spelling.
 
     def _encode(self, text: str) -> list[int]:
         return self._finder.encode(text, self._encode_bytes)

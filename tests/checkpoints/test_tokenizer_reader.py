@@ -78,10 +78,8 @@ def test_byt5_gets_the_byte_vocabulary(tmp_path, resaved):
     assert_same_ids(vocabulary, tokenizer)
 
 
-@pytest.mark.parametrize(
-    ("model", "message"), [({"type": "BPE"}, "is a BPE tokeniser"), ({}, "tokeniser .* damaged")]
-)
-def test_a_tokeniser_that_cannot_be_used_is_explained(tmp_path, model, message):
+@pytest.mark.parametrize("model", [{"type": "BPE"}, {"type": "Other", "vocab": {}}, {}])
+def test_a_tokeniser_that_cannot_be_used_is_explained(tmp_path, model):
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
-    with pytest.raises(CheckpointError, match=message):
+    with pytest.raises(CheckpointError, match=r"tokeniser .* damaged"):
         tokenizer_reader.read(tmp_path, 192)

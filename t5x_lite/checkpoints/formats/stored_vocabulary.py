@@ -2,18 +2,43 @@
 
 import base64
 import dataclasses
+import zlib
 from typing import Any
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.special_tokens import SpecialTokens
+from t5x_lite.checkpoints.formats import tokenizer_reader
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
 from t5x_lite.vocabulary.added_tokens import AddedToken
+from t5x_lite.vocabulary.files import TokenizerFiles
+from t5x_lite.vocabulary.pretrained import PretrainedVocabulary
+
+Json = dict[str, Any]
 
 
-def to_json(vocabulary: Vocabulary) -> dict[str, Any]:
+def to_json(vocabulary: Vocabulary) -> Json:
+    content = _plain_to_json(vocabulary.plain)
+    if vocabulary is not vocabulary.plain:
+        content["special_tokens"] = dataclasses.asdict(vocabulary.special_tokens)
+    return content
+
+
+def from_json(content: Json) -> Vocabulary:
+    plain = _plain_from_json(content)
+    if (special := content.get("special_tokens")) is None:
+        return plain
+    forced = {"forced_first": tuple(special["forced_first"])}
+    return plain.with_special_tokens(SpecialTokens(**special | forced))
+
+
+def _plain_to_json(vocabulary: Vocabulary) -> Json:
+    if isinstance(vocabulary, PretrainedVocabulary):
+        packed = {name: _pack(content) for name, content in vocabulary.files.items()}
+        return {"kind": "files", "vocab_size": vocabulary.vocab_size, "zlib_base64": packed}
     if not isinstance(vocabulary, ByteVocabulary | SentencePieceVocabulary):
         raise InputError(
-            f"A {type(vocabulary).__name__} cannot be saved in a checkpoint. Use "
-            "SentencePieceVocabulary or ByteVocabulary from t5x_lite.vocabulary."
+            f"A {type(vocabulary).__name__} cannot be saved in a checkpoint. Use a model's own "
+            "vocabulary, or SentencePieceVocabulary or ByteVocabulary from t5x_lite.vocabulary."
         )
     added_tokens = [dataclasses.asdict(token) for token in vocabulary.added_tokens]
     if isinstance(vocabulary, ByteVocabulary):
@@ -27,7 +52,12 @@ def to_json(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def from_json(content: dict[str, Any]) -> Vocabulary:
+def _plain_from_json(content: Json) -> Vocabulary:
+    if content["kind"] == "files":
+        files = {name: _unpack(text) for name, text in content["zlib_base64"].items()}
+        if unknown := files.keys() - set(tokenizer_reader.FILES):  # An export would write them.
+            raise ValueError(f"{min(unknown)!r} is not a tokeniser's file")
+        return tokenizer_reader.from_files(TokenizerFiles(files), content["vocab_size"])
     added_tokens = [AddedToken(**token) for token in content["added_tokens"]]
     if content["kind"] == "bytes":
         return ByteVocabulary(added_tokens=added_tokens)
@@ -37,3 +67,14 @@ def from_json(content: dict[str, Any]) -> Vocabulary:
         added_tokens=added_tokens,
         spare_characters=content["spare_characters"],
     )
+
+
+def _pack(content: bytes) -> str:
+    return base64.b64encode(zlib.compress(content, level=1)).decode()
+
+
+def _unpack(text: str) -> bytes:
+    try:
+        return zlib.decompress(base64.b64decode(text))
+    except zlib.error as error:
+        raise ValueError(str(error)) from None

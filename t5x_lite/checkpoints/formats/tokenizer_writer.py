@@ -7,26 +7,33 @@ from typing import Any
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.checkpoints.folders import write_json
-from t5x_lite.checkpoints.formats import tokenizer_reader
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
 from t5x_lite.vocabulary.added_tokens import AddedToken
-from t5x_lite.vocabulary.pieces import WORD_MARKER, parse_model
+from t5x_lite.vocabulary.base import WORD_MARKER
+from t5x_lite.vocabulary.files import MODEL_FILE, PIPELINE_FILE, SETTINGS_FILE
+from t5x_lite.vocabulary.pieces import parse_model
+from t5x_lite.vocabulary.pretrained import PretrainedVocabulary
 
 Json = dict[str, Any]
 
 
 def write(vocabulary: Vocabulary, folder: Path) -> None:
+    vocabulary = vocabulary.plain  # The model's own special tokens go in its config.
+    if isinstance(vocabulary, PretrainedVocabulary):
+        for name, content in vocabulary.files.items():
+            (folder / name).write_bytes(content)
+        return
     if isinstance(vocabulary, SentencePieceVocabulary):
         settings = _write_sentencepiece(vocabulary, folder)
     elif isinstance(vocabulary, ByteVocabulary):
         settings = {
-            "tokenizer_class": tokenizer_reader.BYTE_TOKENIZER,
+            "tokenizer_class": "ByT5Tokenizer",
             "extra_ids": 0,
             "added_tokens_decoder": _by_id(vocabulary.added_tokens),
         }
     else:
         raise InputError(f"A {type(vocabulary).__name__} cannot be exported to transformers.")
-    write_json(folder / tokenizer_reader.SETTINGS_FILE, settings)
+    write_json(folder / SETTINGS_FILE, settings)
 
 
 def _by_id(tokens: tuple[AddedToken, ...]) -> dict[str, Json]:
@@ -41,8 +48,8 @@ def _write_sentencepiece(vocabulary: SentencePieceVocabulary, folder: Path) -> J
     # transformers splits at whitespace before it looks up pieces, so these must be found earlier.
     blanks = (AddedToken(c, n) for c, n in vocabulary.spare_characters.items() if c.isspace())
     tokens = (*vocabulary.whole_tokens, *blanks)
-    (folder / tokenizer_reader.MODEL_FILE).write_bytes(vocabulary.sp_model)
-    write_json(folder / tokenizer_reader.PIPELINE_FILE, _pipeline(vocabulary, model, tokens))
+    (folder / MODEL_FILE).write_bytes(vocabulary.sp_model)
+    write_json(folder / PIPELINE_FILE, _pipeline(vocabulary, model, tokens))
     return {
         "tokenizer_class": "T5Tokenizer",
         "pad_token": model.pieces[vocabulary.pad_id].piece,

@@ -1,0 +1,115 @@
+"""Language codes, and where each kind of translation model wants them."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.options import named
+from t5x_lite.base.special_tokens import SpecialTokens
+
+# Each matches a code's token. Its group is the code's name.
+FAIRSEQ_CODE = re.compile(r"([a-z]{2,3}_[A-Z][A-Za-z]{1,3})")
+M2M100_CODE = re.compile(r"__([a-z]{2,3})__")
+MARIAN_CODE = re.compile(r">>([\w-]+)<<")
+MADLAD_CODE = re.compile(r"<2([A-Za-z][\w-]+)>")
+_NEAREST = 5
+
+
+class Framing(NamedTuple):
+    """What a model expects around its texts, for one pair of languages."""
+
+    before_input: tuple[int, ...]
+    after_input: tuple[int, ...]
+    start: int
+    """The decoder's first input."""
+    forced_first: tuple[int, ...]
+    """What every output begins with."""
+
+
+class Code(NamedTuple):
+    token: str
+    id: int
+
+
+def find_codes(pattern: re.Pattern[str], tokens: Iterable[tuple[int, str]]) -> dict[str, Code]:
+    """The codes among numbered tokens, by name."""
+    return {match[1]: Code(text, n) for n, text in tokens if (match := pattern.fullmatch(text))}
+
+
+@dataclasses.dataclass(frozen=True)
+class Languages:
+    """A model's language codes. The defaults describe a model that has none."""
+
+    codes: Mapping[str, Code] = dataclasses.field(default_factory=dict)
+    source_place: Literal["before_input", "after_input"] | None = None
+    target_place: Literal["in_input", "start", "forced_first"] = "in_input"
+    default_source: str | None = None
+    default_target: str | None = None
+
+    def with_source(self, framing: Framing, language: str | None) -> Framing:
+        if language is None and self.source_place is None:
+            return framing
+        if self.source_place is None and self.codes:
+            raise InputError(
+                f"{named('source_language')} is {language!r}, but this model has codes only for "
+                "the target language. Leave it out."
+            )
+        code = self._code("source_language", self.default_source if language is None else language)
+        if self.source_place == "before_input":
+            return framing._replace(before_input=(code.id, *framing.before_input))
+        return framing._replace(after_input=(*framing.after_input, code.id))
+
+    def with_target(
+        self,
+        framing: Framing,
+        language: str | None,
+        own: SpecialTokens,
+        encode: Callable[[str], list[int]],
+    ) -> Framing:
+        """`own` are the tokeniser's special tokens, and `encode` is that of inputs."""
+        if language is None:
+            # A code that belongs in the input may have been typed there.
+            if self.target_place == "in_input" or self._has_target(framing):
+                return framing
+            language = self.default_target
+        code = self._code("target_language", language)
+        if self.target_place == "in_input":
+            return framing._replace(before_input=(*framing.before_input, *encode(code.token)))
+        if self.target_place == "start":
+            return framing._replace(start=code.id, forced_first=())
+        return framing._replace(start=own.end, forced_first=(code.id,))
+
+    def _has_target(self, framing: Framing) -> bool:
+        first = (framing.start, *framing.forced_first)
+        return any(code.id in first for code in self.codes.values())
+
+    def _code(self, option: str, language: str | None) -> Code:
+        if not self.codes:
+            raise InputError(
+                f"{named(option)} is {language!r}, but this model has no language codes. "
+                "Leave it out."
+            )
+        if language is None:
+            raise InputError(
+                f"This model writes {len(self.codes)} languages. Set {named(option)} to one of "
+                f"its codes, such as {self._nearest('en')[0]!r}."
+            )
+        for name, code in self.codes.items():
+            if language in (name, code.token):
+                return code
+        raise InputError(
+            f"{named(option)} is {language!r}, which is not one of this model's "
+            f"{len(self.codes)} codes. The nearest are {', '.join(self._nearest(str(language)))}."
+        )
+
+    def _nearest(self, language: str) -> list[str]:
+        wanted = language.lower()
+
+        def closeness(name: str) -> tuple[bool, float]:
+            ratio = difflib.SequenceMatcher(None, wanted, name.lower()).ratio()
+            return name.startswith(wanted[:2]), ratio
+
+        return sorted(self.codes, key=closeness, reverse=True)[:_NEAREST]

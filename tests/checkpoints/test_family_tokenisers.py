@@ -1,0 +1,142 @@
+"""Each family's tokeniser against transformers', from its makers' files and from saved ones."""
+
+import json
+import random
+
+import pytest
+import tokenizers
+
+from t5x_lite.base.errors import CheckpointError, InputError
+from t5x_lite.checkpoints.formats import stored_vocabulary, tokenizer_reader, tokenizer_writer
+from t5x_lite.vocabulary.detokeniser import Detokeniser
+from tests import tokenisers
+
+ROOM = 2000
+FRAGMENTS = [
+    *tokenisers.BOTH.split(),
+    *"ab01.,{<=é中😀ﬁ",
+    *" " * 40,
+    "\n",
+    "</s>",
+    "<unk>",
+    "<pad>",
+]
+LANGUAGES = {
+    "mbart": ("de_DE", "ro_RO"),
+    "mbart50": ("de_DE", "sl_SI"),
+    "m2m_100": ("de", "zu"),
+    "nllb": ("deu_Latn", "zho_Hant"),
+}
+
+
+def texts(fragments):
+    rng = random.Random(0)
+    return ["".join(rng.choices(fragments, k=rng.randrange(1, 12))) for _ in range(200)]
+
+
+def read(name, folder):
+    tokenizer = tokenisers.write_tokeniser(name, folder)
+    (folder / "config.json").write_text(json.dumps({"model_type": tokenisers.MODEL_TYPES[name]}))
+    return tokenizer_reader.read(folder, ROOM), tokenizer
+
+
+def framed(vocabulary, text, *languages):
+    framing = vocabulary.framing(*languages)
+    return [*framing.before_input, *vocabulary.source.encode(text), *framing.after_input]
+
+
+def assert_same_ids(vocabulary, tokenizer, name):
+    target = LANGUAGES.get(name, (None, None))[1]
+    # transformers 5 gives every T5 the unknown id 2, which is MADLAD's EOS.
+    known = [each for each in FRAGMENTS if name != "madlad" or each not in "中😀"]
+    for text in texts(known):
+        assert framed(vocabulary, text, None, target) == tokenizer(text).input_ids, text
+        if name.startswith("marian"):
+            expected = tokenizer(text_target=text, add_special_tokens=False).input_ids
+            assert vocabulary.encode(text) == expected, text
+
+
+@pytest.mark.parametrize("name", tokenisers.NAMES)
+def test_the_makers_files_give_transformers_ids(name, tmp_path):
+    tokenizer = tokenisers.write_original(name, tmp_path)
+    assert_same_ids(tokenizer_reader.read(tmp_path, ROOM), tokenizer, name)
+
+
+@pytest.mark.parametrize("name", tokenisers.NAMES)
+def test_saved_files_give_transformers_ids_after_a_checkpoint_and_an_export(name, tmp_path):
+    vocabulary, tokenizer = read(name, tmp_path / "saved")
+    stored = json.loads(json.dumps(stored_vocabulary.to_json(vocabulary)))
+    restored = stored_vocabulary.from_json(stored)
+    assert restored == vocabulary
+    assert_same_ids(restored, tokenizer, name)
+    tokenizer_writer.write(restored, tmp_path)
+    (tmp_path / "saved" / "config.json").rename(tmp_path / "config.json")
+    assert_same_ids(restored, tokenisers.load(tmp_path), name)
+    assert tokenizer_reader.read(tmp_path, ROOM).token_bytes == vocabulary.token_bytes
+
+
+@pytest.mark.parametrize("name", tokenisers.NAMES)
+def test_the_bytes_of_ids_spell_the_text_one_id_at_a_time(name, tmp_path):
+    vocabulary, _ = read(name, tmp_path)
+    words = tokenisers.GERMAN.split()
+    if name in ("bart", "codet5", "umt5"):  # Their tokens may end inside a character.
+        words += ["中文", "😀", "Ж"]
+    for text in texts([f"{word} " for word in words]):
+        ids = vocabulary.encode(text := text.strip())
+        spelt = b"".join(vocabulary.token_bytes[index] for index in ids).decode()
+        assert spelt == " " * vocabulary.adds_leading_space + text
+        stream = Detokeniser(vocabulary.token_bytes, drops_space=vocabulary.adds_leading_space)
+        assert "".join(piece for index in ids for piece in stream.add([index], final=False)) == text
+        framing = vocabulary.framing(*LANGUAGES.get(name, ()))
+        output = [framing.start, *framing.forced_first, *ids, vocabulary.eos_id, ids[0]]
+        assert vocabulary.decode(output) == text
+
+
+@pytest.mark.parametrize("name", LANGUAGES)
+def test_language_codes_go_where_transformers_puts_them(name, tmp_path):
+    vocabulary, _ = read(name, tmp_path)
+    tokenizer = tokenisers.load(tmp_path)
+    tokenizer.src_lang, tokenizer.tgt_lang = source, target = LANGUAGES[name]
+    expected = tokenizer("Das Haus", text_target="")
+    assert framed(vocabulary, "Das Haus", source, target) == expected.input_ids
+    (code,) = set(expected.labels) - {tokenizer.eos_token_id}
+    framing = vocabulary.framing(source, target)
+    first = [code] if name == "mbart" else [tokenizer.eos_token_id, code]
+    assert [framing.start, *framing.forced_first] == first
+    with pytest.raises(InputError, match=f"source_language is 'De'.* nearest are {source}"):
+        vocabulary.framing("De", target)
+    with pytest.raises(InputError, match="Set target_language"):
+        vocabulary.framing(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "language", "code"), [("marian", "nld", ">>nld<<"), ("madlad", "de", "<2de>")]
+)
+def test_a_target_code_that_belongs_in_the_input_is_put_there(name, language, code, tmp_path):
+    vocabulary, tokenizer = read(name, tmp_path)
+    assert framed(vocabulary, "a house", None, language) == tokenizer(f"{code} a house").input_ids
+    with pytest.raises(InputError, match="codes only for the target"):
+        vocabulary.framing("en", language)
+
+
+def test_the_normaliser_of_a_t5_tokenizer_json_is_run(tmp_path):
+    tokenisers.write_tokeniser("madlad", tmp_path)
+    pipeline = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    pipeline.normalizer = tokenizers.normalizers.Lowercase()
+    pipeline.save(str(tmp_path / "tokenizer.json"))
+    vocabulary = tokenizer_reader.read(tmp_path, ROOM)
+    assert vocabulary.encode("The HOUSE") == pipeline.encode("the house").ids[:-1]
+
+
+def test_a_mask_token_for_which_the_model_has_no_row_is_read_as_text(tmp_path):
+    size = len(tokenisers.write_tokeniser("bart", tmp_path)) - 1
+    vocabulary = tokenizer_reader.read(tmp_path, size)
+    assert vocabulary.vocab_size == size
+    assert vocabulary.decode(vocabulary.encode("a <mask>")) == "a <mask>"
+
+
+def test_a_missing_file_is_named(tmp_path):
+    tokenisers.write_tokeniser("marian-separate", tmp_path)
+    (tmp_path / "target_vocab.json").unlink()
+    with pytest.raises(CheckpointError, match=r"needs target_vocab.json"):
+        tokenizer_reader.read(tmp_path, ROOM)
