@@ -5,9 +5,7 @@ import contextlib
 import logging
 import os
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import t5x_lite
 from benchmarks import report, results
@@ -21,11 +19,9 @@ logger = logging.getLogger("benchmarks")
 
 
 def plan(options: argparse.Namespace) -> Iterator[tuple[Model, list[str]]]:
-    """Each model with its workloads. Random weights last only as long as they are needed."""
+    """Each model with its workloads."""
     if options.random:
-        for size in options.random:
-            with tempfile.TemporaryDirectory() as folder:
-                yield random_model(size, Path(folder)), options.workloads
+        yield from [(random_model(shape), options.workloads) for shape in options.random]
         return
     workloads: dict[str, list[str]] = {}
     for name in options.workloads:
@@ -54,13 +50,14 @@ def measure(arguments: Sequence[str]) -> int:
     if options.threads < available_cores():
         # Workers inherit this, and JAX sizes its thread pool by it.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
-    session = Session(options, results.describe_run(arguments, options.device, options.threads))
+    session = Session(options, results.describe_run(options.device, options.threads))
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(session.close_workers)
         for model, names in plan(options):
             run_workloads(session, model, names)
             session.close_workers()
-    logger.info("Results are in %s; `scripts/benchmark report --print` shows them.", options.output)
+    print(report.summary(session.records))
+    logger.info("`scripts/benchmark report %s` publishes these results.", options.output)
     for failure in session.failures:
         logger.error("FAILED: %s", failure)
     return 1 if session.failures else 0

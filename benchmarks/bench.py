@@ -5,19 +5,24 @@ import dataclasses
 import logging
 import statistics
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks import results
-from benchmarks.models import Model, converted_for_ctranslate2
+from benchmarks.cache import converted_for_ctranslate2
+from benchmarks.models import Model
 from benchmarks.processes import Worker
 from benchmarks.protocol import OURS, BenchmarkError, Setup
 from benchmarks.trials import Trial, take_turns
+from t5x_lite.network.families import family_name
 
 logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
+# In a run of many seconds, a shared machine's speed changes many times.
+TURN_SECONDS = 3.0
 
 
 @dataclasses.dataclass
@@ -27,6 +32,7 @@ class Session:
     options: argparse.Namespace
     shared_fields: results.Record
     workers: dict[tuple[Setup, str], Worker] = dataclasses.field(default_factory=dict)
+    records: list[results.Record] = dataclasses.field(default_factory=list)
     failures: list[str] = dataclasses.field(default_factory=list)
 
     def fail(self, message: str) -> None:
@@ -53,6 +59,11 @@ class Bench:
     @property
     def options(self) -> argparse.Namespace:
         return self.session.options
+
+    @property
+    def turn(self) -> float | None:
+        """For long runs. Suspending a process does not stop its queue on an accelerator."""
+        return TURN_SECONDS if self.options.device == "cpu" else None
 
     def data(self, name: str) -> Path:
         return self.options.data / name
@@ -101,7 +112,8 @@ class Bench:
 
     def record(self, fields: dict[str, Any]) -> None:
         where = {"model": self.model.name, "workload": self.workload, "variant": self.variant}
-        results.append(self.options.output, self.session.shared_fields | where | fields)
+        self.session.records.append(self.session.shared_fields | where | fields)
+        results.append(self.options.output, self.session.records[-1])
         if seconds := fields.get("seconds"):
             name = f"{fields['tool']} {fields['case']}"
             low, middle = min(seconds), statistics.median(seconds)
@@ -115,7 +127,9 @@ class Bench:
     def _setup(self, family: str, precision: str, prefix_cache: bool) -> Setup:
         source = self.model.source
         if family.startswith("ctranslate2"):
-            source = str(converted_for_ctranslate2(self.model, precision))
+            source = str(converted_for_ctranslate2(source, precision))
+        vocabulary = self.model.vocabulary
+        framing = vocabulary.framing()
         return Setup(
             family=family,
             precision=precision,
@@ -123,7 +137,13 @@ class Bench:
             threads=self.options.threads,
             device=self.options.device,
             prefix_cache=prefix_cache and family in OURS,
-            random_weights=self.model.vocabulary is None,
+            start_id=framing.start,
+            end_id=vocabulary.eos_id,
+            padding_id=vocabulary.pad_id,
+            forced_first=framing.forced_first,
+            random_vocabulary_size=vocabulary.vocab_size if self.model.is_random else None,
+            is_t5=family_name(self.model.config) == "t5",
+            checkout=str(self.options.baseline) if family == "baseline" else None,
         )
 
     def _each(self, function: Callable[[Item], None], items: Iterable[Item]) -> None:
@@ -139,15 +159,11 @@ class Bench:
         assert first is not None
         # A figure that other workers or earlier workloads have had a hand in is left out.
         alone, fresh = not self.options.concurrent, not self.options.reuse_workers
-        return {
+        return worker.fields | {
             "case": trial.case,
-            "tool": worker.label,
-            "family": worker.setup.family,
-            "precision": worker.setup.precision,
-            "versions": worker.versions,
-            "device": worker.device,
             "seconds": [round(seconds, 6) for seconds in trial.seconds],
             "new_tokens": sum(map(len, last.tokens)),
+            "outputs": [zlib.crc32(repr(row).encode()) for row in trial.outcomes[0].tokens],
             "counts": trial.outcomes[0].counts,
             "load_seconds": worker.load_seconds if alone else None,
             "cold_seconds": sum(first.seconds) if alone and trial.first_was_cold else None,

@@ -1,10 +1,12 @@
 """The least arithmetic and memory traffic that a job needs, from the network's sizes alone."""
 
+import collections
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.protocol import Job
-from t5x_lite.network import T5Config
+from t5x_lite.network.config import ModelConfig
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "int8": 1}
 
@@ -12,20 +14,20 @@ WIDTHS = {"float32": 4, "bfloat16": 2, "int8": 1}
 Phase = dict[str, int]
 
 
-def job_cost(config: T5Config, job: Job, new_tokens: Sequence[int]) -> dict[str, Phase]:
+def job_cost(config: ModelConfig, job: Job, new_tokens: Sequence[int]) -> dict[str, Phase]:
     """Counts the products of real tokens, with no padding, as if all inputs were one batch."""
+    encoder_layers, decoder_layers = _layers(config, "encoder"), _layers(config, "decoder")
     inner = config.num_heads * config.head_dim
-    projection = config.emb_dim * inner
-    mlp = config.emb_dim * config.mlp_dim * (len(config.mlp_activations) + 1)
-    encoder = config.num_encoder_layers * (4 * projection + mlp)
-    cross_keys = config.num_decoder_layers * 2 * projection
-    decoder = config.num_decoder_layers * (6 * projection + mlp)
+    keys_and_values = 2 * config.emb_dim * inner
+    encoder = sum(encoder_layers)
+    cross_keys = len(decoder_layers) * keys_and_values
+    decoder = sum(decoder_layers) - cross_keys
     # Of the last layer, a prompt position needs only its key and value.
-    prefill = decoder - 4 * projection - mlp
+    prefill = decoder - decoder_layers[-1] + 2 * keys_and_values
     step = decoder + config.emb_dim * config.vocab_size
     # The keys and values of one position, in every layer: also one query's products with them.
-    encoder_position = 2 * inner * config.num_encoder_layers
-    decoder_position = 2 * inner * config.num_decoder_layers
+    encoder_position = 2 * inner * len(encoder_layers)
+    decoder_position = 2 * inner * len(decoder_layers)
 
     reading_products = step_products = cache_reads = 0
     prompts = job.prompts or [[]] * len(job.inputs)
@@ -47,11 +49,19 @@ def job_cost(config: T5Config, job: Job, new_tokens: Sequence[int]) -> dict[str,
     }
 
 
-def floor(cost: dict[str, Phase], precision: str, ceilings: dict[str, Any]) -> tuple[float, str]:
-    """The seconds that the ceilings allow, and the ceiling that accounts for most of them."""
-    seconds = {"memory": 0.0, "arithmetic": 0.0}
-    for phase in cost.values():
-        memory = phase["values"] * WIDTHS[precision] / ceilings["bytes_per_second"]
-        arithmetic = phase["flops"] / ceilings["flops_per_second"][precision]
-        seconds["memory" if memory > arithmetic else "arithmetic"] += max(memory, arithmetic)
-    return sum(seconds.values()), max(seconds, key=lambda name: seconds[name])
+def _layers(config: ModelConfig, stack: str) -> list[int]:
+    """How many weights the products of each layer have."""
+    sizes: collections.Counter[str] = collections.Counter()
+    for each in config.parameters():
+        if each.path[0] == stack and each.path[-1] == "kernel" and "vocab" not in each.axes:
+            sizes[each.path[1]] += math.prod(each.shape)
+    return list(sizes.values())
+
+
+def floor(cost: dict[str, Phase], precision: str, ceilings: dict[str, Any]) -> float:
+    """The seconds that the machine's bandwidth and its rate of products allow."""
+    bandwidth, rate = ceilings["bytes_per_second"], ceilings["flops_per_second"][precision]
+    return sum(
+        max(phase["values"] * WIDTHS[precision] / bandwidth, phase["flops"] / rate)
+        for phase in cost.values()
+    )

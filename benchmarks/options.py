@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.cache import cache_folder
 from benchmarks.protocol import PRECISIONS
-from benchmarks.random_model import CONFIGS
-from benchmarks.results import RESULTS_FOLDER
-from benchmarks.workloads import ACCELERATOR_TOOLS, WORKLOADS, constraints, corpus, engine
+from benchmarks.random_model import SHAPES
+from benchmarks.workloads import ACCELERATOR_TOOLS, CASES, WORKLOADS
 
 DEFAULT_WORKLOADS = ("greedy1", "beam8", "prompt8")
 
@@ -24,8 +24,13 @@ def parse_tool(text: str) -> tuple[str, str]:
 
 
 def tools_for(workload: str, options: argparse.Namespace) -> list[tuple[str, str]]:
-    defaults = ACCELERATOR_TOOLS if options.random else WORKLOADS[workload].tools
-    tools = dict.fromkeys(options.tools or map(parse_tool, defaults))
+    on_accelerator = options.random and options.device != "cpu"
+    defaults = ACCELERATOR_TOOLS if on_accelerator else WORKLOADS[workload].tools
+    tools = {}
+    for family, precision in options.tools or map(parse_tool, defaults):
+        tools[family, precision] = True
+        if options.baseline and family == "t5x_lite":
+            tools["baseline", precision] = True
     return [tool for tool in tools if tool[0] in WORKLOADS[workload].families]
 
 
@@ -50,17 +55,17 @@ def _parser() -> argparse.ArgumentParser:
     add("--tools", nargs="+", type=parse_tool, help="such as t5x_lite:int8 or transformers")
     models = parser.add_mutually_exclusive_group()
     models.add_argument("--models", nargs="+", help="hub names or Hugging Face folders")
-    models.add_argument("--random", nargs="+", choices=CONFIGS, help="random weights of this size")
+    models.add_argument("--random", nargs="+", choices=SHAPES, help="random weights in this shape")
+    add("--baseline", type=Path, help="another checkout, whose t5x_lite runs beside this one")
     add("--python", nargs="+", default=[sys.executable], help="interpreters for t5x_lite")
     add("--data", type=Path, help="the folder that holds ntrex/ and banking77/")
-    add("--output", type=Path, default=RESULTS_FOLDER / "local.jsonl", help="file to add to")
+    add("--output", type=Path, default=cache_folder() / "runs.jsonl", help="file to add to")
     add("--repeats", type=_positive, help="timed runs of each tool")
     add("--budget", type=float, default=30.0, help="seconds of runs after which a tool stops")
     add("--threads", type=_positive, default=available_cores(), help="cores for every tool")
     add("--device", choices=("cpu", "cuda"), help="cpu, unless --random finds a GPU")
-    cases = (*corpus.CASES, *engine.SEARCHES, *constraints.CASES)
-    add("--cases", nargs="+", choices=cases, help="parts of corpus, limit and constraints")
-    add("--every", type=_positive, default=1, help="corpus: take every Nth sentence")
+    add("--cases", nargs="+", choices=CASES, help="only these, where a workload has cases")
+    add("--every", type=_positive, default=1, help="corpus and infer: every Nth sentence")
     add("--batch-size", type=_positive, help="corpus: the peers' batch size, with no search")
     add("--short-warm-up", action="store_true", help="corpus: no whole cold pass")
     add("--concurrent", action="store_true", help="load and compile all workers at once")
@@ -75,6 +80,7 @@ def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
     options.workloads = list(dict.fromkeys(options.workloads or DEFAULT_WORKLOADS))
     has_gpu = options.random and shutil.which("nvidia-smi")
     options.device = options.device or ("cuda" if has_gpu else "cpu")
+    options.baseline = options.baseline and options.baseline.resolve()
     if problem := _problem(options):
         parser.error(problem)
     return options
@@ -91,9 +97,11 @@ def _problem(options: argparse.Namespace) -> str | None:
             return f"{name} runs with {', '.join(workload.families)}; add one to --tools"
         for file in workload.files:
             if not (options.data and (options.data / file).is_file()):
-                return f"{name} needs --data, a folder with {file}; see docs/performance.md"
-    if options.random and any("ctranslate2" in family for family, _ in options.tools or ()):
-        return "CTranslate2 converts a model with its tokeniser, and --random has none"
+                return f"{name} needs --data, a folder with {file}; see benchmarks/README.md"
+    if options.baseline and not (options.baseline / "t5x_lite" / "__init__.py").is_file():
+        return f"--baseline: {options.baseline} is not a checkout of t5x_lite"
+    if not options.baseline and any(family == "baseline" for family, _ in options.tools or ()):
+        return "the tool baseline needs --baseline, a checkout of t5x_lite"
     for python in options.python:
         if not shutil.which(python):
             return f"--python: {python} is not a program"

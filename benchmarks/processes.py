@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,10 +24,12 @@ def unpaused(span: Span, pauses: list[Span]) -> float:
     return end - start - sum(max(0, min(end, last) - max(start, first)) for first, last in pauses)
 
 
-def child_environment(device: str, threads: int) -> dict[str, str]:
-    paths = [str(CHECKOUT), os.environ.get("PYTHONPATH", "")]
+def child_environment(device: str, threads: int, checkout: Path = CHECKOUT) -> dict[str, str]:
+    paths = [str(checkout), os.environ.get("PYTHONPATH", "")]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        # Otherwise the current folder would come before `checkout`.
+        "PYTHONSAFEPATH": "1",
         "OMP_NUM_THREADS": str(threads),
         "JAX_PLATFORMS": "cpu" if device == "cpu" else f"{device},cpu",
         # Several workers share one accelerator.
@@ -36,7 +39,7 @@ def child_environment(device: str, threads: int) -> dict[str, str]:
 
 def tool_label(family: str, precision: str, versions: dict[str, str]) -> str:
     if family in OURS:
-        name = "t5x_lite replay" if family == "replay" else "t5x_lite"
+        name = family if family == "t5x_lite" else f"t5x_lite {family}"
         return f"{name} {precision}, JAX {versions['jax']}"
     return f"{family.replace('ctranslate2', 'CTranslate2')} {precision}"
 
@@ -47,7 +50,8 @@ class Worker:
     def __init__(
         self, setup: Setup, python: str = sys.executable, module: str = "benchmarks.worker"
     ) -> None:
-        self.setup = setup
+        self._scratch = tempfile.TemporaryDirectory()
+        self.setup = setup = dataclasses.replace(setup, scratch=self._scratch.name)
         self.jobs_run = 0
         # In a group of its own, a suspended worker is hung up on if the driver is killed.
         self._process = subprocess.Popen(
@@ -67,6 +71,12 @@ class Worker:
         self.versions: dict[str, str] = loaded["versions"]
         self.device: str = loaded["device"]
         self.label = tool_label(setup.family, setup.precision, self.versions)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What every record of this tool says of it."""
+        tool = {"tool": self.label, "family": self.setup.family, "precision": self.setup.precision}
+        return tool | {"versions": self.versions, "device": self.device}
 
     @property
     def is_ours(self) -> bool:
@@ -98,6 +108,7 @@ class Worker:
         if self._process.returncode is None:
             self._process.kill()
             self._process.communicate()
+        self._scratch.cleanup()
 
     def _ask(
         self, message: Setup | Job, turn: float | None, pauses: list[Span]

@@ -3,13 +3,10 @@
 import dataclasses
 from typing import Any
 
-PAD_ID = 0
-EOS_ID = 1
-
-OURS = ("t5x_lite", "replay")
+# The tools that are t5x_lite. "baseline" is that of another checkout.
+OURS = ("t5x_lite", "baseline", "replay", "predict", "infer")
 PRECISIONS = {
-    "t5x_lite": ("float32", "bfloat16", "int8"),
-    "replay": ("float32", "bfloat16", "int8"),
+    **dict.fromkeys(OURS, ("float32", "bfloat16", "int8")),
     "transformers": ("float32", "bfloat16"),
     "ctranslate2": ("float32", "int8"),
     "ctranslate2-parallel": ("float32", "int8"),
@@ -32,12 +29,19 @@ class Setup:
     threads: int = 1
     device: str = "cpu"
     prefix_cache: bool = False
-    random_weights: bool = False
+    start_id: int = 0
+    end_id: int = 1
+    padding_id: int = 0
+    forced_first: tuple[int, ...] = ()  # New tokens where there is no prompt, else part of it.
+    random_vocabulary_size: int | None = None  # Set if the weights are random.
+    is_t5: bool = True
+    checkout: str | None = None  # Where t5x_lite is imported from, if not from this one.
+    scratch: str = ""  # A folder that is removed when the worker ends.
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """One timed piece of work. Inputs end in EOS; a limit that is a list has one for each input."""
+    """One timed piece of work. Inputs are whole; a limit that is a list has one for each input."""
 
     inputs: Tokens
     prompts: Tokens | None = None
@@ -52,7 +56,8 @@ class Job:
     choices: list[str] | None = None
     choice_tokens: Tokens | None = None
     schema: dict[str, Any] | None = None
-    masking_first: bool = False
+    texts: list[str] | None = None  # The inputs as text, for a command.
+    targets: Tokens | None = None  # To score, in place of a search.
 
     @property
     def limits(self) -> list[int]:
@@ -78,6 +83,8 @@ class Outcome:
     seconds: list[float]
     tokens: Tokens  # The best hypothesis of each input: new tokens only, with EOS if one came.
     longest: list[int]  # The length of each input's longest hypothesis.
+    texts: list[str]  # Only from a command.
+    log_probs: list[float]  # Only of targets.
     counts: dict[str, int]  # How far the tool's counters moved.
     run_peak_bytes: int
     process_peak_bytes: int

@@ -4,9 +4,8 @@ import contextlib
 import datetime
 import json
 import platform
-import shlex
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,19 @@ from benchmarks.processes import CHECKOUT
 
 Record = dict[str, Any]
 
-RESULTS_FOLDER = CHECKOUT / "benchmarks" / "measurements"
-IDENTITY = ("hardware", "model", "workload", "variant", "case", "tool")
-PLACEHOLDERS = {"--data": "DATA", "--python": "PYTHON", "--output": "FILE"}
+PUBLISHED_FILE = "benchmarks/results.jsonl"
+_MEASUREMENT = ("model", "workload", "variant")
+# What the published file keeps of a record.
+_PUBLISHED_FIELDS = (
+    *_MEASUREMENT,
+    *("case", "family", "precision", "run", "commit", "hardware", "versions", "seconds"),
+    *("cold_seconds", "cold_compilations", "peak_bytes", "run_peak_bytes", "batch_size", "cost"),
+    *("bleu", "log_prob", "equal_texts", "texts", "bytes_per_second", "flops_per_second"),
+)
+_INSTRUCTION_SETS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 
 
-def describe_run(arguments: Sequence[str], device: str, threads: int) -> Record:
+def describe_run(device: str, threads: int) -> Record:
     """The fields that every record of one invocation shares."""
     hardware = f"{processor_name()}, {threads} {'core' if threads == 1 else 'cores'}"
     if device == "cuda":
@@ -27,52 +33,62 @@ def describe_run(arguments: Sequence[str], device: str, threads: int) -> Record:
         hardware = f"{gpu or 'CUDA device'} (host: {hardware})"
     return {
         "run": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "command": public_command(arguments),
         "commit": _output(["git", "-C", str(CHECKOUT), "rev-parse", "--short", "HEAD"]),
         "hardware": hardware,
     }
 
 
 def processor_name() -> str:
+    """With its widest instruction set, as a virtual machine may name only the processor's brand."""
+    facts: dict[str, str] = {}
     with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
-def public_name(model: str) -> str:
-    """A hub name as it is; a local folder without the way to it."""
-    return Path(model).resolve().name if Path(model).exists() else model
-
-
-def public_command(arguments: Sequence[str]) -> str:
-    """The command line, with placeholders for the paths of this machine."""
-    words = ["scripts/benchmark"]
-    flag = ""
-    for argument in arguments:
-        for word in argument.split("=", 1) if argument.startswith("--") else [argument]:
-            if word.startswith("--"):
-                flag = word
-                words.append(word)
-            elif flag == "--models":
-                words.append(public_name(word))
-            else:
-                words.append(PLACEHOLDERS.get(flag, word))
-    return shlex.join(words)
+        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        facts = {key.strip(): value.strip() for key, _, value in lines}
+    name = facts.get("model name") or platform.processor() or platform.machine()
+    flags = facts.get("flags", facts.get("Features", "")).split()
+    return next(
+        (f"{name} with {s}" for flag, s in _INSTRUCTION_SETS.items() if flag in flags), name
+    )
 
 
 def append(path: Path, record: Record) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(record) + "\n")
+        file.write(as_lines([record]))
 
 
-def read_latest(paths: Iterable[Path]) -> list[Record]:
-    """The newest record of each measurement, whether or not it is the best."""
-    lines = [line for path in paths for line in path.read_text(encoding="utf-8").splitlines()]
-    records = sorted((json.loads(line) for line in lines if line.strip()), key=lambda r: r["run"])
-    return list({tuple(record[name] for name in IDENTITY): record for record in records}.values())
+def read(path: Path) -> list[Record]:
+    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+
+
+def measurement(record: Record) -> tuple[str, ...]:
+    """What the records that are compared with each other share. A comma starts a part of a case."""
+    return (*(record[field] for field in _MEASUREMENT), record["case"].partition(",")[0])
+
+
+def merged(published: Iterable[Record], new: Iterable[Record]) -> list[Record]:
+    """Each measurement's newest run, whether or not it is the best, in place of the published one.
+
+    A run replaces another whole, so that a tool is never compared with a peer of another day.
+    """
+    runs: dict[tuple[str, ...], list[Record]] = {}
+    for record in sorted(new, key=lambda record: record["run"]):
+        run = runs.setdefault(measurement(record), [])
+        run[:] = [*(each for each in run if each["run"] == record["run"]), record]
+    kept = [record for record in published if measurement(record) not in runs]
+    records = [*kept, *(record for run in runs.values() for record in run)]
+    # Of several interpreters, the last stands.
+    latest = {(*measurement(r), r["case"], r["family"], r.get("precision", "")): r for r in records}
+    return [_compact(latest[key]) for key in sorted(latest) if latest[key]["family"] != "baseline"]
+
+
+def _compact(record: Record) -> Record:
+    kept = {name: record[name] for name in _PUBLISHED_FIELDS if record.get(name) is not None}
+    return json.loads(json.dumps(kept), parse_float=lambda text: float(f"{float(text):.4g}"))
+
+
+def as_lines(records: Iterable[Record]) -> str:
+    return "".join(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
 
 
 def _output(command: list[str]) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from benchmarks.processes import Worker
-from benchmarks.protocol import EOS_ID, BenchmarkError, Job, Outcome
+from benchmarks.protocol import BenchmarkError, Job, Outcome
 
 logger = logging.getLogger(__name__)
 
@@ -62,19 +62,19 @@ class Trial:
         try:
             for outcome in self.worker.run_in_turns(job, turn):
                 if outcome:
-                    check_lengths(job, outcome)
+                    check_lengths(job, outcome, self.worker.setup.end_id)
                 yield outcome
         except BenchmarkError as error:
             self.error = str(error)
             yield None
 
 
-def check_lengths(job: Job, outcome: Outcome) -> None:
+def check_lengths(job: Job, outcome: Outcome, end_id: int) -> None:
     """A tool that made fewer or more tokens than the others did other work."""
     if len(outcome.tokens) != len(job.inputs):
         raise BenchmarkError(f"{len(job.inputs)} inputs gave {len(outcome.tokens)} outputs.")
     for row, (tokens, limit) in enumerate(zip(outcome.tokens, job.limits, strict=True)):
-        made = len(tokens) - tokens.count(EOS_ID) if job.forced else len(tokens)
+        made = len(tokens) - tokens.count(end_id) if job.forced else len(tokens)
         if made > limit or (job.forced and made != limit):
             raise BenchmarkError(f"Input {row} got {made} new tokens, not {limit}.")
 

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.protocol import Job, Setup, Tokens
-from benchmarks.tools import Tool, load_tool
+from benchmarks.protocol import Job, Setup
+from benchmarks.tools import Answer, Tool, load_tool
 
 
 class MemoryGauge:
@@ -44,15 +44,17 @@ def run_job(tool: Tool, job: Job, memory: MemoryGauge) -> dict[str, Any]:
     before = tool.counts()
     memory.restart()
     spans = []
-    hypotheses: list[Tokens] = []
+    answers: list[Answer] = []
     for call in calls:
         start = time.monotonic()
-        hypotheses += call()
+        answers += call()
         spans.append((start, time.monotonic()))
     return {
         "spans": spans,
-        "tokens": [row[0] for row in hypotheses],
-        "longest": [max(map(len, row)) for row in hypotheses],
+        "tokens": [answer.tokens for answer in answers],
+        "longest": [max(answer.longest, len(answer.tokens)) for answer in answers],
+        "texts": [answer.text for answer in answers],
+        "log_probs": [answer.log_prob for answer in answers],
         "counts": {name: count - before[name] for name, count in tool.counts().items()},
         "run_peak_bytes": memory.run_peak(),
         "process_peak_bytes": memory.process_peak(),
@@ -69,6 +71,9 @@ def main() -> None:
         print(json.dumps(message), file=replies, flush=True)
 
     setup = Setup(**json.loads(sys.stdin.readline()))
+    if setup.checkout:
+        # Not sooner, as that checkout has a `benchmarks` of its own.
+        sys.path.insert(0, setup.checkout)
     start = time.perf_counter()
     tool = load_tool(setup)
     load_seconds = time.perf_counter() - start

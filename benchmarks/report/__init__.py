@@ -1,4 +1,4 @@
-"""Turns result files into the figures of docs/performance.md."""
+"""Takes runs into benchmarks/results.jsonl, and writes the manual's and the README's tables."""
 
 import argparse
 from collections.abc import Sequence
@@ -7,62 +7,69 @@ from pathlib import Path
 from benchmarks import results
 from benchmarks.processes import CHECKOUT
 from benchmarks.protocol import BenchmarkError
-from benchmarks.report import chart, tables
+from benchmarks.report.baseline import baseline_table
 from benchmarks.report.goals import goals_table
-from benchmarks.report.records import group_by
+from benchmarks.report.records import marks, select
+from benchmarks.report.speed import headline_table, speed_table
 from benchmarks.results import Record
 
-START, END = "<!-- figures: start -->", "<!-- figures: end -->"
-SECTIONS = {
-    "Goals": goals_table,
-    "Fixed shapes": tables.speed_table,
-    "Corpus": tables.corpus_table,
-    "Typing, limit, scaling and start-up": tables.engine_table,
-    "Constraints": tables.constraints_table,
-    "Ceilings": tables.ceilings_table,
-    "Versions and commands": tables.provenance,
+_PACKAGES = {"jax": "JAX", "ctranslate2": "CTranslate2", "transformers": "transformers"}
+
+
+def machines(records: list[Record]) -> str:
+    """Which machine each sign stands for, with the versions that ran on it."""
+    items = []
+    for hardware, sign in marks(records).items():
+        own = select(records, hardware=hardware)
+        found = {(name, r["versions"].get(key)) for key, name in _PACKAGES.items() for r in own}
+        versions = ", ".join(sorted(f"{name} {number}" for name, number in found if number))
+        items.append(f"- {sign.strip() or 'No sign'}: {hardware}; {versions}.")
+    return "\n".join(items)
+
+
+# The blocks that each page has, by the names in their markers.
+PAGES = {
+    "README.md": {"speed": headline_table},
+    "docs/performance.md": {"machines": machines, "speed": speed_table, "goals": goals_table},
 }
 
 
-def render(records: list[Record]) -> str:
-    parts = []
-    for (hardware,), group in group_by(records, "hardware").items():
-        parts.append(f"### {hardware}")
-        for title, section in SECTIONS.items():
-            if body := section(group):
-                parts += [f"#### {title}", body]
-    return "\n\n".join(parts)
+def summary(records: list[Record]) -> str:
+    """The tables of one run, for the terminal."""
+    tables = (table(records) for table in (speed_table, goals_table, baseline_table))
+    return "\n\n".join(filter(None, tables))
 
 
-def with_figures(page: str, figures: str) -> str:
-    before, start, rest = page.partition(START)
-    _, end, after = rest.partition(END)
-    if not (start and end):
-        raise BenchmarkError(f"The page needs the line {START}, and later {END}.")
-    return f"{before}{START}\n\n{figures}\n\n{END}{after}"
+def with_block(page: str, name: str, content: str) -> str:
+    start, end = f"<!-- {name}: start -->", f"<!-- {name}: end -->"
+    before, found_start, rest = page.partition(start)
+    _, found_end, after = rest.partition(end)
+    if not (found_start and found_end):
+        raise BenchmarkError(f"The page needs the line {start}, and later {end}.")
+    return f"{before}{start}\n{content}\n{end}{after}"
 
 
-def main(arguments: Sequence[str]) -> int:
+def published(records: list[Record], checkout: Path = CHECKOUT) -> dict[Path, str]:
+    """What each file holds when it is in step with `records`."""
+    files = {checkout / results.PUBLISHED_FILE: results.as_lines(records)}
+    for name, blocks in PAGES.items():
+        page = (checkout / name).read_text(encoding="utf-8")
+        for block, render in blocks.items():
+            page = with_block(page, block, render(records))
+        files[checkout / name] = page
+    return files
+
+
+def main(arguments: Sequence[str], checkout: Path = CHECKOUT) -> int:
     parser = argparse.ArgumentParser(prog="scripts/benchmark report", description=__doc__)
-    parser.add_argument(
-        "files", nargs="*", type=Path, help="by default, benchmarks/measurements/*.jsonl"
-    )
-    parser.add_argument("--page", type=Path, default=CHECKOUT / "docs" / "performance.md")
-    parser.add_argument("--print", action="store_true", help="show the tables and write nothing")
-    options = parser.parse_args(arguments)
+    parser.add_argument("runs", nargs="*", type=Path, help="files that runs wrote with --output")
     try:
-        records = results.read_latest(options.files or results.RESULTS_FOLDER.glob("*.jsonl"))
-        page = "" if options.print else options.page.read_text(encoding="utf-8")
+        new = [
+            record for path in parser.parse_args(arguments).runs for record in results.read(path)
+        ]
+        records = results.merged(results.read(checkout / results.PUBLISHED_FILE), new)
     except OSError as error:
         raise BenchmarkError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    if not records:
-        raise BenchmarkError("There are no results yet. Run scripts/benchmark first.")
-    figures = render(records)
-    if options.print:
-        print(figures)
-        return 0
-    image = options.page.with_suffix(".svg")
-    if chart.draw(records, image):
-        figures = f"![Speed of t5x_lite against the fastest peer]({image.name})\n\n{figures}"
-    options.page.write_text(with_figures(page, figures), encoding="utf-8")
+    for path, content in published(records, checkout).items():
+        path.write_text(content, encoding="utf-8")
     return 0

@@ -1,173 +1,136 @@
-"""The project's goals for speed, memory and quality, and whether the records meet them."""
+"""The goals other than speed over CTranslate2: start-up, memory, quality and overheads."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from benchmarks.report.records import (
     CTRANSLATE2,
-    PEERS,
-    apart,
-    fastest,
-    group_by,
-    in_order,
-    jax_version,
-    seconds,
+    Bound,
+    grouped,
+    marks,
     select,
-    short_model,
     table,
-    version_numbers,
+    time_ratio,
+    title,
 )
 from benchmarks.results import Record
-from benchmarks.workloads.engine import SEARCHES
+from benchmarks.workloads import engine, infer
 
 Measure = Callable[[Record, Record], float | None]
 Filter = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Goal:
-    """`measure` compares the fastest record that matches `ours` with that matching `other`."""
+class Goal(NamedTuple):
+    """`measure` takes the record that matches `ours`, and the one that matches `other`."""
 
     workload: str
     text: str
+    measure: Measure
     ours: Filter
     other: Filter
-    measure: Measure
-    at_least: float | None = None
-    at_most: float | None = None
-    models: tuple[str, ...] = ("",)  # Parts of the names of the models that it is set for.
-
-    def is_met(self, value: float) -> bool:
-        return value >= self.at_least if self.at_least is not None else value <= (self.at_most or 0)
-
-
-def speed_up(ours: Record, other: Record) -> float:
-    return seconds(other) / seconds(ours)
-
-
-def slow_down(ours: Record, other: Record) -> float:
-    return seconds(ours) / seconds(other)
-
-
-def bleu_lost(ours: Record, other: Record) -> float:
-    return other["bleu"] - ours["bleu"]
-
-
-def bleu_distance(ours: Record, other: Record) -> float:
-    return abs(bleu_lost(ours, other))
-
-
-def share(field: str) -> Measure:
-    return lambda ours, other: ours[field] / other[field] if ours[field] and other[field] else None
-
-
-def own(field: str, scale: float = 1) -> Measure:
-    return lambda ours, _: None if ours[field] is None else ours[field] * scale
+    bound: Bound | None = None
 
 
 def _ours(precision: str = "float32", **more: Any) -> Filter:
     return {"family": "t5x_lite", "precision": precision, **more}
 
 
-def _against_peers() -> list[Goal]:
-    small, main_case = ("t5-small",), ("", "early-stopping")
-    ours, best = _ours(case=main_case), {"family": "t5x_lite", "case": main_case}
-    peers, ctranslate2 = ({"family": f, "precision": "float32"} for f in (PEERS, CTRANSLATE2))
-    text = "float32: speed over CTranslate2 float32"
-    exact = {"greedy1": 0.9, "beam8": 1.3, "corpus": 1.2, "typing": 5}
-    modes = {"greedy1": 1.2, "beam8": 1.5, "prompt8": 10, "long1": 1.2, "wide8": 1.2, "corpus": 1.5}
-    best_text, best_peer = "fastest mode: speed over CTranslate2's", {"family": CTRANSLATE2}
-    script, replay = {"family": "transformers"}, {"family": "replay", "precision": "float32"}
-    random, exact_text = ("random",), "float32: speed over the fastest float32 peer"
-    return [
-        *(Goal(w, text, ours, ctranslate2, speed_up, x, models=small) for w, x in exact.items()),
-        Goal("prompt8", exact_text, ours, peers, speed_up, 8, models=small),
-        *(Goal(w, best_text, best, best_peer, speed_up, x) for w, x in modes.items()),
-        Goal(
-            "corpus", "sacreBLEU below CTranslate2 float32", ours, ctranslate2, bleu_lost, None, 0.2
-        ),
-        Goal("startup", "time over a transformers script's", ours, script, slow_down, None, 1),
-        Goal(
-            "beam8",
-            "fastest mode: speed over transformers'",
-            best,
-            script,
-            speed_up,
-            5,
-            None,
-            random,
-        ),
-        Goal("prompt8", "float32: speed over replay", ours, replay, speed_up, 20, None, random),
-        Goal(
-            "constraints",
-            "77 labels: speed over transformers",
-            _ours(case="labels"),
-            {"family": "transformers", "case": "labels"},
-            speed_up,
-            at_least=3,
-        ),
-    ]
+def _speed_up(ours: Record, other: Record) -> float | None:
+    return time_ratio(other, ours)
 
 
-def _against_ourselves() -> list[Goal]:
-    early, once, ten_times = (_ours(case=case) for case in ("early-stopping", "1x", "10x"))
-    memory, gigabytes = "int8: peak memory over float32's", own("peak_bytes", 1e-9)
-    goals = [
-        Goal("prompt8", "float32: peak GB", _ours(), _ours(), gigabytes, None, 2, ("t5-small",)),
-        Goal("beam8", memory, _ours("int8"), _ours(), share("peak_bytes"), None, 0.6, ("t5-base",)),
-        Goal("corpus", "compilations, first run", early, early, own("cold_compilations"), None, 20),
-        Goal("scaling", "ten times the inputs: time", ten_times, once, slow_down, None, 11),
-        Goal(
-            "scaling",
-            "ten times the inputs: memory",
-            ten_times,
-            once,
-            share("run_peak_bytes"),
-            None,
-            1.1,
-        ),
-    ]
+def _own(field: str, scale: float = 1) -> Measure:
+    return lambda ours, _: None if ours.get(field) is None else ours[field] * scale
+
+
+def _share(field: str) -> Measure:
+    return lambda ours, other: ours[field] / other[field] if ours.get(field) else None
+
+
+def _bleu_lost(ours: Record, other: Record) -> float:
+    return other["bleu"] - ours["bleu"]
+
+
+def _percent_apart(ours: Record, other: Record) -> float:
+    return abs(ours["log_prob"] / other["log_prob"] - 1) * 100
+
+
+def _texts_apart(ours: Record, _: Record) -> int | None:
+    return ours["texts"] - ours["equal_texts"] if "texts" in ours else None
+
+
+def _at_most(limit: float) -> Bound:
+    return Bound(limit, at_most=True)
+
+
+def _start() -> Iterator[Goal]:
+    ours, script = _ours(), {"family": "transformers"}
+    yield Goal("startup", "seconds, with no compiled programs", _own("cold_seconds"), ours, ours)
+    yield Goal(
+        "startup", "time over a transformers script's", time_ratio, ours, script, _at_most(1)
+    )
+    ours = _ours(case="early-stopping")
+    yield Goal("corpus", "seconds of the first run", _own("cold_seconds"), ours, ours)
+    yield Goal("corpus", "compilations", _own("cold_compilations"), ours, ours, _at_most(20))
+
+
+def _quality() -> Iterator[Goal]:
+    exact, peer = _ours(case="early-stopping"), {"family": CTRANSLATE2, "precision": "float32"}
+    yield Goal("corpus", "sacreBLEU below CTranslate2's", _bleu_lost, exact, peer, _at_most(0.2))
     for precision in ("bfloat16", "int8"):
-        reduced = _ours(precision, case="early-stopping")
-        text = f"{precision}: sacreBLEU away from float32"
-        goals.append(Goal("corpus", text, reduced, early, bleu_distance, at_most=0.3))
-    for search in SEARCHES:
+        ours, text = exact | {"precision": precision}, f"{precision}: sacreBLEU below float32's"
+        yield Goal("corpus", text, _bleu_lost, ours, exact, _at_most(0.3))
+    narrow, exact = (_ours(each, case="no-prompt, scored") for each in ("int8", "float32"))
+    text = "int8: % change in the mean log-probability of float32's summaries"
+    yield Goal("summarise", text, _percent_apart, narrow, exact, _at_most(3))
+
+
+def _memory() -> Iterator[Goal]:
+    gigabytes, ours = _own("peak_bytes", 1e-9), _ours("int8", case="no-prompt")
+    yield Goal("summarise", "int8: peak GB", gigabytes, ours, ours, _at_most(1.5))
+    pair = _ours(case="10x"), _ours(case="1x")
+    yield Goal("scaling", "time of ten times the inputs", time_ratio, *pair, _at_most(11))
+    memory = _share("run_peak_bytes")
+    yield Goal("scaling", "memory of ten times the inputs", memory, *pair, _at_most(1.1))
+
+
+def _overheads() -> Iterator[Goal]:
+    for search in engine.SEARCHES:
         generous, tight = (_ours(case=f"{search}, limit {limit}") for limit in (1024, 32))
         text = f"{search}: time under a limit of 1,024 over 32"
-        goals.append(Goal("limit", text, generous, tight, slow_down, at_most=1.25))
+        yield Goal("limit", text, time_ratio, generous, tight, _at_most(1.25))
     costs = {"labels": 1.05, "names": 1.05, "json-sampling": 1.15, "json-beam4": 1.3}
     for case, most in costs.items():
         free, text = _ours(case=f"{case}, unconstrained"), f"{case}: time over unconstrained"
-        goals.append(Goal("constraints", text, _ours(case=case), free, slow_down, at_most=most))
-    return goals
+        yield Goal("constraints", text, time_ratio, _ours(case=case), free, _at_most(most))
+    ours, trie = _ours(case="labels"), {"family": "transformers", "case": "labels"}
+    yield Goal("constraints", "labels: speed over transformers", _speed_up, ours, trie, Bound(3))
+    for case in infer.BEAMS:
+        job, command = ({"family": family, "case": case} for family in ("infer", "predict"))
+        text = f"{case}: time over `t5x-lite predict`"
+        yield Goal("infer", text, time_ratio, job, command, _at_most(1.2))
+        yield Goal("infer", f"{case}: texts that differ", _texts_apart, job, command, _at_most(0))
+    yield Goal("prompt8", "speed over replay", _speed_up, _ours(), {"family": "replay"})
 
 
-GOALS = (*_against_peers(), *_against_ourselves())
+GOALS = (*_start(), *_quality(), *_memory(), *_overheads())
 
 
 def goals_table(records: list[Record]) -> str:
-    versions = {jax_version(record) for record in records} - {""}
-    newest_first = sorted(versions, key=version_numbers, reverse=True)
-    rows = []
-    for (workload, model, _), group in group_by(
-        in_order(records), "workload", "model", "variant"
-    ).items():
-        for goal in GOALS:
-            if goal.workload != workload or not any(part in model for part in goal.models):
+    rows, signs = [], marks(records)
+    for group in grouped(records):
+        for goal in (goal for goal in GOALS if goal.workload == group[0]["workload"]):
+            ours, other = select(group, **goal.ours), select(group, **goal.other)
+            if not (ours and other) or (value := goal.measure(ours[-1], other[-1])) is None:
                 continue
-            verdicts = {f"JAX {version}": verdict(goal, group, version) for version in newest_first}
-            if any(verdicts.values()):
-                bound = f"≥ {goal.at_least}" if goal.at_least else f"≤ {goal.at_most}"
-                where = {"workload": f"`{workload}`", "model": short_model(group[0])}
-                rows.append(where | {"measure": goal.text, "goal": bound} | verdicts)
+            text = format(value, "d" if isinstance(value, int) else ".2f")
+            is_missed = goal.bound and not goal.bound.is_met(value)
+            rows.append(
+                {
+                    "workload": title(ours[-1], case=False) + signs[ours[-1]["hardware"]],
+                    "measure": goal.text,
+                    "figure": f"**{text}, missed**" if is_missed else text,
+                    "goal": str(goal.bound or ""),
+                }
+            )
     return table(rows)
-
-
-def verdict(goal: Goal, records: list[Record], version: str) -> str:
-    records = [record for record in records if jax_version(record) in (version, "")]
-    ours, other = fastest(select(records, **goal.ours)), fastest(select(records, **goal.other))
-    if ours is None or other is None or (value := goal.measure(ours, other)) is None:
-        return ""
-    text = format(value, "d" if isinstance(value, int) else ".2f") + apart(ours, other)
-    return text if goal.is_met(value) else f"**{text}, missed**"

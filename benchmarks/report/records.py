@@ -1,5 +1,6 @@
 """Selecting, comparing and formatting records."""
 
+import dataclasses
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -7,11 +8,22 @@ from typing import Any
 from benchmarks.results import Record
 from benchmarks.workloads import WORKLOADS
 
-PEERS = ("transformers", "ctranslate2", "ctranslate2-parallel")
-CTRANSLATE2 = PEERS[1:]
-FAMILY_ORDER = ("t5x_lite", "replay", *PEERS, "machine")
-PRECISION_ORDER = ("float32", "bfloat16", "int8")
-APART = "†"
+CTRANSLATE2 = ("ctranslate2", "ctranslate2-parallel")
+Row = dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bound:
+    """What a goal asks of a figure."""
+
+    limit: float
+    at_most: bool = False
+
+    def __str__(self) -> str:
+        return f"{'≤' if self.at_most else '≥'} {self.limit:g}"
+
+    def is_met(self, value: float) -> bool:
+        return value <= self.limit if self.at_most else value >= self.limit
 
 
 def select(records: Iterable[Record], **wanted: Any) -> list[Record]:
@@ -20,37 +32,19 @@ def select(records: Iterable[Record], **wanted: Any) -> list[Record]:
     return [r for r in records if all(r.get(key) in values for key, values in allowed.items())]
 
 
-def group_by(records: Iterable[Record], *fields: str) -> dict[tuple[str, ...], list[Record]]:
-    groups: dict[tuple[str, ...], list[Record]] = {}
-    for record in records:
-        groups.setdefault(tuple(record[field] for field in fields), []).append(record)
-    return groups
-
-
-def in_order(records: Iterable[Record]) -> list[Record]:
-    records = list(records)
-    models = list(dict.fromkeys(record["model"] for record in records))
+def grouped(records: Iterable[Record], *fields: str) -> list[list[Record]]:
+    """The records that share a model, a workload, a variant and `fields`, in the tables' order."""
 
     def place(record: Record) -> tuple[Any, ...]:
-        return (
-            models.index(record["model"]),
-            list(WORKLOADS).index(record["workload"]),
-            record["variant"],
-            FAMILY_ORDER.index(record["family"]),
-            [-part for part in version_numbers(jax_version(record))],
-            PRECISION_ORDER.index(record.get("precision", "float32")),
-            record["case"].rjust(4),
-        )
+        workload = WORKLOADS[record["workload"]]
+        model = "" if record["model"] == workload.model else record["model"]
+        order = list(WORKLOADS).index(record["workload"])
+        return model, order, record["variant"], *(record.get(field, "") for field in fields)
 
-    return sorted(records, key=place)
-
-
-def jax_version(record: Record) -> str:
-    return record["versions"].get("jax", "")
-
-
-def version_numbers(version: str) -> list[int]:
-    return [int(part) for part in version.split(".") if part.isdecimal()]
+    groups: dict[tuple[Any, ...], list[Record]] = {}
+    for record in records:
+        groups.setdefault(place(record), []).append(record)
+    return [groups[key] for key in sorted(groups)]
 
 
 def seconds(record: Record) -> float:
@@ -58,45 +52,43 @@ def seconds(record: Record) -> float:
     return statistics.median(record["seconds"])
 
 
-def fastest(records: Iterable[Record]) -> Record | None:
-    return min(records, key=seconds, default=None)
+def fastest(records: Iterable[Record], **wanted: Any) -> Record | None:
+    return min((r for r in select(records, **wanted) if "seconds" in r), key=seconds, default=None)
 
 
-def beside(records: Iterable[Record], record: Record, **wanted: Any) -> list[Record]:
-    """The records of the same model and workload as `record`."""
-    same = {field: record[field] for field in ("model", "workload", "variant")}
-    return select(records, **same, **wanted)
+def time_ratio(first: Record | None, second: Record | None) -> float | None:
+    """Nothing, unless both were measured and took turns in one run."""
+    if first is None or second is None or first["run"] != second["run"]:
+        return None
+    return seconds(first) / seconds(second)
 
 
-def apart(first: Record, second: Record) -> str:
-    """Marks a comparison whose two sides did not take turns in one run."""
-    return "" if first["run"] == second["run"] else APART
+def title(record: Record, *, case: bool = True) -> str:
+    """The workload, and whatever sets this measurement of it apart."""
+    is_usual = record["model"] == WORKLOADS[record["workload"]].model
+    model = "" if is_usual else record["model"].rpartition("/")[2]
+    parts = [f"`{record['workload']}`", model, record["variant"], record["case"] * case]
+    return ", ".join(filter(None, parts))
 
 
-def time_ratio(first: Record | None, second: Record | None) -> str:
-    if first is None or second is None:
-        return ""
-    return f"{seconds(first) / seconds(second):.2f}{apart(first, second)}"
+def marks(records: Iterable[Record]) -> dict[str, str]:
+    """The sign that stands for each machine, the newest first. That one has none."""
+    newest_first = sorted(records, key=lambda record: record["run"], reverse=True)
+    machines = dict.fromkeys(record["hardware"] for record in newest_first)
+    return {machine: f" {'†' * index}".rstrip() for index, machine in enumerate(machines)}
 
 
-def short_model(record: Record) -> str:
-    return " ".join(filter(None, [record["model"].rpartition("/")[2], record["variant"]]))
-
-
-def figure(value: float | None, scale: float = 1.0) -> str:
-    """Three significant digits or whole units, or nothing for what was not measured."""
+def figure(value: float | None) -> str:
+    """Three significant digits or whole units, or a dash for what was not measured."""
     if value is None:
-        return ""
-    value *= scale
+        return "-"
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def table(rows: Sequence[dict[str, Any]]) -> str:
-    """Markdown, without the columns that have nothing in them."""
-    cells = [{key: "" if one is None else str(one) for key, one in row.items()} for row in rows]
-    names = dict.fromkeys(name for row in cells for name in row)
-    columns = [name for name in names if any(row.get(name) for row in cells)]
-    if not columns:
+def table(rows: Sequence[Row]) -> str:
+    """Markdown, without the columns that have no figure in them."""
+    if not rows:
         return ""
-    lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in cells)]
+    columns = [name for name in rows[0] if any(row[name].strip("-/ ") for row in rows)]
+    lines = [columns, ["---"] * len(columns), *([row[name] for name in columns] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

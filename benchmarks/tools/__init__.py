@@ -2,11 +2,21 @@
 
 import abc
 from collections.abc import Callable
+from typing import NamedTuple
 
-from benchmarks.protocol import OURS, Job, Setup, Tokens
+from benchmarks.protocol import OURS, BenchmarkError, Job, Setup, Tokens
 
-# For each input, its hypotheses, best first.
-Call = Callable[[], list[Tokens]]
+
+class Answer(NamedTuple):
+    """What a tool gave for one input. `Outcome` explains the fields."""
+
+    tokens: list[int]
+    longest: int = 0
+    text: str = ""
+    log_prob: float = 0.0
+
+
+Call = Callable[[], list[Answer]]
 
 
 class Tool(abc.ABC):
@@ -25,6 +35,10 @@ class Tool(abc.ABC):
 
 
 def load_tool(setup: Setup) -> Tool:
+    if setup.family in ("predict", "infer"):
+        from benchmarks.tools.commands import Command
+
+        return Command(setup)
     if setup.family in OURS:
         from benchmarks.tools.ours import Ours
 
@@ -36,3 +50,14 @@ def load_tool(setup: Setup) -> Tool:
     from benchmarks.tools.ctranslate import CTranslate2
 
     return CTranslate2(setup)
+
+
+def decoder_prefixes(job: Job, setup: Setup) -> tuple[Tokens, int]:
+    """What a peer's decoder is given after its start token, and how much of that is not new.
+
+    As in t5x_lite, the tokens that a model forces first are new only where there is no prompt.
+    """
+    prefixes = [[*setup.forced_first, *prompt] for prompt in job.prompts or [[]] * len(job.inputs)]
+    if len(set(map(len, prefixes))) > 1 or len(set(job.limits)) > 1:
+        raise BenchmarkError("A peer has one limit for a batch, so the rows must be alike.")
+    return prefixes, len(prefixes[0]) if job.prompts else 0

@@ -1,6 +1,6 @@
 """CTranslate2, through `Translator.translate_batch`.
 
-`python -m benchmarks.tools.ctranslate MODEL FOLDER PRECISION` converts a model. That needs torch,
+`python -m benchmarks.tools.ctranslate MODEL PRECISION FOLDER` converts a model. That needs torch,
 so it has a process of its own and is no part of a worker's time or memory.
 """
 
@@ -8,14 +8,15 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.protocol import BenchmarkError, Job, Setup, Tokens
-from benchmarks.tools import Call, Tool
+from benchmarks.protocol import Job, Setup, Tokens
+from benchmarks.tools import Answer, Call, Tool, decoder_prefixes
 
 
 class CTranslate2(Tool):
     def __init__(self, setup: Setup) -> None:
         import ctranslate2
 
+        self.setup = setup
         parallel = setup.family == "ctranslate2-parallel"
         self.translator = ctranslate2.Translator(
             setup.model,
@@ -31,10 +32,11 @@ class CTranslate2(Tool):
 
     def prepare(self, job: Job) -> Call:
         source = self._pieces(job.inputs)
-        prefixes = self._pieces(job.prompts) if job.prompts else None
-        prefix_length, limit = decoding_lengths(job)
+        ids, given = decoder_prefixes(job, self.setup)
+        prefixes = self._pieces(ids) if ids[0] else None
+        limit = given + job.limits[0]  # CTranslate2 counts the prefix in its limits.
 
-        def call() -> list[Tokens]:
+        def call() -> list[Answer]:
             results = self.translator.translate_batch(
                 source,
                 prefixes,
@@ -45,8 +47,8 @@ class CTranslate2(Tool):
                 max_decoding_length=limit,
                 return_end_token=True,
             )
-            completions = (result.hypotheses[0][prefix_length:] for result in results)
-            return [[[self.ids[piece] for piece in pieces]] for pieces in completions]
+            completions = (result.hypotheses[0][given:] for result in results)
+            return [Answer([self.ids[piece] for piece in pieces]) for pieces in completions]
 
         return call
 
@@ -54,23 +56,7 @@ class CTranslate2(Tool):
         return [[self.pieces[token] for token in row] for row in rows]
 
 
-def decoding_lengths(job: Job) -> tuple[int, int]:
-    """The prompts' length and the limit to pass: CTranslate2 counts the prompt in its limits."""
-    lengths = {len(prompt) for prompt in job.prompts or [[]]}
-    if len(lengths) > 1 or len(set(job.limits)) > 1:
-        raise BenchmarkError("CTranslate2 has one limit for a batch, so rows must be alike.")
-    prefix_length = lengths.pop()
-    return prefix_length, prefix_length + job.limits[0]
-
-
-def convert(model: str, folder: Path, precision: str) -> None:
+if __name__ == "__main__":
     from ctranslate2.converters import TransformersConverter
 
-    unfinished = folder.with_name(f"{folder.name}.unfinished")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    TransformersConverter(model).convert(str(unfinished), quantization=precision, force=True)
-    unfinished.rename(folder)
-
-
-if __name__ == "__main__":
-    convert(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
+    TransformersConverter(sys.argv[1]).convert(sys.argv[3], quantization=sys.argv[2])

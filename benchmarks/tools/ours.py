@@ -1,15 +1,15 @@
-"""t5x_lite, through `Predictor`."""
+"""t5x_lite, through `Predictor`. Only public names are used, as it may be an earlier release."""
 
-import contextlib
 import json
+from pathlib import Path
 from typing import Any
 
 import jax
 
 import t5x_lite
 from benchmarks.protocol import BenchmarkError, Job, Setup, Tokens
-from benchmarks.random_model import NumberVocabulary
-from benchmarks.tools import Call, Tool
+from benchmarks.tools import Answer, Call, Tool
+from benchmarks.tools.numbers import NumberVocabulary
 
 COUNTERS = (
     "compilations",
@@ -24,14 +24,19 @@ COUNTERS = (
 
 class Ours(Tool):
     def __init__(self, setup: Setup) -> None:
+        if setup.checkout and not Path(t5x_lite.__file__).is_relative_to(setup.checkout):
+            raise BenchmarkError(f"t5x_lite came from {t5x_lite.__file__}, not {setup.checkout}.")
         jax.config.update("jax_enable_compilation_cache", False)
         options: dict[str, Any] = {"precision": setup.precision, "compilation_cache": False}
         if not setup.prefix_cache:
             options["prefix_cache_bytes"] = 0
         if setup.family == "replay":
             options["prefill_chunk_size"] = 1
-        if setup.random_weights:
-            options["vocabulary"] = NumberVocabulary()
+        if size := setup.random_vocabulary_size:
+            roles = setup.start_id, setup.end_id, setup.padding_id
+            options["vocabulary"] = NumberVocabulary(size, *roles)
+        if not setup.is_t5:  # The job alone sets the search, not generation_config.json.
+            options["defaults"] = "t5x"
         self.predictor = t5x_lite.Predictor.from_pretrained(setup.model, **options)
         self.versions = {"t5x_lite": t5x_lite.__version__, "jax": jax.__version__}
         self.device_name = jax.devices()[0].device_kind
@@ -41,14 +46,14 @@ class Ours(Tool):
         options = self._options(job)
         if job.copies:
             return lambda: self._stream(job.inputs, job.copies or 1, options)
-        masking: Any = contextlib.nullcontext
-        if job.masking_first:
-            from t5x_lite.search.grammar import masking_first as masking
+        if job.targets:
+            return lambda: self._score(job.inputs, job.targets or [])
 
-        def call() -> list[Tokens]:
-            with masking():
-                results = self.predictor.generate(job.inputs, **options)
-            return [[list(each.tokens) for each in result.hypotheses] for result in results]
+        def call() -> list[Answer]:
+            return [
+                Answer(list(result.tokens), max(len(each.tokens) for each in result.hypotheses))
+                for result in self.predictor.generate(job.inputs, **options)
+            ]
 
         return call
 
@@ -82,15 +87,18 @@ class Ours(Tool):
             self._constraints[key] = Choices(job.choices) if job.choices else JsonSchema(job.schema)
         return self._constraints[key]
 
-    def _stream(self, inputs: Tokens, copies: int, options: dict[str, Any]) -> list[Tokens]:
+    def _score(self, inputs: Tokens, targets: Tokens) -> list[Answer]:
+        return [Answer([], log_prob=float(each)) for each in self.predictor.score(inputs, targets)]
+
+    def _stream(self, inputs: Tokens, copies: int, options: dict[str, Any]) -> list[Answer]:
         """Keeps only the first copy's results, so that any growth in memory is the engine's."""
         items = (row for _ in range(copies) for row in inputs)
-        kept: list[Tokens] = []
+        kept: list[Answer] = []
         count = 0
         for result in self.predictor.generate_iter(items, **options):
             count += 1
             if count <= len(inputs):
-                kept.append([list(result.tokens)])
+                kept.append(Answer(list(result.tokens)))
         if count != copies * len(inputs):
             raise BenchmarkError(f"{copies * len(inputs)} inputs gave {count} results.")
         return kept

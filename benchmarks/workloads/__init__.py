@@ -4,7 +4,16 @@ import dataclasses
 from collections.abc import Callable
 
 from benchmarks.bench import Bench
-from benchmarks.workloads import ceilings, constraints, corpus, engine, forced, startup
+from benchmarks.workloads import (
+    ceilings,
+    constraints,
+    corpus,
+    engine,
+    forced,
+    infer,
+    startup,
+    summarise,
+)
 
 OUR_MODES = ("t5x_lite:float32", "t5x_lite:bfloat16", "t5x_lite:int8")
 CTRANSLATE2_MODES = ("ctranslate2:float32", "ctranslate2:int8")
@@ -15,7 +24,8 @@ ACCELERATOR_TOOLS = (
     "transformers:float32",
     "transformers:bfloat16",
 )
-OURS_AND_PEERS = ("t5x_lite", "transformers", "ctranslate2")
+BOTH_CHECKOUTS = ("t5x_lite", "baseline")
+OURS_AND_PEERS = (*BOTH_CHECKOUTS, "transformers", "ctranslate2")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +58,14 @@ WORKLOADS = {
         model="google-t5/t5-small",
         files=corpus.FILES,
     ),
+    "summarise": Workload(
+        summarise.run,
+        ("t5x_lite:float32", "t5x_lite:int8", *CTRANSLATE2_MODES),
+        OURS_AND_PEERS,
+        repeats=3,
+        model="facebook/bart-large-cnn",
+        files=summarise.FILES,
+    ),
     "typing": Workload(
         engine.run_typing,
         ("t5x_lite:float32", "ctranslate2:float32"),
@@ -55,17 +73,35 @@ WORKLOADS = {
         repeats=2,
         files=corpus.FILES,
     ),
-    "limit": Workload(engine.run_limit, OUR_MODES[:1], ("t5x_lite",), 9, files=corpus.FILES),
-    "scaling": Workload(engine.run_scaling, OUR_MODES[:1], ("t5x_lite",), 1, files=corpus.FILES),
+    "limit": Workload(engine.run_limit, OUR_MODES[:1], BOTH_CHECKOUTS, 9, files=corpus.FILES),
+    "scaling": Workload(engine.run_scaling, OUR_MODES[:1], BOTH_CHECKOUTS, 1, files=corpus.FILES),
     "constraints": Workload(
         constraints.run,
         ("t5x_lite:float32", "transformers:float32"),
-        ("t5x_lite", "transformers"),
+        (*BOTH_CHECKOUTS, "transformers"),
         repeats=9,
         files=constraints.FILES,
     ),
+    "infer": Workload(
+        infer.run,
+        ("predict:float32", "infer:float32"),
+        ("predict", "infer"),
+        repeats=1,
+        model="google-t5/t5-small",
+        files=corpus.FILES,
+    ),
     "ceilings": Workload(ceilings.run, OUR_MODES[:1], ("t5x_lite",), needs_text=False),
     "startup": Workload(
-        startup.run, ("t5x_lite:float32", "transformers:float32"), ("t5x_lite", "transformers"), 3
+        startup.run,
+        ("t5x_lite:float32", "transformers:float32"),
+        (*BOTH_CHECKOUTS, "transformers"),
+        3,
     ),
 }
+CASES = (
+    *corpus.CASES,
+    *summarise.CASES,
+    *engine.SEARCHES,
+    *engine.COPIES,
+    *constraints.CASES,
+)

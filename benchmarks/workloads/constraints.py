@@ -1,4 +1,4 @@
-"""The cost of a constraint: beside the same steps without one, and beside other ways to mask."""
+"""The cost of a constraint: beside the same steps without one, and beside transformers' trie."""
 
 import csv
 import dataclasses
@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.models import Model
-from benchmarks.protocol import EOS_ID, BenchmarkError, Job, Outcome
+from benchmarks.protocol import BenchmarkError, Job, Outcome
 from benchmarks.trials import Trial
 
 FILES = ("banking77/categories.json", "banking77/test.csv")
@@ -48,7 +48,7 @@ def make_jobs(bench: Bench) -> dict[str, Job]:
     questions = questions[:: max(1, len(questions) // BATCH)][:BATCH]
 
     def ask(instruction: str, **options: Any) -> Job:
-        inputs = [bench.model.encode_input(f"{instruction} {text}") for text in questions]
+        inputs = bench.model.encode_inputs([f"{instruction} {text}" for text in questions])
         return Job(inputs, max_new_tokens=64, early_stopping=False, **options)
 
     jobs = {
@@ -70,7 +70,9 @@ def run(bench: Bench) -> None:
         for worker in workers:
             if worker.is_ours:
                 trial = Trial(worker, [job], case, describe=describe)
-                trials += [trial, *comparisons(trial)]
+                trials += (
+                    [trial, *unconstrained(trial)] if worker.setup.family == "t5x_lite" else [trial]
+                )
             elif job.choices:
                 tokens = [bench.model.encode(choice) for choice in job.choices]
                 by_trie = dataclasses.replace(job, choices=None, choice_tokens=tokens)
@@ -78,7 +80,8 @@ def run(bench: Bench) -> None:
     bench.measure(trials)
 
 
-def comparisons(constrained: Trial) -> list[Trial]:
+def unconstrained(constrained: Trial) -> list[Trial]:
+    """The same search with no constraint, each row forced to the length that it had."""
     constrained.warm_up()
     if constrained.first is None:
         return []
@@ -91,11 +94,7 @@ def comparisons(constrained: Trial) -> list[Trial]:
         # known, so one row makes it up: the free search does no more work than the other did.
         steps = constrained.first.counts["decode_steps"]
         free = lengthened(free, steps - worker.run(free).counts["decode_steps"])
-    trials = [Trial(worker, [free], f"{case}, unconstrained")]
-    if job.schema:
-        masked = dataclasses.replace(job, masking_first=True)
-        trials.append(Trial(worker, [masked], f"{case}, masking first", None, constrained.describe))
-    return trials
+    return [Trial(worker, [free], f"{case}, unconstrained")]
 
 
 def lengthened(job: Job, steps: int) -> Job:
@@ -107,8 +106,8 @@ def lengthened(job: Job, steps: int) -> Job:
 def check_outputs(model: Model, job: Job, outcome: Outcome) -> dict[str, Any]:
     """A search that ignored its choices would be quick for the wrong reason."""
     if job.choices:
-        if strays := {model.decode(tokens) for tokens in outcome.tokens} - set(job.choices):
+        if strays := set(map(model.vocabulary.decode, outcome.tokens)) - set(job.choices):
             raise BenchmarkError(f"These outputs are not among the choices: {sorted(strays)}.")
     elif not outcome.counts["grammar_checks"] + outcome.counts["grammar_masks"]:
         raise BenchmarkError("The grammar was never consulted.")
-    return {"ended": sum(tokens[-1:] == [EOS_ID] for tokens in outcome.tokens)}
+    return {"ended": sum(tokens[-1:] == [model.vocabulary.eos_id] for tokens in outcome.tokens)}

@@ -18,22 +18,30 @@ FILES = ("ntrex/en.txt", "ntrex/de.txt")
 CASES = ("early-stopping", "default-rule")
 BATCH_SIZES = (4, 8, 16, 32, 64, 128)
 SUBSET_SIZE = 128
-# A pass takes minutes, in which a shared machine's speed changes many times.
-TURN_SECONDS = 3.0
+
+
+def read_lines(bench: Bench, name: str) -> list[str]:
+    return bench.data(name).read_text(encoding="utf-8").removesuffix("\n").split("\n")
 
 
 def read_pairs(bench: Bench) -> list[tuple[str, str]]:
-    english, german = (
-        bench.data(name).read_text(encoding="utf-8").removesuffix("\n").split("\n")
-        for name in FILES
-    )
-    return list(zip(english, german, strict=True))
+    return list(zip(*(read_lines(bench, name) for name in FILES), strict=True))
+
+
+def read_sample(bench: Bench) -> list[tuple[str, str]]:
+    """The pairs that `--every` leaves. Their number goes into the records."""
+    pairs = read_pairs(bench)[:: bench.options.every]
+    bench.variant = f"{len(pairs):,} sentences"
+    return pairs
+
+
+def with_task(pairs: list[tuple[str, str]]) -> list[str]:
+    return [f"{TASK} {english}" for english, _ in pairs]
 
 
 def run(bench: Bench) -> None:
-    pairs = read_pairs(bench)[:: bench.options.every]
-    bench.variant = f"{len(pairs):,} sentences"
-    inputs = [bench.model.encode_input(f"{TASK} {english}") for english, _ in pairs]
+    pairs = read_sample(bench)
+    inputs = bench.model.encode_inputs(with_task(pairs))
     job = Job(inputs, num_beams=4, max_new_tokens=256)
     describe = functools.partial(_describe, bench, [german for _, german in pairs])
     trials = []
@@ -45,8 +53,7 @@ def run(bench: Bench) -> None:
             trials.append(Trial(worker, [dataclasses.replace(job, batch_size=size)], CASES[0]))
     for trial in trials:
         trial.describe = functools.partial(describe, trial.jobs[0])
-        # Suspending a process does not stop what it has queued on an accelerator.
-        trial.turn = TURN_SECONDS if bench.options.device == "cpu" else None
+        trial.turn = bench.turn
     bench.measure(trials)
 
 
@@ -65,13 +72,12 @@ def _describe(bench: Bench, references: list[str], job: Job, outcome: Outcome) -
     import sacrebleu
 
     metric = sacrebleu.BLEU()
-    translations = [bench.model.decode(tokens) for tokens in outcome.tokens]
+    translations = [bench.model.vocabulary.decode(tokens) for tokens in outcome.tokens]
     bleu = metric.corpus_score(translations, [references]).score
     logger.info("  sacreBLEU %.2f:", bleu)
     return {
         "bleu": bleu,
         "bleu_signature": str(metric.get_signature()),
-        "sentences": len(references),
         "batch_size": job.batch_size,
         "cost": job_cost(bench.model.config, job, outcome.longest),
     }

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from benchmarks.bench import Bench
 from benchmarks.models import Model
 from benchmarks.processes import Worker
-from benchmarks.protocol import EOS_ID, BenchmarkError, Job
+from benchmarks.protocol import BenchmarkError, Job
 from benchmarks.trials import Trial
-from benchmarks.workloads.corpus import read_pairs
+from benchmarks.workloads.corpus import read_pairs, with_task
 from benchmarks.workloads.forced import TASK
 
 TYPED_TOKENS = 100
@@ -17,6 +17,7 @@ TIGHT_LIMIT, GENEROUS_LIMIT = 32, 1024
 # Each is a number of beams and whether to stop early.
 SEARCHES = {"greedy": (1, False), "beam4-early": (4, True), "beam4": (4, False)}
 SCALING_INPUTS = 128
+COPIES = {"1x": 1, "10x": 10}
 
 
 def run_typing(bench: Bench) -> None:
@@ -39,17 +40,17 @@ def typing_sessions(model: Model, pairs: list[tuple[str, str]]) -> Iterator[Job]
         words = german.split()
         typed = (model.encode(" ".join(words[: count + 1])) for count in range(len(words)))
         prompts = [prompt for prompt in typed if len(prompt) <= TYPED_TOKENS]
-        inputs = [model.encode_input(f"{TASK} {english}")] * len(prompts)
+        inputs = model.encode_inputs([f"{TASK} {english}"]) * len(prompts)
         yield Job(inputs, prompts, num_beams=4, max_new_tokens=8, forced=True, one_at_a_time=True)
         english = german = ""
 
 
 def run_limit(bench: Bench) -> None:
-    candidates = [
-        bench.model.encode_input(f"{TASK} {english}")
-        for english, german in read_pairs(bench)
-        if abs(len(bench.model.encode(german)) - TIGHT_LIMIT) <= 2
+    model = bench.model
+    near = [
+        pair for pair in read_pairs(bench) if abs(len(model.encode(pair[1])) - TIGHT_LIMIT) <= 2
     ]
+    candidates = model.encode_inputs(with_task(near))
     trials = []
     for worker in bench.start_workers():
         for search in filter(bench.wants, SEARCHES):
@@ -66,17 +67,17 @@ def same_output_under_both_limits(worker: Worker, candidates: Job) -> tuple[Job,
         tight = dataclasses.replace(candidates.select([row]), max_new_tokens=TIGHT_LIMIT)
         generous = dataclasses.replace(tight, max_new_tokens=GENEROUS_LIMIT)
         (tokens,) = worker.run(tight).tokens
-        ends_in_time = len(tokens) >= TIGHT_LIMIT - 2 and tokens[-1] == EOS_ID
+        ends_in_time = len(tokens) >= TIGHT_LIMIT - 2 and tokens[-1] == worker.setup.end_id
         if ends_in_time and worker.run(generous).tokens == [tokens]:
             return tight, generous
     raise BenchmarkError(f"No output of {worker.label} ends at about {TIGHT_LIMIT} tokens.")
 
 
 def run_scaling(bench: Bench) -> None:
-    pairs = read_pairs(bench)[:SCALING_INPUTS]
-    inputs = [bench.model.encode_input(f"{TASK} {english}") for english, _ in pairs]
-    once, ten_times = (Job(inputs, max_new_tokens=16, copies=copies) for copies in (1, 10))
-    trials = []
-    for worker in bench.start_workers():
-        trials += [Trial(worker, [once], "1x"), Trial(worker, [ten_times], "10x")]
+    inputs = bench.model.encode_inputs(with_task(read_pairs(bench)[:SCALING_INPUTS]))
+    trials = [
+        Trial(worker, [Job(inputs, max_new_tokens=16, copies=COPIES[case])], case)
+        for worker in bench.start_workers()
+        for case in filter(bench.wants, COPIES)
+    ]
     bench.measure(trials)

@@ -3,14 +3,13 @@
 import dataclasses
 import itertools
 import random
-import zlib
 from collections.abc import Sequence
-from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.costs import job_cost
 from benchmarks.models import Model
-from benchmarks.protocol import EOS_ID, Job, Outcome, Tokens
+from benchmarks.processes import Worker
+from benchmarks.protocol import Job, Tokens
 from benchmarks.trials import Trial
 
 TASK = "translate English to German:"
@@ -44,15 +43,17 @@ SHAPES = {
 
 
 def make_job(shape: Shape, model: Model) -> Job:
-    if model.vocabulary is None:
-        ids = random.Random(0).choices(range(3, model.config.vocab_size), k=2000)
+    if model.is_random:
+        ordinary = sorted(set(range(model.config.vocab_size)) - model.vocabulary.special_ids)
+        ids = random.Random(0).choices(ordinary, k=2000)
         task, english, german = [], ids[:1000], ids[1000:]
     else:
         task, english, german = (model.encode(" ".join(t.split())) for t in (TASK, ENGLISH, GERMAN))
-    bodies = excerpts(english, [length - len(task) - 1 for length in shape.input_lengths])
+    taken = len(model.framed(task))
+    bodies = excerpts(english, [length - taken for length in shape.input_lengths])
     prompts = excerpts(german, [shape.prompt_length] * len(bodies))
     return Job(
-        inputs=[[*task, *body, EOS_ID] for body in bodies],
+        inputs=[model.framed([*task, *body]) for body in bodies],
         prompts=prompts if shape.prompt_length else None,
         num_beams=shape.num_beams,
         max_new_tokens=shape.new_tokens,
@@ -69,23 +70,18 @@ def excerpts(passage: list[int], lengths: Sequence[int]) -> Tokens:
     ]
 
 
+def trials_of(bench: Bench, workers: Sequence[Worker], job: Job, case: str = "") -> list[Trial]:
+    cost = job_cost(bench.model.config, job, job.limits)
+    return [Trial(worker, [job], case, describe=lambda _: {"cost": cost}) for worker in workers]
+
+
 def run(bench: Bench) -> None:
     job = make_job(SHAPES[bench.workload], bench.model)
-    cost = job_cost(bench.model.config, job, job.limits)
-
-    def describe(outcome: Outcome) -> dict[str, Any]:
-        return {"cost": cost, "outputs": [digest(tokens) for tokens in outcome.tokens]}
-
-    trials = [Trial(worker, [job], describe=describe) for worker in bench.start_workers()]
+    trials = trials_of(bench, bench.start_workers(), job)
     bench.measure(trials)
     if job.num_beams == 1:
         exact = [trial for trial in trials if trial.worker.setup.precision == "float32"]
         check_greedy_outputs(bench, [trial for trial in exact if trial.outcomes])
-
-
-def digest(tokens: list[int]) -> str:
-    """Enough of an output for the report to tell whether two tools agree."""
-    return f"{zlib.crc32(repr(tokens).encode()):08x}"
 
 
 def check_greedy_outputs(bench: Bench, trials: Sequence[Trial]) -> None:

@@ -7,19 +7,19 @@ import tempfile
 import time
 
 from benchmarks.bench import Bench
-from benchmarks.processes import child_environment, tool_label
-from benchmarks.protocol import BenchmarkError
+from benchmarks.processes import CHECKOUT, child_environment, tool_label
+from benchmarks.protocol import OURS, BenchmarkError
 
 SENTENCE = "translate English to German: The house is small."
 # What the installed `t5x-lite` command runs.
 OUR_SCRIPT = "import sys; from t5x_lite.cli import main; sys.exit(main())"
 TRANSFORMERS_SCRIPT = """
 import sys
-from transformers import AutoTokenizer, T5ForConditionalGeneration
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 text, name, precision, device = sys.argv[1:]
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = T5ForConditionalGeneration.from_pretrained(name, dtype=precision).to(device)
+model = AutoModelForSeq2SeqLM.from_pretrained(name, dtype=precision).to(device)
 tokens = model.generate(**tokenizer(text, return_tensors="pt").to(device), max_new_tokens=256)
 print(tokenizer.decode(tokens[0], skip_special_tokens=True))
 """
@@ -47,7 +47,7 @@ class Program:
         self.output = done.stdout.strip()
 
     def versions(self) -> dict[str, str]:
-        names = ["jax"] if self.family == "t5x_lite" else ["transformers", "torch"]
+        names = ["jax"] if self.family in OURS else ["transformers", "torch"]
         return json.loads(subprocess.check_output([self.command[0], "-c", VERSIONS_SCRIPT, *names]))
 
 
@@ -58,7 +58,7 @@ def run(bench: Bench) -> None:
                 family,
                 precision,
                 [python, "-c", *_arguments(bench, family, precision)],
-                _environment(bench, tempfile.mkdtemp(dir=folder)),
+                _environment(bench, family, tempfile.mkdtemp(dir=folder)),
             )
             for family, precision in bench.tools
             for python in bench.pythons(family)
@@ -86,13 +86,14 @@ def run(bench: Bench) -> None:
 
 def _arguments(bench: Bench, family: str, precision: str) -> list[str]:
     model = bench.model.source
-    if family == "t5x_lite":
+    if family in OURS:
         return [OUR_SCRIPT, "predict", SENTENCE, "--model", model, "--precision", precision]
     return [TRANSFORMERS_SCRIPT, SENTENCE, model, precision, bench.options.device]
 
 
-def _environment(bench: Bench, cache_folder: str) -> dict[str, str]:
+def _environment(bench: Bench, family: str, cache_folder: str) -> dict[str, str]:
     """An empty cache of compiled programs, the models already downloaded, and no network."""
-    environment = child_environment(bench.options.device, bench.options.threads)
+    checkout = bench.options.baseline if family == "baseline" else CHECKOUT
+    environment = child_environment(bench.options.device, bench.options.threads, checkout)
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     return environment | {"T5X_LITE_COMPILATION_CACHE": cache_folder, "HF_HUB_OFFLINE": "1"}

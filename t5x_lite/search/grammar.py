@@ -96,7 +96,7 @@ def close_run(handle: int) -> None:
 
 @contextlib.contextmanager
 def masking_first() -> Iterator[None]:
-    """Masks at every step of the runs opened inside: the baseline of tests and the benchmark."""
+    """Masks at every step of the runs opened inside: what tests compare checking with."""
     global _always_mask_first
     _always_mask_first = True
     try:

@@ -4,13 +4,17 @@ import threading
 import time
 
 from benchmarks import worker
-from benchmarks.tools import Tool
+from benchmarks.tools import Answer, Tool
 
 
 class CountingTool(Tool):
     def __init__(self, setup):
         self.versions = {"jax": "1.0"}
         self.fault = setup.model
+        if setup.checkout:
+            import t5x_lite
+
+            self.versions["t5x_lite"] = t5x_lite.__version__
         self.calls = 0
         print("Noise on standard output.")
         if self.fault == "spins":
@@ -26,7 +30,7 @@ class CountingTool(Tool):
             if self.fault == "slow":
                 time.sleep(0.3)
             token = 9 if self.fault == "differs" else 7
-            return [[[token] * (limit - (self.fault == "short"))] for limit in job.limits]
+            return [Answer([token] * (limit - (self.fault == "short"))) for limit in job.limits]
 
         return call
 

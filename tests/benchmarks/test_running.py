@@ -8,19 +8,18 @@ import pytest
 
 from benchmarks import bench, results
 from benchmarks.__main__ import run_workloads
-from benchmarks.models import Model
 from benchmarks.options import parse_options
 from benchmarks.processes import Worker, unpaused
-from benchmarks.protocol import EOS_ID, BenchmarkError, Job, Outcome, Setup
-from benchmarks.random_model import CONFIGS
+from benchmarks.protocol import BenchmarkError, Job, Outcome, Setup
 from benchmarks.trials import Trial, check_lengths, take_turns
+from tests.benchmarks.test_workloads import EOS_ID, RANDOM
 
 FakeWorker = functools.partial(Worker, module="tests.benchmarks.fake_worker")
 JOB = Job([[5, EOS_ID], [6, EOS_ID]], max_new_tokens=3, forced=True)
 
 
 def outcome(tokens, seconds=1.0):
-    return Outcome([seconds], tokens, [len(row) for row in tokens], {}, 0, 0, None)
+    return Outcome([seconds], tokens, [len(row) for row in tokens], [], [], {}, 0, 0, None)
 
 
 @pytest.fixture
@@ -36,16 +35,17 @@ def start():
         worker.close()
 
 
-def run_greedy1(monkeypatch, tmp_path, faults):
+def run_greedy1(monkeypatch, tmp_path, faults, *more):
     def start(setup, python):
         return FakeWorker(dataclasses.replace(setup, model=faults.get(setup.family, "")), python)
 
     monkeypatch.setattr(bench, "Worker", start)
     output = tmp_path / "results.jsonl"
     arguments = f"greedy1 --tools t5x_lite transformers --repeats 2 --output {output}".split()
-    session = bench.Session(parse_options(arguments), results.describe_run(arguments, "cpu", 1))
-    run_workloads(session, Model("random", "", CONFIGS["small"], None), ["greedy1"])
-    return results.read_latest([output]), session.failures
+    arguments += more
+    session = bench.Session(parse_options(arguments), results.describe_run("cpu", 1))
+    run_workloads(session, RANDOM, ["greedy1"])
+    return results.read(output), session.failures
 
 
 def test_a_run_records_each_tool_without_its_warm_up(monkeypatch, tmp_path):
@@ -70,6 +70,16 @@ def test_greedy_outputs_that_differ_fail_the_run(monkeypatch, tmp_path):
     assert "transformers float32 gave [[9" in failure
 
 
+def test_a_baseline_runs_the_other_checkouts_package_with_this_benchmark(monkeypatch, tmp_path):
+    for package, code in {"t5x_lite": "__version__ = 'earlier'", "benchmarks": "1 / 0"}.items():
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text(code)
+    records, failures = run_greedy1(monkeypatch, tmp_path, {}, "--baseline", str(tmp_path))
+    assert not failures
+    assert [record["family"] for record in records] == ["t5x_lite", "baseline", "transformers"]
+    assert records[1]["versions"]["t5x_lite"] == "earlier"
+
+
 def test_an_idle_worker_is_suspended(start):
     worker = start("spins")
     assert os.WIFSTOPPED(os.waitpid(worker.pid, os.WUNTRACED)[1])
@@ -92,9 +102,9 @@ def test_peak_memory_is_the_workers_own_and_outlasts_the_run(start):
 
 @pytest.mark.parametrize("row", [[7, 7], [7, 7, EOS_ID], [7, 7, 7, 7]])
 def test_a_forced_count_must_be_met_exactly_and_without_eos(row):
-    check_lengths(JOB, outcome([[7, 7, 7]] * 2))
+    check_lengths(JOB, outcome([[7, 7, 7]] * 2), EOS_ID)
     with pytest.raises(BenchmarkError, match="Input 1"):
-        check_lengths(JOB, outcome([[7, 7, 7], row]))
+        check_lengths(JOB, outcome([[7, 7, 7], row]), EOS_ID)
 
 
 def test_tools_take_turns_and_a_slow_one_stops_at_the_budget():
@@ -105,7 +115,7 @@ def test_tools_take_turns_and_a_slow_one_stops_at_the_budget():
             turns.append(name)
             yield outcome([[7, 7, 7]] * 2, seconds)
 
-        return Trial(types.SimpleNamespace(run_in_turns=run), [JOB], name)
+        return Trial(types.SimpleNamespace(run_in_turns=run, setup=Setup("", "", "")), [JOB], name)
 
     done = take_turns([trial("quick", 1), trial("slow", 20)], repeats=3, budget=30)
     assert [trial.case for trial in done] == ["slow", "quick"]
@@ -120,6 +130,8 @@ def test_tools_take_turns_and_a_slow_one_stops_at_the_budget():
         ("corpus", "needs --data"),
         ("startup --random base", "needs a real model"),
         ("beam8 --tools replay", "add one to --tools"),
+        ("--baseline no-such-checkout", "not a checkout"),
+        ("--tools baseline", "needs --baseline"),
         ("--repeats 0", "1 or more"),
         ("--python no-such-python", "not a program"),
     ],
