@@ -15,10 +15,7 @@ from jaxtyping import Array, Float, Int8
 
 _INT8_MAX = 127
 _SMALLEST_SCALE = 1e-20
-# kernels/quantise.h counts on these three. Rounding adds up to 2 to a run's norm.
 _MAX_BLOCK = 128
-_RUN_SPAN = 32
-_MAX_RUN_NORM = 190
 
 Matrix = TypeVar("Matrix", np.ndarray, Array)
 
@@ -26,14 +23,8 @@ Matrix = TypeVar("Matrix", np.ndarray, Array)
 def quantise_weights(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The whole numbers of each row, still as floats, and its scale."""
     rotated = rotate(matrix)
-    rows, features = rotated.shape
     scale = np.maximum(np.abs(rotated).max(axis=1) / _INT8_MAX, _SMALLEST_SCALE)
-    if features % _RUN_SPAN == 0:
-        # The CPU kernels add up a run in 16 bits: a span's even pairs of features, or its odd ones.
-        runs = np.repeat(np.tile(np.eye(2, dtype=np.float32), (_RUN_SPAN // 4, 1)), 2, axis=0)
-        squares = np.square(rotated).reshape(-1, _RUN_SPAN) @ runs
-        scale = np.maximum(scale, np.sqrt(squares.reshape(rows, -1).max(axis=1)) / _MAX_RUN_NORM)
-    return np.rint(rotated / scale[:, None]), scale / _block_size(features)
+    return np.rint(rotated / scale[:, None]), scale / _block_size(matrix.shape[1])
 
 
 def quantise_activations(

@@ -1,57 +1,113 @@
-"""The back end for a CPU: C++ kernels for what XLA does slowly there while decoding.
+"""The back end for a CPU: every part of a layer is one call to a C++ kernel.
 
 XLA repacks an operand at every matrix product, which with few rows costs as much as the product.
 Its attention is several passes over the whole bucket, and its top-k several over the vocabulary.
-A shape that the kernels do not take is left to XLA.
+It also orders a sum by the shape of the whole batch, where the kernels have one order for each row.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax.experimental.buffer_callback import buffer_callback
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite.backends.base import Bans, Bias, Entries, Heads, Rows, Scores, Weights
-from t5x_lite.backends.cpu import library
-from t5x_lite.backends.xla import XlaBackend
+from t5x_lite.backends.base import (
+    Backend,
+    Bans,
+    Bias,
+    Entries,
+    Heads,
+    Norm,
+    Rows,
+    Scores,
+    Unpacked,
+    Weights,
+)
+from t5x_lite.backends.cpu import library, panels
+from t5x_lite.base import tuning
 
-# Up to this many rows, a product is bound by memory, and wider vectors would not help.
-_MEMORY_BOUND_ROWS = 8
+# `layers.h` has the same order.
+_ACTIVATIONS = ("linear", "relu", "gelu", "gelu_exact", "silu")
+_LEFT_OUT = np.zeros(0, np.float32)
 
 
-def _call(name: str, shape: tuple[int, ...], dtype: Any, *arguments: Array) -> Array:
-    return jax.ffi.ffi_call(f"t5x_lite_{name}", jax.ShapeDtypeStruct(shape, dtype))(*arguments)
+def _array(*shape: int, dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _norm_arguments(norm: Norm | None) -> tuple[Any, ...]:
+    norm = norm or Norm(None, None, 0.0)  # type: ignore[arg-type]
+    return norm.scale, norm.bias, np.float32(norm.epsilon)
 
 
 @dataclasses.dataclass(frozen=True)
-class CpuBackend(XlaBackend):
+class CpuBackend(Backend):
+    instructions: str = dataclasses.field(kw_only=True)
+    """One of `processor.FEATURES`. The layout of the weights depends on it."""
+
+    @property
+    def tuning(self) -> tuning.Tuning:
+        return tuning.CPU
+
     @property
     def cache_dtype(self) -> str:
         return "float32" if self.precision == "float32" else "bfloat16"
+
+    def memory_bytes(self) -> int:
+        return psutil.virtual_memory().total
 
     def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
         """With the heavy work in the kernels, waking XLA's threads costs more than it saves."""
         return {} if reads_vocabulary else {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
-    def _multiply(self, x: Rows, weights: Weights, active: Array | None) -> Rows:
-        (outputs, inputs), count = weights.matrix.shape, x.size // x.shape[-1]
-        # XLA uses wider vectors and int8 dot products where there are any.
-        wider = {"avx512f", "avx_vnni"} if self.precision == "int8" else {"avx512f"}
-        outrun = count > _MEMORY_BOUND_ROWS and wider & library.processor_flags()
-        if outputs % 16 or inputs % 32 or outrun:
-            return super()._multiply(x, weights, active)
-        rows = (x if active is None else x * active[..., None]).reshape(count, inputs)
-        scale = jnp.zeros(0, jnp.float32) if weights.scale is None else weights.scale
-        y = _call("project", (count, outputs), jnp.float32, rows, weights.matrix, scale)
-        return y.reshape(*x.shape[:-1], outputs)
+    def _call(self, handler: str, results: Any, *arguments: Any, **options: Any) -> Any:
+        library.load(self.instructions)
+        call = jax.ffi.ffi_call(library.target(self.instructions, handler), results, **options)
+        return call(*(_LEFT_OUT if each is None else each for each in arguments))
 
-    def _as_stored(self, entries: Entries) -> Entries:
-        """Hides bfloat16 from XLA, which may widen a whole array just to write one entry of it."""
-        return entries.view(jnp.uint16) if entries.dtype == jnp.bfloat16 else entries
+    def pack(self, matrices: Sequence[Unpacked]) -> Iterator[Weights]:
+        return panels.pack(library.load(self.instructions), matrices, str(self.precision))
+
+    def embed(self, table: Weights, tokens: Int[Array, "*rows"]) -> Rows:
+        assert isinstance(table, panels.Panels)
+        arguments = tokens.astype(np.int32), table.matrix, table.scale, np.int32(table.outputs)
+        return self._call("embed", _array(*tokens.shape, table.inputs), *arguments)
+
+    def normalise(self, x: Rows, norm: Norm) -> Rows:
+        return self._call("normalise", _array(*x.shape), x, *_norm_arguments(norm))
+
+    def project(
+        self,
+        x: Rows,
+        weights: Weights,
+        *,
+        active: Bool[Array, "*rows"] | None = None,
+        norm: Norm | None = None,
+        activations: Sequence[str] = (),
+        residual: Rows | None = None,
+    ) -> list[Rows]:
+        assert isinstance(weights, panels.Panels) and x.shape[-1] == weights.inputs
+        results = [_array(*x.shape[:-1], weights.outputs)] * (1 if activations else weights.parts)
+        active = None if active is None else jnp.broadcast_to(active, x.shape[:-1])
+        codes = np.array([_ACTIVATIONS.index(name) for name in activations], np.int32)
+        arguments = x, weights.matrix, weights.scale, weights.bias, active, codes, residual
+        return list(self._call("project", results, *arguments, *_norm_arguments(norm)))
+
+    def write_entries(
+        self, old: Entries | None, new: Heads, offset: Int[Array, " batch"] | None, dtype: str
+    ) -> Entries:
+        batch, tokens, heads, dim = new.shape
+        if old is None or offset is None:
+            stored = panels.STORED[jnp.dtype(dtype).name]
+            return self._call("write_entries", _array(batch, heads, tokens, dim, dtype=stored), new)
+        offset = jnp.broadcast_to(offset, batch).astype(np.int32)
+        result = _array(*old.shape, dtype=old.dtype)
+        return self._call("write_entries", result, new, offset, old, input_output_aliases={2: 0})
 
     def attend(
         self,
@@ -62,31 +118,22 @@ class CpuBackend(XlaBackend):
         scale: float,
         dropout: Callable[[Array], Array] | None = None,
     ) -> Heads:
-        if keys.shape[2] % 8 or keys.shape[3] % 32:
-            keys, values = (x.view(self.cache_dtype) for x in (keys, values))
-            return super().attend(queries, keys, values, bias, scale)
-        bias = bias.astype(jnp.float32)
-        return _call("attend", queries.shape, jnp.float32, queries * scale, keys, values, bias)
+        arguments = queries, keys, values, bias.astype(np.float32), np.float32(scale)
+        return self._call("attend", _array(*queries.shape), *arguments)
 
     def take_rows(self, array: Entries, rows: Int[Array, " rows"], entries: int) -> Entries:
-        batch, heads, _, dim = array.shape
-        rows = rows.clip(0, batch - 1).astype(jnp.int32)
-        return _call("take_rows", (len(rows), heads, entries, dim), array.dtype, array, rows)
+        _, heads, _, dim = array.shape
+        result = _array(len(rows), heads, entries, dim, dtype=array.dtype)
+        return self._call("take_rows", result, array, rows.astype(np.int32))
 
     def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]:
-        if logits.shape[-1] % 16:
-            return super().log_normaliser(logits)
-        return _call("log_normaliser", (*logits.shape[:-1], 1), jnp.float32, logits)
+        return self._call("log_normaliser", _array(*logits.shape[:-1], 1), logits.astype("float32"))
 
     def top_k(self, scores: Scores, count: int, bans: Bans) -> tuple[Array, Array]:
         *rows, vocab = scores.shape
-        if vocab % 16 or bans.ids.shape[-1] != 1:
-            return super().top_k(scores, count, bans)
-        results = [
-            jax.ShapeDtypeStruct((*rows, min(count, vocab)), t) for t in ("float32", "int32")
-        ]
-        bounds = (jnp.broadcast_to(ids, (*rows, 1)).astype(jnp.int32) for ids in bans)
-        values, ids = jax.ffi.ffi_call("t5x_lite_top_k", results)(scores, *bounds)
+        results = [_array(*rows, min(count, vocab), dtype=each) for each in ("float32", "int32")]
+        bounds = (jnp.broadcast_to(ids, (*rows, ids.shape[-1])).astype(np.int32) for ids in bans)
+        values, ids = self._call("top_k", results, scores.astype("float32"), *bounds)
         return values, ids
 
     def call_host(

@@ -1,188 +1,198 @@
-// softmax(queries * transpose(keys) + bias) * values, for up to 16 queries of one head.
+// softmax(scale * queries . keys + bias) . values, and writing the entries that it reads.
+//
+// A query's result depends only on the entries that it sees and on their order: a hidden one adds
+// an exact zero to each sum, wherever it lies.
 #pragma once
 
+#include "thread_pool.h"
 #include "tiles.h"
 
 // A bias below this hides its entry.
 constexpr float kHidden = -1e9f;
 
-// `entries` is a multiple of 8, and `dim` of 32. A query that sees nothing gives zeros.
-template <typename Entry>
-struct Attention {
-  const float* queries;
-  const Entry* keys;
-  const Entry* values;
-  const float* bias;
-  float* out;
+// Queries and new entries are [batch, tokens, heads, dim]. The cache is [batch, heads, entries, dim].
+struct HeadsShape {
+  int64_t batch, tokens, heads, dim, entries;
+};
+
+// Each row starts at its offset, or with none at 0. What does not fit is dropped.
+template <typename Format>
+void WriteEntries(HeadsShape shape, const float* from, const int32_t* offsets,
+                  typename Format::Item* cache) {
+  pool.Run(shape.batch * shape.heads, shape.tokens * shape.dim / 2, [&](int64_t task) {
+    auto [batch, tokens, heads, dim, entries] = shape;
+    int64_t row = task / heads, head = task % heads, offset = offsets ? offsets[row] : 0;
+    for (int64_t token = std::max<int64_t>(0, -offset); token < std::min(tokens, entries - offset);
+         ++token) {
+      const float* entry = from + ((row * tokens + token) * heads + head) * dim;
+      auto* to = cache + (task * entries + offset + token) * dim;
+      for (int64_t at = 0; at < dim; at += kLanes) {
+        Format::Write(to + at, dim - at, LoadSome(entry + at, dim - at));
+      }
+    }
+  });
+}
+
+// Turns logits into weights in place, and returns one over their sum: zero if all are hidden.
+// The sum is taken in whole numbers, which come to the same in whichever lanes they lie.
+inline float Softmax(float* logits, const float* bias, int64_t count) {
+  Reals largest = Splat(kHidden);
+  for (int64_t at = 0; at < count; at += kLanes) {
+    Reals added = Load(bias + at);
+    Reals biased = added > kHidden ? Load(logits + at) + added : Splat(-kInfinity);
+    Store(logits + at, biased);
+    largest = Max(largest, biased);
+  }
+  float shift = Largest(largest);
+  Words high = {}, low = {};
+  for (int64_t at = 0; at < count; at += kLanes) {
+    Reals weights = Exp(Load(logits + at) - shift);
+    Store(logits + at, weights);
+    Words whole = __builtin_convertvector(Fma(weights, Splat(0x1p30f), Splat(0.5f)), Words);
+    high += whole >> 15;
+    low += whole & 0x7fff;
+  }
+  int64_t total = Total(high) * 0x8000 + Total(low);
+  return total ? 0x1p30f / total : 0;
+}
+
+// Some queries of one head. A query that sees nothing gives zeros.
+template <typename Format>
+struct Head {
+  using Item = typename Format::Item;
+
+  Rows<const float> queries, bias;
+  Rows<const Item> keys, values;
+  Rows<float> out;
   int64_t rows, entries, dim;
-  int64_t stride;       // From one query, or output, to the next.
-  int64_t bias_stride;  // Zero if the queries share their bias.
+  float scale;
 
   void Run() const {
-    thread_local Scratch scratch;
-    int32_t* visible = scratch.Get<int32_t>(entries + 16);
-    int64_t count = ListVisible(visible);
-    if (count == 0) {
-      for (int64_t row = 0; row < rows; ++row) std::fill_n(out + row * stride, dim, 0);
-      return;
-    }
-    std::fill_n(visible + count, 16, visible[count - 1]);  // Whole tiles may read these.
-    rows < 8 ? AttendFew(visible, count) : AttendMany(visible, count);
-  }
+    thread_local Scratch list, room;
+    int32_t* visible = list.Get<int32_t>(entries);
+    int64_t count = ListVisible(visible), width = RoundUp(count, kPanelWidth);
+    int64_t depth = RoundUp(dim, kLanes * Format::kPerWord), steps = depth / Format::kPerWord;
+    int64_t features = RoundUp(dim, kPanelWidth), stride = width + kLanes;
+    Word* key_panels = room.Get<Word>(width * (steps + features) + depth +
+                                      kTileRows * (2 * stride + depth + kPanelWidth));
+    float* value_panels = reinterpret_cast<float*>(key_panels + width * steps);
+    Rows<float> biases{value_panels + width * features, stride}, logits = biases.From(kTileRows);
+    Rows<float> mixed{logits[kTileRows], kPanelWidth};
+    float* query = mixed[kTileRows];
+    Rows<Word> encoded{reinterpret_cast<Word*>(query + depth), depth};
+    PackKeys(visible, count, steps, key_panels);
+    PackValues(visible, count, value_panels);
+    // This thread's next task is likely the next head, which sees the same entries.
+    int64_t entry_bytes = dim * sizeof(Item), passes = Parts(rows, kTileRows) * features / kPanelWidth;
+    bool dense = count && visible[count - 1] < 2 * count;
+    Prefetcher none(query, 0, 0), ahead = none;
+    if (dense) ahead = Prefetcher(values[entries], 0, entry_bytes / passes);
 
- private:
-  static constexpr int64_t kLine = 64 / sizeof(Entry);
-
-  // What no query sees is never read: padding, a prefill's future, and most of what beams wrote.
-  int64_t ListVisible(int32_t* visible) const {
-    int64_t count = 0, distinct_rows = bias_stride ? rows : 1;
-    for (int64_t first = 0; first < entries; first += 8) {
-      Reals largest = Load(bias + first);
-      for (int64_t row = 1; row < distinct_rows; ++row) {
-        largest = Max(largest, Load(bias + row * bias_stride + first));
+    InTiles(rows, [&](int64_t top, int64_t height) {
+      int64_t reach = 0;
+      for (int64_t r = 0; r < height; ++r) {
+        reach = std::max(reach, GatherBias(bias[top + r], visible, count, biases[r]));
+        for (int64_t at = 0; at < depth; at += kLanes) {
+          Store(query + at, LoadSome(queries[top + r] + std::min(at, dim), dim - at) * scale);
+        }
+        Format::EncodeInputs(query, depth, encoded[r]);
       }
-      int seen = Over(largest, kHidden);
-      if (!seen) continue;
-      UNROLLED for (int at = 0; at < 8; ++at) {
-        visible[count] = first + at;
-        count += seen >> at & 1;
+      for (int64_t first = 0; first < reach; first += kPanelWidth) {
+        kTileOfHeight<Format>[height](encoded, key_panels + first * steps, steps,
+                                      logits.From(0, first), false, none);
       }
-    }
-    return count;
-  }
-
-  void Fetch(const Entry* table, const int32_t* listed, int64_t count) const {
-    for (int64_t e = 0; e < count; ++e) {
-      const Entry* entry = table + listed[e] * dim;
-      for (int64_t at = 0; at < dim; at += kLine) _mm_prefetch(entry + at, _MM_HINT_T1);
-    }
-  }
-
-  void AttendFew(const int32_t* visible, int64_t count) const {
-    int64_t width = Parts(count, 8) * 8;
-    thread_local Scratch scratch;
-    float* weights = scratch.Get<float>(rows * width);
-    NoPrefetcher none;
-    Fetch(keys, visible, 12);
-    for (int64_t e = 0; e < count; e += 4) {
-      Fetch(keys, visible + e + 12, 4);
-      Fetch(values, visible + e, 4);
-      const Entry* four[4];
-      UNROLLED for (int c = 0; c < 4; ++c) four[c] = keys + visible[e + c] * dim;
-      InPairs(rows, [&](int64_t top, auto height) {
-        DotTile<height>(queries + top * stride, stride, four, dim, none, [&](int r, Reals logits) {
-          _mm_storeu_ps(weights + (top + r) * width + e, _mm256_castps256_ps128(logits));
-        });
-      });
-    }
-    float totals[8];
-    for (int64_t row = 0; row < rows; ++row) {
-      float* logits = weights + row * width;
-      for (int64_t e = 0; e < count; ++e) logits[e] += bias[row * bias_stride + visible[e]];
-      std::fill(logits + count, logits + width, -INFINITY);
-      totals[row] = Exponentiate(logits, width);
-    }
-    // This thread's next task is likely the next head. Each pass asks for a line of its keys.
-    int64_t line = 0;
-    InPairs(rows, [&](int64_t top, auto height) {
-      for (int64_t at = 0; at < dim; at += 32, line = (line + kLine) % dim) {
-        Mix<height>(weights + top * width, width, totals + top, visible, count, values + at,
-                    keys + entries * dim + line, out + top * stride + at);
+      float inverses[kTileRows];
+      for (int64_t r = 0; r < height; ++r) inverses[r] = Softmax(logits[r], biases[r], reach);
+      for (int64_t first = 0; first < dim; first += kPanelWidth) {
+        kTileOfHeight<Float32>[height]({reinterpret_cast<Word*>(logits.data), stride},
+                                       reinterpret_cast<Word*>(value_panels + first * count), reach,
+                                       mixed, false, ahead);
+        for (int64_t r = 0; r < height; ++r) {
+          for (int64_t at = first; at < std::min(dim, first + kPanelWidth); at += kLanes) {
+            StoreSome(out[top + r] + at, dim - at, Load(mixed[r] + at - first) * inverses[r]);
+          }
+        }
       }
     });
   }
 
-  // Turns logits into weights in place, and returns their sum: infinite if all are hidden.
-  static float Exponentiate(float* logits, int64_t width) {
-    Reals largest = Splat(-INFINITY), sums = {};
-    for (int64_t at = 0; at < width; at += 8) largest = Max(largest, Load(logits + at));
-    float shift = Largest(largest);
-    for (int64_t at = 0; at < width; at += 8) {
-      Reals weights = Exp(Load(logits + at) - shift);
-      Store(logits + at, weights);
-      sums += weights;
+ private:
+  // What no query sees is never read: padding, a prefill's future, and most of what beams wrote.
+  int64_t ListVisible(int32_t* visible) const {
+    int64_t count = 0, distinct_rows = bias.stride ? rows : 1;
+    for (int64_t first = 0; first < entries; first += kLanes) {
+      unsigned seen = 0;
+      for (int64_t row = distinct_rows - 1; row >= 0 && seen != (1u << kLanes) - 1; --row) {
+        seen |= Over(LoadSome(bias[row] + first, entries - first, Splat(kHidden)), kHidden);
+      }
+      for (; seen; seen &= seen - 1) visible[count++] = first + __builtin_ctz(seen);
     }
-    return shift < kHidden ? INFINITY : Total(sums);
+    return count;
   }
 
-  // Mixes 32 features of the values.
-  template <int kRows>
-  void Mix(const float* weights, int64_t width, const float* totals, const int32_t* visible,
-           int64_t count, const Entry* features, const Entry* coming, float* to) const {
-    Reals sums[kRows][4] = {};
-    for (int64_t e = 0; e < count; ++e) {
-      _mm_prefetch(coming + visible[e] * dim, _MM_HINT_T1);
-      UNROLLED for (int v = 0; v < 4; ++v) {
-        Reals eight = InRegister(Load(features + visible[e] * dim + 8 * v));
-        UNROLLED for (int r = 0; r < kRows; ++r) sums[r][v] += eight * weights[r * width + e];
+  // Returns how many of the listed entries come before those that this query does not need.
+  static int64_t GatherBias(const float* from, const int32_t* visible, int64_t count, float* to) {
+    if (count && visible[count - 1] == count - 1) std::copy_n(from, count, to);
+    else for (int64_t e = 0; e < count; ++e) to[e] = from[visible[e]];
+    Store(to + count, Splat(kHidden));
+    for (int64_t at = RoundUp(count, kLanes) - kLanes; at >= 0; at -= kLanes) {
+      if (unsigned seen = Over(Load(to + at), kHidden)) return at + 32 - __builtin_clz(seen);
+    }
+    return 0;
+  }
+
+  INLINE void Fetch(const Item* entry) const {
+    for (size_t at = 0; at < dim * sizeof(Item); at += kCacheLine) Prefetch(uintptr_t(entry) + at);
+  }
+
+  void PackKeys(const int32_t* visible, int64_t count, int64_t steps, Word* panels) const {
+    for (int64_t first = 0; first < count; first += kLanes) {
+      const Item* columns[kLanes];
+      for (int c = 0; c < kLanes; ++c) {
+        int64_t entry = visible[std::min(first + c, count - 1)];
+        columns[c] = keys[entry];
+        Fetch(values[entry]);
+      }
+      int64_t column = first % kPanelWidth;
+      FillColumns(columns, dim, panels + (first - column) * steps + column);
+    }
+  }
+
+  void PackValues(const int32_t* visible, int64_t count, float* panels) const {
+    for (int64_t first = 0, size = dim; first < size; first += kPanelWidth) {
+      for (int64_t e = 0; e < count; ++e, panels += kPanelWidth) {
+        const Item* entry = values[visible[e]];
+        if (first == 0) Fetch(keys[entries + visible[e]]);
+        UNROLLED for (int at = 0; at < kPanelWidth; at += kLanes) {
+          Store(panels + at, Format::Read(entry + std::min(first + at, size), size - first - at));
+        }
       }
     }
-    UNROLLED for (int r = 0; r < kRows; ++r) {
-      UNROLLED for (int v = 0; v < 4; ++v) Store(to + r * stride + 8 * v, sums[r][v] / totals[r]);
-    }
-  }
-
-  // Each query has a lane, so both products are panel tiles and the softmax needs no shuffles.
-  void AttendMany(const int32_t* visible, int64_t count) const {
-    int64_t reach = Parts(visible[count - 1] + 1, 8) * 8;
-    thread_local Scratch scratch;
-    Reals* packed = scratch.Get<Reals>(2 * (dim + reach + count + 16));
-    Reals *biases = packed + 2 * dim, *weights = biases + 2 * reach;
-    Pack([&](int64_t row) { return queries + row * stride; }, rows, dim, packed);
-    Pack([&](int64_t row) { return bias + row * bias_stride; }, rows, reach, biases);
-    thread_local Scratch widened;
-    const float* table = AsFloats(keys, visible, count, widened);
-    NoPrefetcher none;
-    for (int64_t e = 0; e < count; e += 16) {
-      Fetch(keys, visible + e + 16, std::min<int64_t>(16, count - e));
-      Fetch(values, visible + e, 16);
-      auto from = [&](int first) {
-        return [table, dim = dim, listed = visible + e + first](int c, int64_t k) {
-          return Splat(table[listed[c] * dim + k]);
-        };
-      };
-      PanelTimes16(packed, rows, dim, from, none, weights + 2 * e);
-    }
-    float inverses[kPanelRows];
-    for (int v = 0; v < Parts(rows, 8); ++v) {
-      Store(inverses + 8 * v, ExponentiateLanes(weights + v, biases + v, visible, count));
-    }
-    table = AsFloats(values, visible, count, widened);
-    int64_t steps = Parts(count, kPanelSteps) * kPanelSteps;
-    std::fill(weights + 2 * count, weights + 2 * steps, Reals{});
-    for (int64_t at = 0; at < dim; at += 16) {
-      auto from = [&](int first) {
-        return [features = table + at + first, dim = dim, visible](int c, int64_t e) {
-          return Splat((features + visible[e] * dim)[c]);
-        };
-      };
-      Reals sums[2 * 16];
-      PanelTimes16(weights, rows, steps, from, none, sums);
-      Unpack16(sums, rows, [&](int64_t row, int column, Reals eight) {
-        Store(out + row * stride + at + column, eight * inverses[row]);
-      });
-    }
-  }
-
-  const float* AsFloats(const Entry* table, const int32_t* visible, int64_t count,
-                        Scratch& scratch) const {
-    if constexpr (std::is_same_v<Entry, float>) return table;
-    float* floats = scratch.Get<float>(entries * dim);
-    for (int64_t e = 0; e < count; ++e) {
-      if (e + 8 < count) Fetch(table, visible + e + 8, 1);
-      for (int64_t at = visible[e] * dim, end = at + dim; at < end; at += 32) {
-        UNROLLED for (int v = 0; v < 32; v += 8) Store(floats + at + v, Load(table + at + v));
-      }
-    }
-    return floats;
-  }
-
-  // As `Exponentiate`, for eight queries at once. Returns one over each sum.
-  static Reals ExponentiateLanes(Reals* logits, const Reals* biases, const int32_t* visible,
-                                 int64_t count) {
-    Reals largest = Splat(-INFINITY), sums = {};
-    for (int64_t e = 0; e < count; ++e) largest = Max(largest, logits[2 * e] += biases[2 * visible[e]]);
-    for (int64_t e = 0; e < count; ++e) sums += logits[2 * e] = Exp(logits[2 * e] - largest);
-    return _mm256_andnot_ps(_mm256_cmp_ps(largest, Splat(kHidden), _CMP_LT_OQ), 1 / sums);
   }
 };
+
+// The bias is [batch, heads, tokens, entries], where any of the first three sizes may be 1.
+template <typename Format>
+void Attend(HeadsShape shape, const float* queries, const typename Format::Item* keys,
+            const typename Format::Item* values, const float* bias, const int64_t* bias_shape,
+            float scale, float* out) {
+  constexpr int64_t kBlockQueries = 192;
+  int64_t blocks = Parts(shape.tokens, kBlockQueries);
+  int64_t cycles = (std::min(shape.tokens, kBlockQueries) + 4) * (shape.entries + 32) * shape.dim / 8;
+  pool.Run(shape.batch * shape.heads * blocks, cycles, [&](int64_t task) {
+    auto [batch, tokens, heads, dim, entries] = shape;
+    int64_t row = task / blocks / heads, head = task / blocks % heads, block = task % blocks;
+    int64_t token = tokens * block / blocks, count = tokens * (block + 1) / blocks - token;
+    int64_t cached = (row * heads + head) * entries * dim;
+    int64_t query = ((row * tokens + token) * heads + head) * dim;
+    int64_t bias_head = row % bias_shape[0] * bias_shape[1] + head % bias_shape[1];
+    int64_t bias_row = bias_head * bias_shape[2] + token % bias_shape[2];
+    Head<Format>{{queries + query, heads * dim},
+                 {bias + bias_row * entries, bias_shape[2] > 1 ? entries : 0},
+                 {keys + cached, dim},
+                 {values + cached, dim},
+                 {out + query, heads * dim},
+                 count, entries, dim, scale}
+        .Run();
+  });
+}

@@ -1,122 +1,187 @@
-// The kernels as XLA custom calls. `__init__.py` checks the shapes.
+// What the library exports: XLA's custom calls, each of which checks its arrays, and what Python
+// calls directly.
 #include "attention.h"
-#include "pages.h"
+#include "call.h"
 #include "products.h"
 #include "selection.h"
-#include "team.h"
-#include "xla/ffi/api/ffi.h"
 
-namespace ffi = xla::ffi;
-using Any = ffi::AnyBuffer;
-using Floats = ffi::Buffer<ffi::F32>;
-using Ids = ffi::Buffer<ffi::S32>;
-
-namespace {
-
-template <typename T>
-T* Data(const Any& buffer) {
-  return static_cast<T*>(buffer.untyped_data());
+// Calls work(format). bfloat16 comes as uint16, since XLA may widen a whole array to touch part of it.
+template <typename Work>
+static Problem WithFloatFormat(Type type, Work work) {
+  REQUIRE(type == kF32 || type == kU16);
+  return type == kF32 ? work(Float32()) : work(Bfloat16());
 }
 
-ffi::Error Project(Floats x, Any w, Floats scales, ffi::Result<Floats> y) {
-  PreferHugePages(y->untyped_data(), y->size_bytes());
-  auto multiply = [&](const auto* weights) {
-    Product(x.typed_data(), weights, scales.typed_data(), y->typed_data(), w.dimensions()[0],
-            w.dimensions()[1])
-        .Run(x.dimensions()[0]);
+template <typename Work>
+static Problem WithMatrix(Array words, Array scales, int64_t outputs, int64_t inputs, Work work) {
+  REQUIRE(words.rank == 4 && words.size() > 0);
+  auto checked = [&](auto format) -> Problem {
+    using Format = decltype(format);
+    Matrix<Format> matrix{words.Data<Word>(), scales.Data(), words.dims[1], outputs, inputs};
+    int64_t panels = matrix.panels(), parts = matrix.parts;
+    REQUIRE(words.Is(words.dtype, {panels, parts, matrix.steps(), kPanelWidth * Format::kPerWord}));
+    REQUIRE(scales.Holds(kF32, words.dtype == kS8 ? panels * parts * kPanelWidth : 0));
+    return work(matrix);
   };
-  if (w.element_type() == ffi::F32) {
-    multiply(Data<float>(w));
-  } else if (w.element_type() == ffi::BF16) {
-    multiply(Data<Bfloat16>(w));
-  } else {
-    multiply(Data<int8_t>(w));
-  }
-  return ffi::Error::Success();
+  return words.dtype == kS8 ? checked(Int8()) : WithFloatFormat(words.dtype, checked);
 }
 
-// Queries and the result are [batch, tokens, heads, dim]; keys and values are
-// [batch, heads, entries, dim]; the bias is [batch or 1, heads or 1, tokens or 1, entries].
-template <typename Entry>
-void AttendAll(Floats queries, const Entry* keys, const Entry* values, Floats bias, float* out) {
-  auto shape = queries.dimensions(), bias_shape = bias.dimensions();
-  int64_t tokens = shape[1], heads = shape[2], dim = shape[3], entries = bias_shape[3];
-  int64_t blocks = Parts(tokens, kPanelRows);
-  Team::Run(shape[0] * heads * blocks, [&](int64_t task) {
-    int64_t row = task / blocks / heads, head = task / blocks % heads;
-    int64_t token = task % blocks * kPanelRows;
-    int64_t memory = (row * heads + head) * entries * dim;
-    int64_t query = ((row * tokens + token) * heads + head) * dim;
-    int64_t bias_head = row % bias_shape[0] * bias_shape[1] + head % bias_shape[1];
-    int64_t bias_row = bias_head * bias_shape[2] + token % bias_shape[2];
-    Attention<Entry>{queries.typed_data() + query,
-                     keys + memory,
-                     values + memory,
-                     bias.typed_data() + bias_row * entries,
-                     out + query,
-                     std::min<int64_t>(kPanelRows, tokens - token),
-                     entries,
-                     dim,
-                     heads * dim,
-                     bias_shape[2] > 1 ? entries : 0}
+// Reads three arguments, from `first` on.
+static Problem ReadNorm(Call call, int64_t first, int64_t size, Norm& norm) {
+  Array scale = call.Argument(first), bias = call.Argument(first + 1);
+  Array epsilon = call.Argument(first + 2);
+  REQUIRE(scale.MayHold(kF32, size) && bias.MayHold(kF32, size) && epsilon.Holds(kF32, 1));
+  norm = {scale.Data(), bias.Data(), *epsilon.Data()};
+  return nullptr;
+}
+
+EXPORTED int panel_width() { return kPanelWidth; }
+EXPORTED void set_threads(int count) { pool.Resize(count); }
+
+EXPORTED void pack(int item_bytes, Word* words, float* scales, int parts, int outputs, int inputs,
+                   int part, const float* from) {
+  FlushDenormals flush;
+  if (item_bytes == 4) Matrix<Float32>{words, nullptr, parts, outputs, inputs}.Pack(part, from);
+  if (item_bytes == 2) Matrix<Bfloat16>{words, nullptr, parts, outputs, inputs}.Pack(part, from);
+  if (item_bytes == 1) Matrix<Int8>{words, scales, parts, outputs, inputs}.Pack(part, from);
+}
+
+HANDLER(embed) {
+  REQUIRE(call.Has(4, 1));
+  Array ids = call.Argument(0), vocab = call.Argument(3), out = call.Result();
+  REQUIRE(ids.dtype == kS32 && vocab.Holds(kS32, 1) && out.HoldsRows(kF32, ids.size(), out.width()));
+  int64_t outputs = *vocab.Data<int32_t>();
+  return WithMatrix(call.Argument(1), call.Argument(2), outputs, out.width(), [&](auto matrix) {
+    matrix.Embed(ids.Data<int32_t>(), ids.size(), out.Data());
+    return nullptr;
+  });
+}
+
+HANDLER(normalise) {
+  REQUIRE(call.Has(4, 1));
+  Array x = call.Argument(0), y = call.Result();
+  int64_t size = x.width();
+  REQUIRE(x.dtype == kF32 && y.HoldsRows(kF32, x.rows(), size));
+  Norm norm;
+  if (Problem problem = ReadNorm(call, 1, size, norm)) return problem;
+  pool.Run(x.rows(), size / 2, [&](int64_t row) {
+    norm.Apply(x.Data() + row * size, size, y.Data() + row * size);
+  });
+  return nullptr;
+}
+
+HANDLER(project) {
+  constexpr int64_t kMaxResults = 16;
+  int64_t count = call.frame.rets.size;
+  REQUIRE(call.Has(10, count) && count >= 1 && count <= kMaxResults);
+  Array x = call.Argument(0), bias = call.Argument(3), active = call.Argument(4);
+  Array activations = call.Argument(5), residual = call.Argument(6);
+  int64_t rows = x.rows(), outputs = call.Result().width();
+  REQUIRE(x.dtype == kF32 && active.MayHold(kBool, rows) && residual.MayHold(kF32, rows * outputs));
+  Norm norm;
+  if (Problem problem = ReadNorm(call, 7, x.width(), norm)) return problem;
+  float* results[kMaxResults];
+  for (int64_t index = 0; index < count; ++index) {
+    REQUIRE(call.Result(index).HoldsRows(kF32, rows, outputs));
+    results[index] = call.Result(index).Data();
+    PreferHugePages(results[index], rows * outputs * sizeof(float));
+  }
+  auto run = [&]<typename Format>(Matrix<Format> matrix) -> Problem {
+    REQUIRE(bias.MayHold(kF32, matrix.FirstColumn(matrix.panels(), 0)));
+    REQUIRE(activations.MayHold(kS32, matrix.parts));
+    const Activation* codes = activations.Data<Activation>();
+    REQUIRE(count == (codes ? 1 : matrix.parts));
+    for (int64_t part = 0; codes && part < matrix.parts; ++part) {
+      REQUIRE(codes[part] >= 0 && codes[part] < kActivationCount);
+    }
+    Projection<Format>{matrix,      x.Data(), rows,            active.Data<bool>(), norm,
+                       bias.Data(), codes,    residual.Data(), results}
         .Run();
+    return nullptr;
+  };
+  return WithMatrix(call.Argument(1), call.Argument(2), outputs, x.width(), run);
+}
+
+// With offsets, the third argument is the old cache, whose memory is the result's.
+HANDLER(write_entries) {
+  bool in_place = call.Has(3, 1);
+  REQUIRE(in_place || call.Has(1, 1));
+  Array fresh = call.Argument(0), cache = call.Result();
+  REQUIRE(fresh.dtype == kF32 && fresh.rank == 4 && cache.rank == 4);
+  const int64_t* dims = fresh.dims;
+  HeadsShape shape{dims[0], dims[1], dims[2], dims[3], in_place ? cache.dims[2] : dims[1]};
+  REQUIRE(cache.Is(cache.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
+  REQUIRE(!in_place || (call.Argument(1).Is(kS32, {shape.batch}) && call.Argument(2).data == cache.data));
+  return WithFloatFormat(cache.dtype, [&]<typename Format>(Format) -> Problem {
+    auto* items = cache.Data<typename Format::Item>();
+    if (!in_place) PreferHugePages(items, cache.size() * sizeof *items);
+    WriteEntries<Format>(shape, fresh.Data(), in_place ? call.Argument(1).Data<int32_t>() : nullptr,
+                         items);
+    return nullptr;
   });
 }
 
-ffi::Error Attend(Floats queries, Any keys, Any values, Floats bias, ffi::Result<Floats> out) {
-  if (keys.element_type() == ffi::F32) {
-    AttendAll(queries, Data<float>(keys), Data<float>(values), bias, out->typed_data());
-  } else {
-    AttendAll(queries, Data<Bfloat16>(keys), Data<Bfloat16>(values), bias, out->typed_data());
-  }
-  return ffi::Error::Success();
-}
-
-// Both are [batch, heads, entries, dim]. Row i of the result is row rows[i], cut or padded.
-ffi::Error TakeRows(Any from, Ids rows, ffi::Result<Any> to) {
-  PreferHugePages(to->untyped_data(), to->size_bytes());
-  auto shape = to->dimensions();
-  int64_t heads = shape[1], entry_bytes = shape[3] * ffi::ByteWidth(from.element_type());
-  int64_t size = shape[2] * entry_bytes, old_size = from.dimensions()[2] * entry_bytes;
-  Team::Run(shape[0] * heads, [&](int64_t task) {
-    int64_t source = rows.typed_data()[task / heads] * heads + task % heads;
-    char* start = Data<char>(*to) + task * size;
-    char* end = std::copy_n(Data<char>(from) + source * old_size, std::min(size, old_size), start);
-    std::fill(end, start + size, 0);
+HANDLER(attend) {
+  REQUIRE(call.Has(5, 1));
+  Array queries = call.Argument(0), keys = call.Argument(1), values = call.Argument(2);
+  Array bias = call.Argument(3), scale = call.Argument(4), out = call.Result();
+  REQUIRE(queries.dtype == kF32 && queries.rank == 4 && bias.dtype == kF32 && bias.rank == 4);
+  HeadsShape shape{queries.dims[0], queries.dims[1], queries.dims[2], queries.dims[3], bias.dims[3]};
+  REQUIRE(keys.Is(keys.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
+  REQUIRE(values.Is(keys.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
+  REQUIRE(out.Is(kF32, {shape.batch, shape.tokens, shape.heads, shape.dim}));
+  REQUIRE(scale.Holds(kF32, 1) && shape.dim > 0);
+  int64_t full[] = {shape.batch, shape.heads, shape.tokens};
+  for (int axis : {0, 1, 2}) REQUIRE(bias.dims[axis] == 1 || bias.dims[axis] == full[axis]);
+  return WithFloatFormat(keys.dtype, [&]<typename Format>(Format) -> Problem {
+    using Item = typename Format::Item;
+    Attend<Format>(shape, queries.Data(), keys.Data<Item>(), values.Data<Item>(), bias.Data(),
+                   bias.dims, *scale.Data(), out.Data());
+    return nullptr;
   });
-  return ffi::Error::Success();
 }
 
-ffi::Error Normalise(Floats logits, ffi::Result<Floats> out) {
-  int64_t size = logits.dimensions().back();
-  Team::Run(out->element_count(), [&](int64_t row) {
-    out->typed_data()[row] = LogSumExp(logits.typed_data() + row * size, size);
+// Row i of the result is row rows[i] of a cache, or the nearest that it has, cut or padded.
+HANDLER(take_rows) {
+  REQUIRE(call.Has(2, 1));
+  Array from = call.Argument(0), rows = call.Argument(1), to = call.Result();
+  REQUIRE((from.dtype == kF32 || from.dtype == kU16) && from.rank == 4 && to.rank == 4);
+  int64_t batch = from.dims[0], heads = from.dims[1], dim = from.dims[3];
+  REQUIRE(batch > 0 && rows.dtype == kS32 && to.Is(from.dtype, {rows.size(), heads, to.dims[2], dim}));
+  int64_t entry_bytes = dim * (from.dtype == kF32 ? 4 : 2);
+  int64_t size = to.dims[2] * entry_bytes, old_size = from.dims[2] * entry_bytes;
+  PreferHugePages(to.data, rows.size() * heads * size);
+  pool.Run(rows.size() * heads, size / 8, [&](int64_t task) {
+    int64_t row = std::clamp<int64_t>(rows.Data<int32_t>()[task / heads], 0, batch - 1);
+    const char* source = from.Data<char>() + (row * heads + task % heads) * old_size;
+    char* start = to.Data<char>() + task * size;
+    std::fill(std::copy_n(source, std::min(size, old_size), start), start + size, 0);
   });
-  return ffi::Error::Success();
+  return nullptr;
 }
 
-ffi::Error Select(Floats scores, Ids banned, Ids ends, ffi::Result<Floats> values,
-                  ffi::Result<Ids> ids) {
-  int64_t size = scores.dimensions().back(), count = ids->dimensions().back();
-  Team::Run(banned.element_count(), [&](int64_t row) {
-    TopK(scores.typed_data() + row * size, size, banned.typed_data()[row], ends.typed_data()[row],
-         count, values->typed_data() + row * count, ids->typed_data() + row * count);
+HANDLER(log_normaliser) {
+  REQUIRE(call.Has(1, 1));
+  Array logits = call.Argument(0), out = call.Result();
+  REQUIRE(logits.dtype == kF32 && out.Holds(kF32, logits.rows()));
+  int64_t size = logits.width();
+  pool.Run(logits.rows(), size, [&](int64_t row) {
+    out.Data()[row] = LogSumExp(logits.Data() + row * size, size);
   });
-  return ffi::Error::Success();
+  return nullptr;
 }
 
-}  // namespace
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    t5x_lite_project, Project,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Any>().Arg<Floats>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    t5x_lite_attend, Attend,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Floats>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(t5x_lite_take_rows, TakeRows,
-                              ffi::Ffi::Bind().Arg<Any>().Arg<Ids>().Ret<Any>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(t5x_lite_log_normaliser, Normalise,
-                              ffi::Ffi::Bind().Arg<Floats>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    t5x_lite_top_k, Select,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Ids>().Arg<Ids>().Ret<Floats>().Ret<Ids>());
+HANDLER(top_k) {
+  REQUIRE(call.Has(3, 2));
+  Array scores = call.Argument(0), banned = call.Argument(1), ends = call.Argument(2);
+  Array values = call.Result(0), ids = call.Result(1);
+  int64_t rows = scores.rows(), size = scores.width(), count = ids.width(), bans = banned.width();
+  REQUIRE(scores.dtype == kF32 && banned.HoldsRows(kS32, rows, bans) && ends.Holds(kS32, rows));
+  REQUIRE(count > 0 && values.HoldsRows(kF32, rows, count) && ids.HoldsRows(kS32, rows, count));
+  pool.Run(rows, size / 4, [&](int64_t row) {
+    TopK(scores.Data() + row * size, std::min<int64_t>(size, ends.Data<int32_t>()[row]),
+         banned.Data<int32_t>() + row * bans, bans, count, values.Data() + row * count,
+         ids.Data<int32_t>() + row * count);
+  });
+  return nullptr;
+}

@@ -1,43 +1,64 @@
-"""Compiles the kernels on first use, against the installed JAX, and keeps the result."""
+"""Compiles the kernels on first use, keeps the result, and registers it with JAX."""
 
 import ctypes
 import functools
 import hashlib
 import logging
+import os
+import platform
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import jax
-import jaxlib
 import platformdirs
+
+from t5x_lite.backends.cpu import processor
+from t5x_lite.base.checks import check_choice
 
 ENVIRONMENT_VARIABLE = "T5X_LITE_CPU_KERNELS"
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-O3", "-mavx2", "-mfma", "-ffp-contract=fast", "-fno-strict-aliasing")
-_TARGETS = ("project", "attend", "take_rows", "log_normaliser", "top_k")
+# A sum must round alike in every loop that computes it, so the compiler may fuse no operations.
+FLAGS = (
+    *("-std=c++20", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
+    *("-fno-exceptions", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"),
+)
+_HANDLERS = (
+    *("embed", "normalise", "project", "write_entries", "attend"),
+    *("take_rows", "log_normaliser", "top_k"),
+)
 
 _logger = logging.getLogger(__name__)
 
 
-@functools.cache
-def processor_flags() -> frozenset[str]:
-    """What an x86 processor can do, on Linux; nothing anywhere else."""
-    try:
-        with Path("/proc/cpuinfo").open() as lines:
-            return frozenset(next((x for x in lines if x.startswith("flags")), "").split())
-    except OSError:
-        return frozenset()
+def chosen() -> str | None:
+    """The instruction set to use, with its kernels loaded; None if there are none to use."""
+    available, setting = processor.instruction_sets(), os.environ.get(ENVIRONMENT_VARIABLE)
+    if setting and setting != "on":
+        check_choice(ENVIRONMENT_VARIABLE, setting, ("on", "off", *available))
+        available = [] if setting == "off" else [setting]
+    return available[0] if available and _loads(available[0]) else None
+
+
+def target(instructions: str, handler: str) -> str:
+    return f"t5x_lite_{instructions}_{handler}"
 
 
 @functools.cache
-def load() -> bool:
-    """Registers the kernels with JAX, if they can run here."""
-    if not {"avx2", "fma"} <= processor_flags():
-        return False
+def load(instructions: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(built(instructions)))
+    library.set_threads(processor.usable_cores())
+    for name in _HANDLERS:
+        handler = jax.ffi.pycapsule(getattr(library, name))
+        jax.ffi.register_ffi_target(target(instructions, name), handler, platform="cpu")
+    return library
+
+
+@functools.cache
+def _loads(instructions: str) -> bool:
     try:
-        library = ctypes.CDLL(str(_built()))
+        load(instructions)
     except (OSError, subprocess.CalledProcessError) as error:
         _logger.warning(
             "The CPU kernels could not be built, so prediction will be slower: %s. Set %s=off to "
@@ -46,8 +67,6 @@ def load() -> bool:
             ENVIRONMENT_VARIABLE,
         )
         return False
-    for name in (f"t5x_lite_{target}" for target in _TARGETS):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return True
 
 
@@ -57,22 +76,31 @@ def _cause(error: Exception) -> str:
     return next((line for line in lines if "error" in line), lines[0])
 
 
-def _built() -> Path:
-    sources = sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cc")])
-    recipe = repr((_FLAGS, jaxlib.__version__, [source.read_bytes() for source in sources]))
-    folder = platformdirs.user_cache_path("t5x_lite") / "kernels"
-    path = folder / f"{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    if path.exists():
-        return path
+def built(instructions: str) -> Path:
+    """A library's name has the digest of what it was made from, and that of its own content."""
     compiler = shutil.which("g++") or shutil.which("clang++")
     if compiler is None:
         raise FileNotFoundError("they need g++ or clang++")
+    flags = [*FLAGS, *processor.compiler_flags(instructions), "-shared", "-fPIC"]
+    headers = Path(jax.ffi.include_dir())
+    sources = [*sorted(_SOURCES.glob("*.h")), _SOURCES / "handlers.cc"]
+    texts = [path.read_bytes() for path in (*sources, headers / "xla/ffi/api/c_api.h")]
+    recipe = _digest(repr((_run(compiler, "--version"), platform.libc_ver(), flags, texts)).encode())
+    folder = platformdirs.user_cache_path("t5x_lite") / "kernels"
+    for path in folder.glob(f"{instructions}-{recipe}-*.so"):
+        if path.stem.endswith(_digest(path.read_bytes())):  # Loading a damaged one would crash.
+            return path
     folder.mkdir(parents=True, exist_ok=True)
     # Other processes may be building it too, or loading it.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        output = Path(scratch) / path.name
-        command = [compiler, *_FLAGS, "-shared", "-fPIC", "-pthread", "-w"]
-        command += ["-I", jax.ffi.include_dir(), str(_SOURCES / "handlers.cc"), "-o", str(output)]
-        subprocess.run(command, check=True, capture_output=True, text=True)
-        output.replace(path)
-    return path
+        output = Path(scratch) / "kernels.so"
+        _run(compiler, *flags, "-isystem", headers, sources[-1], "-o", output)
+        return output.replace(folder / f"{instructions}-{recipe}-{_digest(output.read_bytes())}.so")
+
+
+def _run(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -1,168 +1,164 @@
-// y = x * transpose(w) for row-major matrices. The weights are read where they lie.
+// Matrices of weights: packing one, reading its rows, and multiplying by it.
 #pragma once
 
-#include "quantise.h"
-#include "team.h"
+#include "layers.h"
+#include "thread_pool.h"
 #include "tiles.h"
 
-// `columns` is a multiple of 16, and `depth` of 32. Only int8 weights have scales.
-template <typename Weight>
-class Product {
- public:
-  Product(const float* x, const Weight* w, const float* scales, float* y, int64_t columns,
-          int64_t depth)
-      : x_(x), w_(w), scales_(scales), y_(y), columns_(columns), depth_(depth) {}
+// Zeros pad the inputs of a product to a multiple of this.
+constexpr int kDepthMultiple = 64;
 
-  // Padding and idle lanes are kept at zero, so skipping rows of zeros makes them nearly free.
-  void Run(int64_t rows) {
-    std::vector<int64_t> zeros;
-    for (int64_t row = 0; row < rows; ++row) (IsZero(row) ? zeros : rows_).push_back(row);
-    Team::Run(zeros.size(), [&](int64_t at) { std::fill_n(y_ + zeros[at] * columns_, columns_, 0); });
-    int64_t count = rows_.size();
-    if (kInt8) roundings_.resize(count);
-    if (count <= kFewRows) return MultiplyFew(count);
-    // A block's panels stay in the second-level cache while the weights stream past.
-    int64_t panels = Parts(count, kPanelRows);
-    int64_t most = std::max<int64_t>(2, kBlockBytes / (kPanelRows * depth_ * sizeof(Input)));
-    int64_t height = Parts(panels, Parts(panels, most)) * kPanelRows;
-    for (int64_t first = 0; first < count; first += height) {
-      MultiplyMany(first, std::min(height, count - first));
+// Each part is [outputs, inputs]. A panel of each part comes first, then the next of each.
+template <typename Format>
+struct Matrix {
+  Word* words;    // [panels, parts, steps, kPanelWidth]
+  float* scales;  // [panels, parts, kPanelWidth]; only int8 has them
+  int64_t parts, outputs, inputs;
+
+  int64_t panels() const { return Parts(outputs, kPanelWidth); }
+  int64_t depth() const { return RoundUp(inputs, kDepthMultiple); }
+  int64_t steps() const { return depth() / Format::kPerWord; }
+  int64_t FirstColumn(int64_t panel, int64_t part) const {
+    return (panel * parts + part) * kPanelWidth;
+  }
+
+  void Pack(int64_t part, const float* from) const {
+    pool.Run(panels(), kPanelWidth * depth(), [&](int64_t panel) {
+      thread_local Scratch scratch;
+      float* row = scratch.Get<float>(depth() + kLanes * steps());
+      Rows<Word> encoded{reinterpret_cast<Word*>(row + depth()), steps()};
+      for (int64_t first = 0; first < kPanelWidth; first += kLanes) {
+        const Word* columns[kLanes];
+        for (int c = 0; c < kLanes; ++c) {
+          int64_t output = panel * kPanelWidth + first + c, size = output < outputs ? inputs : 0;
+          if (size) std::copy_n(from + output * inputs, size, row);
+          std::fill(row + size, row + depth(), 0);
+          float scale = Format::EncodeWeights(row, depth(), encoded[c]);
+          if (scales) scales[FirstColumn(panel, part) + first + c] = scale;
+          columns[c] = encoded[c];
+        }
+        FillColumns(columns, steps(), words + FirstColumn(panel, part) * steps() + first);
+      }
+    });
+  }
+
+  // An id out of range reads the nearest row.
+  void Embed(const int32_t* ids, int64_t count, float* out) const {
+    pool.Run(count, 16 * steps(), [&](int64_t index) {
+      thread_local Scratch scratch;
+      float* row = scratch.Get<float>(depth() + steps());
+      Word* encoded = reinterpret_cast<Word*>(row + depth());
+      int64_t id = std::clamp<int64_t>(ids[index], 0, outputs - 1), size = steps();
+      int64_t first = FirstColumn(id / kPanelWidth, 0), column = id % kPanelWidth;
+      const Word* from = words + first * size + column;
+      for (int64_t step = 0; step < size; ++step) encoded[step] = from[step * kPanelWidth];
+      Format::DecodeWeights(encoded, depth(), scales ? scales[first + column] : 1, row);
+      std::copy_n(row, inputs, out + index * inputs);
+    });
+  }
+};
+
+// What `Backend.project` does. Each pointer but `x` and `results` may be null.
+template <typename Format>
+struct Projection {
+  Matrix<Format> matrix;
+  const float* x;
+  int64_t rows;
+  const bool* active;  // The other rows get zeros.
+  Norm norm;
+  const float* bias;  // Laid out as the scales are.
+  const Activation* activations;
+  const float* residual;
+  float* const* results;  // One for each part; with activations, one.
+
+  void Run() const {
+    thread_local Scratch scratch;
+    int64_t *listed = scratch.Get<int64_t>(rows), count = 0, skipped = rows;
+    for (int64_t row = 0; row < rows; ++row) listed[!active || active[row] ? count++ : --skipped] = row;
+    pool.Run(rows - count, matrix.outputs / 4, [&](int64_t index) {
+      for (int64_t part = 0; part < (activations ? 1 : matrix.parts); ++part) {
+        std::fill_n(results[part] + listed[count + index] * matrix.outputs, matrix.outputs, 0);
+      }
+    });
+    for (int64_t first = 0, left = Parts(count, kBlockRows); left > 0; --left) {
+      int64_t height = Parts(count - first, left);
+      RunBlock(listed + first, height);
+      first += height;
     }
   }
 
  private:
-  static constexpr bool kInt8 = std::is_same_v<Weight, int8_t>;
-  using Input = std::conditional_t<kInt8, int8_t, float>;
-  using Vector = std::conditional_t<kInt8, Words, Reals>;
-  static constexpr int64_t kFewRows = 6, kBlockBytes = 256 << 10, kLookAhead = 4096;
+  // A block of inputs stays in the cache while the weights stream past, kBlockSteps at a time.
+  static constexpr int64_t kBlockRows = 192, kBlockSteps = 128, kLookAhead = 4096;
 
-  bool IsZero(int64_t row) const {
-    for (int64_t at = 0; at < depth_; at += 8) {
-      Reals v = Load(x_ + row * depth_ + at);
-      if (_mm256_movemask_ps(_mm256_cmp_ps(v, Reals{}, _CMP_NEQ_UQ))) return false;
-    }
-    return true;
-  }
-
-  void Prepare(int64_t index, Input* to) {
-    const float* row = x_ + rows_[index] * depth_;
-    if constexpr (kInt8) {
-      roundings_[index] = Quantise(row, depth_, to);
-    } else {
-      std::copy_n(row, depth_, to);
-    }
-  }
-
-  Reals Rescaled(int64_t index, Vector sums, Reals column_scales) const {
-    return _mm256_cvtepi32_ps(__m256i(sums)) * roundings_[index].scale * column_scales;
-  }
-
-  // Calls work(first column) for each 16 columns.
-  template <typename Work>
-  void AcrossColumns(Work work) const {
-    int64_t width = std::clamp<int64_t>(columns_ / 32 / 16 * 16, 16, 256);
-    Team::Run(Parts(columns_, width), [&](int64_t task) {
-      int64_t end = std::min(columns_, (task + 1) * width);
-      for (int64_t column = task * width; column < end; column += 16) work(column);
-    });
-  }
-
-  void MultiplyFew(int64_t count) {
-    if (count == 0) return;
+  void RunBlock(const int64_t* listed, int64_t count) const {
     thread_local Scratch scratch;
-    Input* inputs = scratch.Get<Input>(count * depth_);
-    for (int64_t index = 0; index < count; ++index) Prepare(index, inputs + index * depth_);
-    int64_t depth = depth_, tile_bytes = 4 * depth * sizeof(Weight);
-    int64_t stride = Parts(tile_bytes, 2 * Parts(count, 2) * depth * sizeof(Input) / 32);
-    AcrossColumns([&](int64_t first) {
-      for (int64_t column = first; column < first + 16; column += 4) {
-        const Weight* w = w_ + column * depth;
-        Prefetcher<_MM_HINT_T0> ahead{Bytes(w) + std::max(kLookAhead, tile_bytes), stride};
-        InPairs(count, [&](int64_t top, auto height) {
-          DotTile<height>(inputs + top * depth, depth, {w, w + depth, w + 2 * depth, w + 3 * depth},
-                          depth, ahead, [&](int r, Vector sums) { Write4(top + r, column, sums); });
-        });
+    int64_t stride = RoundUp(Format::InputWords(matrix.steps()), 16) + 16;  // Spreads cache sets.
+    Rows<Word> inputs{scratch.Get<Word>(count * stride), stride};
+    Rounding roundings[kBlockRows];
+    pool.Run(Parts(count, 4), 2 * matrix.depth(), [&](int64_t four) {
+      thread_local Scratch scratch;
+      float* row = scratch.Get<float>(matrix.depth());
+      for (int64_t r = 4 * four; r < std::min(count, 4 * four + 4); ++r) {
+        norm.Apply(x + listed[r] * matrix.inputs, matrix.inputs, row);
+        std::fill(row + matrix.inputs, row + matrix.depth(), 0);
+        roundings[r] = Format::EncodeInputs(row, matrix.depth(), inputs[r]);
+      }
+    });
+    // With too few panels to go round, the threads divide the rows as well.
+    int64_t slices = std::min(Parts(2 * pool.size(), matrix.panels()), Parts(count, 4 * kTileRows));
+    int64_t cycles = matrix.parts * matrix.steps() * (4 * count / slices + 16);
+    pool.Run(matrix.panels() * slices, cycles, [&](int64_t task) {
+      int64_t panel = task / slices, slice = task % slices;
+      int64_t top = count * slice / slices, height = count * (slice + 1) / slices - top;
+      alignas(kCacheLine) float sums[kBlockRows * kPanelWidth];
+      for (int64_t part = 0; part < matrix.parts; ++part) {
+        Multiply(inputs.From(top), height, panel, part, {sums, kPanelWidth});
+        Finish(sums, listed + top, roundings + top, height, panel, part);
       }
     });
   }
 
-  void Write4(int64_t index, int64_t column, Vector sums) const {
-    Reals values = Reals(sums);
-    if constexpr (kInt8) {
-      sums -= roundings_[index].excess;
-      __m128 four = _mm_loadu_ps(scales_ + column);
-      values = Rescaled(index, sums, _mm256_broadcast_ps(&four));
+  void Multiply(Rows<Word> inputs, int64_t count, int64_t panel, int64_t part,
+                Rows<float> sums) const {
+    const Word* w = matrix.words + matrix.FirstColumn(panel, part) * matrix.steps();
+    int64_t tiles = Parts(count, kTileRows);
+    for (int64_t first = 0; first < matrix.steps(); first += kBlockSteps) {
+      int64_t steps = std::min(kBlockSteps, matrix.steps() - first);
+      const Word* block = w + first * kPanelWidth;
+      Prefetcher ahead(block, tiles > 1 ? steps * kStepBytes : kLookAhead, Parts(kStepBytes, tiles));
+      InTiles(count, [&](int64_t top, int64_t height) {
+        kTileOfHeight<Format>[height](inputs.From(top, Format::InputWords(first)), block, steps,
+                                      sums.From(top), first > 0, ahead);
+      });
     }
-    _mm_storeu_ps(y_ + rows_[index] * columns_ + column, _mm256_castps256_ps128(values));
   }
 
-  void MultiplyMany(int64_t first, int64_t count) {
-    int64_t panels = Parts(count, kPanelRows), steps = depth_ * sizeof(Input) / 4;
-    auto height = [&](int64_t panel) {
-      return std::min<int64_t>(kPanelRows, count - panel * kPanelRows);
-    };
-    thread_local Scratch scratch;
-    int64_t panel_size = 2 * (steps + (kInt8 ? steps / kRunSteps : 0));
-    Vector* packed = scratch.Get<Vector>(panels * panel_size);
-    Team::Run(panels, [&](int64_t panel) {
-      PackPanel(first + panel * kPanelRows, height(panel), steps, packed + panel * panel_size);
-    });
-    int64_t group_bytes = 16 * depth_ * sizeof(Weight);
-    int64_t advances = (count <= 8 ? 4 : 3) * panels * steps / kPanelSteps;
-    int64_t stride = std::min<int64_t>(64, Parts(group_bytes, advances));
-    AcrossColumns([&](int64_t column) {
-      Prefetcher<_MM_HINT_T1> ahead{Bytes(w_ + column * depth_) + group_bytes, stride};
-      auto from = [w = Staged(column), steps](int first) {
-        return [w = w + first * steps, steps](int c, int64_t k) {
-          return Vector(_mm256_broadcast_ss(w + c * steps + k));
-        };
-      };
-      for (int64_t panel = 0; panel < panels; ++panel) {
-        Vector sums[2 * 16];
-        PanelTimes16(packed + panel * panel_size, height(panel), steps, from, ahead, sums);
-        Unpack16(sums, height(panel), [&](int64_t r, int c, Vector eight) {
-          Write8(first + panel * kPanelRows + r, column + c, eight);
-        });
+  void Finish(const float* sums, const int64_t* listed, const Rounding* roundings, int64_t count,
+              int64_t panel, int64_t part) const {
+    const int64_t outputs = matrix.outputs, first = panel * kPanelWidth;
+    const int64_t width = std::min<int64_t>(kPanelWidth, outputs - first);
+    const int64_t column = matrix.FirstColumn(panel, part);
+    const Activation activation = activations ? activations[part] : kLinear;
+    const bool gates = activations && part > 0;
+    const float *scales = matrix.scales, *biases = bias;
+    const float* added = activations && part + 1 < matrix.parts ? nullptr : residual;
+    float* result = results[activations ? 0 : part];
+    for (int64_t r = 0; r < count; ++r, sums += kPanelWidth) {
+      const int64_t start = listed[r] * outputs + first;
+      const Rounding rounding = roundings[r];
+      for (int64_t at = 0; at < width; at += kLanes) {
+        Reals y = Load(sums + at);
+        if (Format::kPerWord == Int8::kPerWord) {
+          y = __builtin_convertvector(Words(Unsigned(y) - rounding.excess), Reals);
+          y = y * rounding.scale * Load(scales + column + at);
+        }
+        if (biases) y += Load(biases + column + at);
+        if (activation != kLinear) y = Activate(activation, y);
+        if (gates) y *= LoadSome(result + start + at, width - at);
+        if (added) y += LoadSome(added + start + at, width - at);
+        StoreSome(result + start + at, width - at, y);
       }
-    });
-  }
-
-  void PackPanel(int64_t first, int64_t count, int64_t steps, Vector* panel) {
-    thread_local Scratch scratch;
-    Input* prepared = scratch.Get<Input>(count * depth_);
-    for (int64_t r = 0; kInt8 && r < count; ++r) Prepare(first + r, prepared + r * depth_);
-    auto row = [&](int64_t r) {
-      return kInt8 ? reinterpret_cast<float*>(prepared + r * depth_) : x_ + rows_[first + r] * depth_;
-    };
-    Pack(row, count, steps, reinterpret_cast<Reals*>(panel));
-    if constexpr (kInt8) AddStarts(panel, steps);
-  }
-
-  // 16 rows of weights, converted once for all the panels. The floats stand for any 32 bits.
-  const float* Staged(int64_t column) const {
-    const Weight* w = w_ + column * depth_;
-    if constexpr (std::is_same_v<Weight, float>) return w;
-    thread_local Scratch scratch;
-    Input* staged = scratch.Get<Input>(16 * depth_);
-    for (int64_t at = 0, end = 16 * depth_; at < end; at += sizeof(Vector) / sizeof(Input)) {
-      Store(staged + at, LoadWeights(w + at));
     }
-    return reinterpret_cast<float*>(staged);
   }
-
-  void Write8(int64_t index, int64_t column, Vector sums) const {
-    Reals values = Reals(sums);
-    if constexpr (kInt8) values = Rescaled(index, sums, Load(scales_ + column));
-    Store(y_ + rows_[index] * columns_ + column, values);
-  }
-
-  static const char* Bytes(const Weight* w) { return reinterpret_cast<const char*>(w); }
-
-  const float* x_;
-  const Weight* w_;
-  const float* scales_;
-  float* y_;
-  int64_t columns_, depth_;
-  std::vector<int64_t> rows_;  // Those that are not zero. An `index` counts these.
-  std::vector<Rounding> roundings_;
 };

@@ -1,114 +1,129 @@
-// Small operations on AVX2 vectors of eight 32-bit lanes.
+// Operations on vectors, written once for every width.
 #pragma once
 
-#include <immintrin.h>
+#include <utility>
 
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <vector>
+#include "simd.h"
 
-#define UNROLLED _Pragma("GCC unroll 16")
+constexpr float kInfinity = __builtin_inff();
 
-using Reals = float __attribute__((vector_size(32)));
-using Words = int32_t __attribute__((vector_size(32)));
-using Halves = uint16_t __attribute__((vector_size(32)));
-using Bfloat16 = uint16_t;
+constexpr int64_t Parts(int64_t size, int64_t part) { return (size + part - 1) / part; }
+constexpr int64_t RoundUp(int64_t size, int64_t part) { return Parts(size, part) * part; }
 
-inline int64_t Parts(int64_t size, int64_t part) { return (size + part - 1) / part; }
+INLINE Reals Splat(float value) { return value - Reals{}; }
+INLINE Reals Abs(Reals v) { return Reals(Words(v) & INT32_MAX); }
 
-inline Reals Splat(float value) { return _mm256_set1_ps(value); }
-inline Reals Max(Reals a, Reals b) { return _mm256_max_ps(a, b); }
-inline Reals Abs(Reals v) { return _mm256_andnot_ps(Splat(-0.0f), v); }
-
-// A bit for each lane that is over the bound.
-inline int Over(Reals v, float bound) {
-  return _mm256_movemask_ps(_mm256_cmp_ps(v, Splat(bound), _CMP_GT_OQ));
-}
-
-inline Reals Load(const float* from) { return _mm256_loadu_ps(from); }
-
-inline Reals Load(const Bfloat16* from) {
-  __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-  return Reals(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
-}
-
-inline Words Load(const int8_t* from) {
-  return Words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
-}
-
-inline void Store(float* to, Reals v) { _mm256_storeu_ps(to, v); }
-inline void Store(int8_t* to, Words v) { std::memcpy(to, &v, sizeof v); }
-
-inline float Largest(Reals v) {
-  __m128 half = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
-  return std::max(std::max(half[0], half[1]), std::max(half[2], half[3]));
+template <typename Vector = Reals>
+INLINE Vector Load(const void* from) {
+  Vector v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
 }
 
 template <typename Vector>
-auto Total(Vector v) {
-  return ((v[0] + v[4]) + (v[1] + v[5])) + ((v[2] + v[6]) + (v[3] + v[7]));
+INLINE void Store(void* to, Vector v) {
+  std::memcpy(to, &v, sizeof v);
 }
 
-// The sum of each of four vectors.
-template <typename Vector>
-inline auto Totals(const Vector (&v)[4]) {
-  auto pairs = [](Vector a, Vector b) {
-    return Vector(_mm256_unpacklo_ps(Reals(a), Reals(b))) +
-           Vector(_mm256_unpackhi_ps(Reals(a), Reals(b)));
-  };
-  Reals low = Reals(pairs(v[0], v[1])), high = Reals(pairs(v[2], v[3]));
-  Vector both =
-      Vector(_mm256_shuffle_ps(low, high, 0x44)) + Vector(_mm256_shuffle_ps(low, high, 0xee));
-  return both + Vector(_mm256_permute2f128_ps(Reals(both), Reals(both), 1));
+// For the end of an array, where only `count` items are left. The other lanes come from `v`.
+template <typename Vector = Reals, typename T>
+INLINE Vector LoadSome(const T* from, int64_t count, Vector v = Vector{}) {
+  if (__builtin_expect(count >= int64_t(sizeof v / sizeof(T)), true)) return Load<Vector>(from);
+  Vector some = v;
+  if (count > 0) std::memcpy(&some, from, count * sizeof(T));
+  return some;
 }
 
-inline void Transpose(Reals (&v)[8]) {
-  Reals pairs[8], fours[8];
-  UNROLLED for (int at = 0; at < 8; at += 2) {
-    pairs[at] = _mm256_unpacklo_ps(v[at], v[at + 1]);
-    pairs[at + 1] = _mm256_unpackhi_ps(v[at], v[at + 1]);
-  }
-  UNROLLED for (int at = 0; at < 8; at += 2) {
-    int from = at / 4 * 4 + at / 2 % 2;
-    fours[at] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
-    fours[at + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
-  }
-  UNROLLED for (int at = 0; at < 4; ++at) {
-    v[at] = _mm256_permute2f128_ps(fours[at], fours[at + 4], 0x20);
-    v[at + 4] = _mm256_permute2f128_ps(fours[at], fours[at + 4], 0x31);
-  }
+template <typename Vector, typename T>
+INLINE void StoreSome(T* to, int64_t count, Vector v) {
+  if (__builtin_expect(count >= kLanes, true)) return Store(to, v);
+  Vector some = v;
+  std::memcpy(to, &some, count * sizeof(T));
 }
 
-// For x <= 0: 2^n times a Taylor series of what remains, which is within ln(2) / 2 of zero.
-inline Reals Exp(Reals x) {
-  const Reals floor = Splat(-80.0f);
-  Reals negligible = _mm256_cmp_ps(x, floor, _CMP_LT_OQ);
-  x = Max(floor, x);
-  Reals n = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-  Reals rest = x - n * 0.693359375f + n * 2.12194440e-4f;
-  Reals series = Splat(1.0f / 5040);
-  UNROLLED for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = series * rest + term;
-  }
-  Words exponent = Words(_mm256_cvtps_epi32(n)) + 127;
-  return _mm256_andnot_ps(negligible, series * Reals(exponent << 23));
+INLINE Reals FromBfloat16(Halves v) { return Reals(Unsigned(Widen(v)) << 16); }
+
+// Rounds to the nearest, and a tie to the even one.
+INLINE Halves ToBfloat16(Reals v) {
+  Unsigned bits = Unsigned(v);
+  return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Halves);
 }
 
-// Working memory that starts on a cache line, and only ever grows.
-class Scratch {
- public:
-  template <typename T>
-  T* Get(int64_t count) {
-    size_t needed = Parts(count * sizeof(T), sizeof(Line));
-    if (lines_.size() < needed) lines_.resize(needed);
-    return reinterpret_cast<T*>(lines_.data());
-  }
+// Adding this to a float under 2^22 leaves its nearest whole number in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+INLINE Words Round(Reals v) { return Words(Unsigned(v + kRounder) - Unsigned(Splat(kRounder))); }
 
- private:
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  std::vector<Line> lines_;
-};
+using EachLane = std::make_integer_sequence<int, kLanes>;
+
+// Lane i is lane i ^ kFlip of `a`, or lane i ^ kOtherFlip of `b` where i has the bit kOther.
+template <int kFlip, int kOther = 0, int kOtherFlip = 0, int... kLane>
+INLINE Reals Shuffle(Reals a, Reals b, std::integer_sequence<int, kLane...>) {
+#define LANES (kLane & kOther ? kLanes + (kLane ^ kOtherFlip) : kLane ^ kFlip)...
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, LANES);
+#else
+  return __builtin_shuffle(a, b, Words{LANES});
+#endif
+#undef LANES
+}
+
+// Swaps the lanes that are kGap apart.
+template <int kGap>
+INLINE Reals Swap(Reals v) {
+  return Shuffle<kGap>(v, v, EachLane());
+}
+
+template <int kGap = kLanes / 2>
+INLINE float Total(Reals v) {
+  if constexpr (kGap == 0) return v[0];
+  else return Total<kGap / 2>(v + Swap<kGap>(v));
+}
+
+template <int kGap = kLanes / 2>
+INLINE float Largest(Reals v) {
+  if constexpr (kGap == 0) return v[0];
+  else return Largest<kGap / 2>(Max(v, Swap<kGap>(v)));
+}
+
+INLINE int64_t Total(Words v) {
+  int64_t total = 0;
+  UNROLLED for (int lane = 0; lane < kLanes; ++lane) total += v[lane];
+  return total;
+}
+
+template <int kGap = kLanes / 2>
+INLINE void Transpose(Reals (&v)[kLanes]) {
+  UNROLLED for (int at = 0; at < kLanes; ++at) {
+    if (at & kGap) continue;
+    Reals a = v[at], b = v[at + kGap];
+    v[at] = Shuffle<0, kGap, kGap>(a, b, EachLane());
+    v[at + kGap] = Shuffle<kGap, kGap, 0>(a, b, EachLane());
+  }
+  if constexpr (kGap > 1) Transpose<kGap / 2>(v);
+}
+
+// Multiplies a vector by a Hadamard matrix, with sums and differences alone.
+template <int kGap = kLanes / 2>
+INLINE Reals Hadamard(Reals v) {
+  Reals signs = Shuffle<0, kGap>(Splat(1), Splat(-1), EachLane());
+  v = Fma(v, signs, Swap<kGap>(v));
+  if constexpr (kGap == 1) return v;
+  else return Hadamard<kGap / 2>(v);
+}
+
+// The coefficients start with the highest power's.
+template <typename... Rest>
+INLINE Reals Polynomial(Reals x, float first, Rest... rest) {
+  Reals sum = Splat(first);
+  ((sum = Fma(sum, x, Splat(rest))), ...);
+  return sum;
+}
+
+// For x <= 80: 2^n times a Taylor series of what remains. Below -80 it is exactly zero.
+INLINE Reals Exp(Reals x) {
+  Reals rounded = Fma(x, Splat(1.44269504f), Splat(kRounder)), n = rounded - kRounder;
+  Reals rest = Fma(n, Splat(2.12194440e-4f), Fma(n, Splat(-0.693359375f), x));
+  Reals series = Polynomial(rest, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f);
+  Reals power = Reals((Unsigned(rounded) + 127) << 23);
+  return x < -80 ? Reals{} : series * power;
+}

@@ -1,0 +1,47 @@
+// Working memory.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+
+#include "vectors.h"
+
+constexpr int kCacheLine = 64;
+
+// A buffer that starts on a cache line, and only ever grows. Growing loses its content.
+class Scratch {
+ public:
+  ~Scratch() { std::free(data_); }
+
+  template <typename T>
+  T* Get(int64_t count) {
+    int64_t bytes = RoundUp(count * sizeof(T) + 1, kCacheLine);
+    if (bytes > bytes_) Grow(bytes);
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  NOINLINE void Grow(int64_t bytes) {
+    std::free(data_);
+    data_ = std::aligned_alloc(kCacheLine, bytes_ = bytes);
+    if (!data_) std::abort();
+    std::memset(data_, 0, bytes);
+  }
+
+  void* data_ = nullptr;
+  int64_t bytes_ = 0;
+};
+
+// Asks for a line that will be read soon. The address need not be valid.
+INLINE void Prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
+
+// XLA allocates each program's memory anew, and touching it for the first time in small pages takes
+// twenty times as long as writing it again. So, as NumPy does, we ask for huge pages.
+inline void PreferHugePages(const void* start, size_t bytes) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  uintptr_t first = (reinterpret_cast<uintptr_t>(start) + kHugePage - 1) & -kHugePage;
+  uintptr_t end = (reinterpret_cast<uintptr_t>(start) + bytes) & -kHugePage;
+  if (first >= end) return;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // Only advice: it may fail.
+}

@@ -1,0 +1,51 @@
+"""Lays weights out in the panels that the kernels multiply by. `products.h` describes them."""
+
+import ctypes
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from flax import struct
+
+from t5x_lite.backends import meshes, packing
+from t5x_lite.backends.base import Unpacked, Weights
+
+STORED = {"float32": np.dtype("f4"), "bfloat16": np.dtype("u2"), "int8": np.dtype("i1")}
+"""bfloat16 is hidden from XLA, which may widen a whole array just to touch one entry of it."""
+_DEPTH_MULTIPLE = 64
+_WORD_BYTES = 4
+
+
+@struct.dataclass
+class Panels(Weights):
+    """The matrix is `[panels, parts, steps, items]`; the vectors are `[panels, parts, columns]`."""
+
+    outputs: int = struct.field(pytree_node=False, default=0)
+    """Of one part, without the padding."""
+    inputs: int = struct.field(pytree_node=False, default=0)
+
+
+def pack(kernels: ctypes.CDLL, matrices: Sequence[Unpacked], precision: str) -> Iterator[Panels]:
+    dtype, width = STORED[precision], kernels.panel_width()
+    per_word = _WORD_BYTES // dtype.itemsize
+
+    def shape_of(matrix: Unpacked) -> tuple[int, ...]:
+        outputs, inputs = matrix.shape
+        steps = (inputs + -inputs % _DEPTH_MULTIPLE) // per_word
+        return math.ceil(outputs / width), len(matrix.read_parts), steps, width * per_word
+
+    rooms = packing.side_by_side([math.prod(shape_of(each)) for each in matrices], dtype)
+    for each, room in zip(matrices, rooms, strict=True):
+        (panels, parts, *_), (outputs, inputs) = shape_of(each), each.shape
+        scale, bias = np.empty((panels, parts, width), np.float32), None
+        for part, read in enumerate(each.read_parts):
+            source = np.ascontiguousarray(read(), np.float32).reshape(outputs, inputs)
+            sizes = parts, outputs, inputs
+            kernels.pack(dtype.itemsize, room.ctypes, scale.ctypes, *sizes, part, source.ctypes)
+            del source  # The next one is read without it.
+        if each.bias is not None:
+            bias = np.pad(each.bias.reshape(parts, outputs), ((0, 0), (0, -outputs % width)))
+            bias = bias.reshape(parts, panels, width).swapaxes(0, 1).astype(np.float32)
+        arrays = room.reshape(shape_of(each)), scale if precision == "int8" else None, bias
+        matrix, *vectors = (None if x is None else meshes.place(x, None, ()) for x in arrays)
+        yield Panels(matrix, *vectors, parts=parts, outputs=outputs, inputs=inputs)  # type: ignore

@@ -1,0 +1,53 @@
+"""What this machine offers the kernels: instruction sets and cores."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+FEATURES = {
+    "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
+    "avx512_vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "neon": ("asimddp",),
+}
+"""Each instruction set, the fastest first, and what it needs under Linux's names."""
+
+
+def compiler_flags(instructions: str) -> list[str]:
+    if instructions == "neon":
+        return ["-march=armv8.2-a+dotprod"]
+    return [f"-m{feature.replace('_', '')}" for feature in FEATURES[instructions]]
+
+
+def instruction_sets() -> list[str]:
+    """Those that the processor has, the fastest first. There are none outside Linux."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+        return [name for name, needed in FEATURES.items() if set(needed) <= set(listed.split())]
+    return []
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that the process may run on, or fewer if its container has a CPU quota."""
+    return min([len(os.sched_getaffinity(0)), *map(math.ceil, _quotas(root))])
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """In cores, for the process's control groups and those above them, in version 1 or 2."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            group = Path(path.lstrip("/"))
+            for each in (group, *group.parents):
+                folder = root / "sys/fs/cgroup" / controllers / each
+                with contextlib.suppress(OSError, ValueError):  # With no quota, it says "max".
+                    text = " ".join((folder / name).read_text() for name in names)
+                    quota, period = map(int, text.split())
+                    if quota > 0:
+                        yield quota / period

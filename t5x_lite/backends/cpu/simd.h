@@ -1,0 +1,138 @@
+// The vector type, and all that differs between instruction sets. The compiler's flags choose one.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#define UNROLLED _Pragma("GCC unroll 16")
+#define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+
+// A tile of sums is kTileRows by kTileVectors, which leaves a few registers for its operands.
+#if defined(__AVX512BW__)
+#include <immintrin.h>
+constexpr int kLanes = 16, kTileVectors = 4;
+#define X86(operation) _mm512_##operation
+using Native = __m512i;
+#elif defined(__AVX2__)
+#include <immintrin.h>
+constexpr int kLanes = 8, kTileVectors = 2;
+#define X86(operation) _mm256_##operation
+using Native = __m256i;
+#else
+#include <arm_neon.h>
+constexpr int kLanes = 4, kTileVectors = 4;
+#endif
+constexpr int kTileRows = 6;
+
+template <typename T, int kCount = kLanes>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(kCount * sizeof(T))));
+};
+using Word = int32_t;  // Any 32 bits: a float, two bfloat16s or four bytes.
+using Half = uint16_t;
+using Reals = VectorOf<float>::Type;
+using Words = VectorOf<Word>::Type;
+using Unsigned = VectorOf<uint32_t>::Type;
+using Halves = VectorOf<Half>::Type;
+using Bytes = VectorOf<int8_t>::Type;
+using HalfPairs = VectorOf<Half, 2 * kLanes>::Type;
+
+#ifdef X86
+
+INLINE Reals Fma(Reals a, Reals b, Reals c) { return X86(fmadd_ps)(a, b, c); }
+
+// Keeps the compiler from loading a value again at each use, and from reordering sums.
+template <typename Vector>
+INLINE Vector InRegister(Vector v) {
+  asm volatile("" : "+v"(v));
+  return v;
+}
+
+// Denormal numbers count as zero while this lives. They would be very slow.
+struct FlushDenormals {
+  FlushDenormals() { _mm_setcsr(before | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(before); }
+  unsigned before = _mm_getcsr();
+};
+
+// x86 multiplies unsigned bytes by signed ones, so each int8 weight is stored with this added.
+constexpr int kWeightOffset = 128;
+
+#ifdef __AVX512VNNI__
+constexpr bool kSumsBytesIn16Bits = false;
+INLINE Words DotBytes(Words sums, Words inputs, Words weights) {
+  return Words(_mm512_dpbusd_epi32(Native(sums), Native(weights), Native(inputs)));
+}
+#else
+constexpr bool kSumsBytesIn16Bits = true;
+INLINE Words DotBytes(Words sums, Words inputs, Words weights) {
+  return Words(HalfPairs(sums) + HalfPairs(X86(maddubs_epi16)(Native(weights), Native(inputs))));
+}
+#endif
+
+#ifdef __AVX512BW__
+// A bit for each lane that is over the bound.
+INLINE unsigned Over(Reals v, float bound) {
+  return _mm512_cmp_ps_mask(v, _mm512_set1_ps(bound), _CMP_GT_OQ);
+}
+// GCC 12 gives a false warning for these two without a mask.
+INLINE Reals Max(Reals a, Reals b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+INLINE Words Widen(Halves v) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(v))); }
+INLINE Bytes LowBytes(Words v) { return __builtin_convertvector(v, Bytes); }
+#else
+INLINE unsigned Over(Reals v, float bound) { return _mm256_movemask_ps(Reals(v > bound)); }
+INLINE Reals Max(Reals a, Reals b) { return _mm256_max_ps(a, b); }
+INLINE Words Widen(Halves v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
+INLINE Bytes LowBytes(Words v) {
+  Words fours = Words(_mm256_shuffle_epi8(Native(v), _mm256_set1_epi32(0x0c080400)));
+  return Bytes(VectorOf<Word, 2>::Type{fours[0], fours[4]});
+}
+#endif
+
+// The sum of each word's two signed halves.
+INLINE Words AddHalves(Words v) { return Words(X86(madd_epi16)(Native(v), X86(set1_epi16)(1))); }
+
+#else  // NEON
+
+INLINE Reals Fma(Reals a, Reals b, Reals c) { return vfmaq_f32(c, a, b); }
+INLINE Reals Max(Reals a, Reals b) { return vmaxnmq_f32(a, b); }
+
+template <typename Vector>
+INLINE Vector InRegister(Vector v) {
+  asm volatile("" : "+w"(v));
+  return v;
+}
+
+struct FlushDenormals {
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(before));
+    asm volatile("msr fpcr, %0" ::"r"(before | 1 << 24));
+  }
+  ~FlushDenormals() { asm volatile("msr fpcr, %0" ::"r"(before)); }
+  uint64_t before;
+};
+
+constexpr int kWeightOffset = 0;
+constexpr bool kSumsBytesIn16Bits = false;
+INLINE Words DotBytes(Words sums, Words inputs, Words weights) {
+  return vdotq_s32(sums, int8x16_t(inputs), int8x16_t(weights));
+}
+
+INLINE unsigned Over(Reals v, float bound) { return vaddvq_s32((v > bound) & Words{1, 2, 4, 8}); }
+INLINE Words Widen(Halves v) { return Words(vmovl_u16(v)); }
+INLINE Bytes LowBytes(Words v) { return __builtin_convertvector(v, Bytes); }
+INLINE Words AddHalves(Words v) { return vpaddlq_s16(int16x8_t(v)); }
+
+#endif
+
+#ifdef __AVX512BF16__
+constexpr bool kMultipliesBfloat16 = true;
+INLINE Reals DotHalves(Reals sums, Words inputs, Words weights) {
+  return _mm512_dpbf16_ps(sums, __m512bh(inputs), __m512bh(weights));
+}
+#else
+constexpr bool kMultipliesBfloat16 = false;
+Reals DotHalves(Reals sums, Words inputs, Words weights);
+#endif
