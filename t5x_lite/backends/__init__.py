@@ -1,7 +1,5 @@
 """How each kind of processor runs the network. Nothing else asks JAX which devices it has."""
 
-import os
-
 import jax
 from jax.sharding import Mesh
 
@@ -22,6 +20,6 @@ def for_prediction(precision: str, mesh: Mesh | None = None) -> Backend:
     mesh = None if mesh is None or mesh.size == 1 else mesh
     platform, device = jax.default_backend(), jax.config.values["jax_default_device"]
     # The kernels cannot be sharded.
-    wanted = platform == "cpu" and mesh is None and os.environ.get(KERNELS_VARIABLE) != "off"
-    kind = CpuBackend if wanted and library.load() else XlaBackend
-    return kind(platform, precision, mesh, device)
+    if platform == "cpu" and mesh is None and (instructions := library.chosen()):
+        return CpuBackend(platform, precision, device=device, instructions=instructions)
+    return XlaBackend(platform, precision, mesh, device)

@@ -101,13 +101,13 @@ class XlaBackend(Backend):
         activations: Sequence[str] = (),
         residual: Rows | None = None,
     ) -> list[Rows]:
-        y = self._multiply(x if norm is None else self.normalise(x, norm), weights, active)
+        y = self._multiply(x if norm is None else self.normalise(x, norm), weights)
         parts = jnp.split(y if weights.bias is None else y + weights.bias, weights.parts, axis=-1)
         if activations:
             parts = [activate(parts, activations)]
         return parts if residual is None else [residual + part for part in parts]
 
-    def _multiply(self, x: Rows, weights: Weights, active: Array | None) -> Rows:
+    def _multiply(self, x: Rows, weights: Weights) -> Rows:
         matrix = weights.matrix
         if self.precision is None:
             return einsum("...i,oi->...o", x.astype(matrix.dtype), matrix)
@@ -133,15 +133,12 @@ class XlaBackend(Backend):
     def write_entries(
         self, old: Entries | None, new: Heads, offset: Int[Array, " batch"] | None, dtype: str
     ) -> Entries:
-        new = self._as_stored(new.swapaxes(1, 2).astype(dtype))
+        new = new.swapaxes(1, 2).astype(dtype)
         if old is None or offset is None:
             return new
         rows, heads, tokens = jnp.indices(new.shape[:3], sparse=True)
         index = rows, heads, offset[:, None, None] + tokens
         return old.at[index].set(new, mode="drop", unique_indices=True)
-
-    def _as_stored(self, entries: Entries) -> Entries:
-        return entries
 
     def attend(
         self,

@@ -85,7 +85,9 @@ def built(instructions: str) -> Path:
     headers = Path(jax.ffi.include_dir())
     sources = [*sorted(_SOURCES.glob("*.h")), _SOURCES / "handlers.cc"]
     texts = [path.read_bytes() for path in (*sources, headers / "xla/ffi/api/c_api.h")]
-    recipe = _digest(repr((_run(compiler, "--version"), platform.libc_ver(), flags, texts)).encode())
+    recipe = _digest(
+        repr((_run(compiler, "--version"), platform.libc_ver(), flags, texts)).encode()
+    )
     folder = platformdirs.user_cache_path("t5x_lite") / "kernels"
     for path in folder.glob(f"{instructions}-{recipe}-*.so"):
         if path.stem.endswith(_digest(path.read_bytes())):  # Loading a damaged one would crash.

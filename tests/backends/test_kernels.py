@@ -1,0 +1,229 @@
+"""Each kernel, in every instruction set that the processor has, against NumPy or plain XLA."""
+
+import concurrent.futures
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.special
+
+from t5x_lite.backends.base import HIDDEN, Bans, Norm, Unpacked
+from t5x_lite.backends.cpu import CpuBackend, library, processor
+from t5x_lite.backends.xla import ACTIVATIONS, XlaBackend
+
+# The error's size beside the result's.
+ERRORS = {"float32": 1e-6, "bfloat16": 0.005, "int8": 0.025}
+each_precision = pytest.mark.parametrize("precision", ERRORS)
+
+
+def backend_of(instructions, precision="float32"):
+    return CpuBackend("cpu", precision, instructions=instructions)
+
+
+def packed(backend, parts, bias=None):
+    reads = [functools.partial(np.asarray, part) for part in parts]
+    return next(backend.pack([Unpacked(reads, parts[0].shape, ("mlp", "embed"), bias)]))
+
+
+def normal(rng, *shape):
+    return rng.normal(size=shape).astype("float32")
+
+
+def assert_near(actual, expected, error):
+    assert np.shape(actual) == np.shape(expected)
+    assert np.linalg.norm(actual - expected) <= error * np.linalg.norm(expected)
+
+
+@each_precision
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(9, 5, 3), (230, 130, 600)])
+def test_a_rows_product_is_numpys_and_the_same_in_any_company(
+    instructions, precision, rows, outputs, inputs
+):
+    rng, backend = np.random.default_rng(rows), backend_of(instructions, precision)
+    x, matrices = normal(rng, rows, inputs), normal(rng, 3, outputs, inputs)
+    bias = normal(rng, 3, 1, outputs)
+    weights, project = packed(backend, matrices, bias.ravel()), jax.jit(backend.project)
+    together = np.array(project(x, weights, active=np.ones(rows, bool)))
+    assert_near(together, x.astype("float64") @ matrices.mT + bias, ERRORS[precision])
+    try:
+        for count in (0, 1, 2, 3, 4, 5, 6, 7, rows - 1):
+            library.load(instructions).set_threads(1 + count % 3)
+            active = rng.permutation(rows) < count
+            y = project(np.where(active[:, None], x, np.nan), weights, active=active)
+            np.testing.assert_array_equal(y, together * active[:, None])
+    finally:
+        library.load(instructions).set_threads(processor.usable_cores())
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_the_fused_norm_gate_and_residual_match_xla(instructions, centred):
+    rng = np.random.default_rng(0)
+    x, residual = normal(rng, 2, 4, 70) + 2, normal(rng, 2, 4, 21)
+    norm = Norm(normal(rng, 70), normal(rng, 70) if centred else None, 0.1)
+    matrices, bias = normal(rng, 2, 21, 70), normal(rng, 42)
+
+    def run(backend):
+        def both(weights):
+            gate = ("silu", "linear")
+            (y,) = backend.project(x, weights, norm=norm, activations=gate, residual=residual)
+            return y, backend.normalise(x, norm)
+
+        return jax.jit(both)(packed(backend, matrices, bias))
+
+    results = zip(run(backend_of(instructions)), run(XlaBackend("cpu", "float32")), strict=True)
+    for actual, expected in results:
+        assert_near(np.asarray(actual), np.asarray(expected), 1e-6)
+
+
+def test_activations_match_xla_over_their_whole_range(instructions):
+    backend = backend_of(instructions)
+    x = np.array([*np.linspace(-12, 12, 999), -1e4, -90, 90, 1e4, np.nan], "float32")[:, None]
+    one = packed(backend, np.ones((1, 1, 1), "float32"))
+    actual = jax.jit(lambda: [backend.project(x, one, activations=[a])[0] for a in ACTIVATIONS])()
+    expected = jax.jit(lambda x: [function(x) for function in ACTIVATIONS.values()])(x)
+    np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-6)
+
+
+@each_precision
+def test_embedding_reads_the_packed_rows(instructions, precision):
+    rng, backend = np.random.default_rng(0), backend_of(instructions, precision)
+    table, tokens = normal(rng, 131, 72), np.array([[0, 130, 64], [17, 131, -1]])
+    vectors = backend.embed(packed(backend, [table]), tokens)
+    assert_near(np.asarray(vectors), table[tokens.clip(0, 130)], ERRORS[precision] / 2)
+
+
+def test_int8_sums_do_not_overflow_when_inputs_line_up_with_weights(instructions):
+    rng, backend = np.random.default_rng(0), backend_of(instructions, "int8")
+    rotated = (rng.random((64, 64)) < rng.random((64, 1)) ** 2) * rng.choice([-1.0, 1.0], (64, 1))
+    rotated[:, 0] += rotated.sum(axis=1) == 0
+    matrix = (rotated @ scipy.linalg.hadamard(64) / 64).astype("float32")
+    x = matrix.copy()
+    x[1, 5] = np.nan  # It spoils its own row, and no other.
+    (actual,) = backend.project(x, packed(backend, [matrix]))
+    np.testing.assert_allclose(actual, x @ matrix.T, rtol=0.03, atol=1e-6)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def attend(backend, queries, keys, values, bias):
+    cache = (backend.write_entries(None, x, None, backend.cache_dtype) for x in (keys, values))
+    return backend.attend(queries, *cache, bias, 0.25)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("tokens", "entries", "dim", "shared"),
+    [(1, 5, 3, (0,)), (13, 83, 64, (1, 2)), (200, 70, 80, ())],
+)
+def test_attention_matches_numpy_under_any_mask(
+    instructions, precision, tokens, entries, dim, shared
+):
+    rng, backend = np.random.default_rng(tokens), backend_of(instructions, precision)
+    queries = normal(rng, 3, tokens, 2, dim).astype(precision).astype("float32")
+    keys, values = normal(rng, 2, 3, entries, 2, dim)
+    rounded_keys, rounded_values = (x.astype(precision).astype("float64") for x in (keys, values))
+    shape = [1 if axis in shared else size for axis, size in enumerate((3, 2, tokens))]
+    for density in (1, 0.5, 0.03, 0):
+        visible = np.arange(entries) < rng.integers(0, entries + 1, (*shape, 1))
+        visible &= rng.random(visible.shape) < density
+        bias = np.where(visible, normal(rng, *visible.shape), HIDDEN)
+        logits = np.einsum("bqhd,bkhd->bhqk", queries * 0.25, rounded_keys) + bias
+        weights = scipy.special.softmax(logits, axis=-1) * visible
+        expected = np.einsum("bhqk,bkhd->bqhd", weights, rounded_values)
+        np.testing.assert_allclose(
+            attend(backend, queries, keys, values, bias), expected, atol=1e-5
+        )
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_query_is_not_changed_by_other_queries_or_by_hidden_entries(instructions, precision):
+    rng, backend = np.random.default_rng(0), backend_of(instructions, precision)
+    queries, (keys, values) = normal(rng, 3, 200, 2, 80), normal(rng, 2, 3, 70, 2, 80)
+    bias = np.where(rng.random((3, 2, 200, 70)) < 0.7, normal(rng, 3, 2, 200, 70), HIDDEN)
+    together = np.asarray(attend(backend, queries, keys, values, bias))
+    for token in (0, 77, 199):
+        places = np.sort(rng.permutation(150)[:70])
+        spread = np.full((2, 3, 150, 2, 80), np.nan, "float32")
+        own_bias = np.full((3, 2, 1, 150), HIDDEN, "float32")
+        spread[:, :, places], own_bias[..., places] = (keys, values), bias[:, :, [token]]
+        alone = attend(backend, queries[:, [token]], *spread, own_bias)
+        np.testing.assert_array_equal(alone, together[:, [token]])
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_entries_are_written_and_moved_as_xla_does(instructions, precision):
+    rng = np.random.default_rng(0)
+    old, new = normal(rng, 3, 7, 2, 20), normal(rng, 3, 4, 2, 20)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(backend, old):
+        first = backend.write_entries(None, old, None, precision)
+        second = backend.write_entries(first, new, np.array([0, 5, 9]), precision)
+        return first, *(backend.take_rows(second, jnp.array([2, 0, 1, 1]), n) for n in (6, 11))
+
+    results = zip(run(backend_of(instructions), old), run(XlaBackend("cpu"), old), strict=True)
+    for actual, expected in results:
+        np.testing.assert_array_equal(np.asarray(actual).view(expected.dtype), expected)
+
+
+@pytest.mark.parametrize(("vocab", "count"), [(7, 9), (50265, 8)])
+def test_picking_matches_a_stable_sort(instructions, vocab, count):
+    rng, backend = np.random.default_rng(vocab), backend_of(instructions)
+    scores = rng.normal(0, 4, (5, vocab)).round(1).astype("float32")
+    normaliser = scipy.special.logsumexp(scores.astype("float64"), axis=-1, keepdims=True)
+    np.testing.assert_allclose(backend.log_normaliser(scores), normaliser, rtol=3e-7)
+    scores[1, 3:], scores[2] = -np.inf, np.arange(vocab)
+    banned = np.stack([scores.argmax(axis=-1), np.full(5, -1), np.full(5, 2)], axis=1)
+    end, ids = rng.integers(vocab // 2, vocab + 9, (5, 1)), np.arange(vocab)
+    allowed = np.where((ids == banned[..., None]).any(axis=1) | (ids >= end), -np.inf, scores)
+    best = np.argsort(-allowed, kind="stable")[:, :count]
+    expected = np.take_along_axis(allowed, best, axis=-1)
+    values, picked = jax.jit(backend.top_k, static_argnums=1)(scores, count, Bans(banned, end))
+    np.testing.assert_array_equal(values, expected)
+    np.testing.assert_array_equal(picked, np.where(expected > -np.inf, best, 0))
+
+
+def zeros(*shape, dtype="float32"):
+    return np.zeros(shape, dtype)
+
+
+CACHE, HEADS, BIAS = zeros(2, 3, 5, 4), zeros(2, 1, 3, 4), zeros(2, 3, 1, 5)
+MISUSES = {
+    "input type": lambda b, w: b.project(zeros(2, 8, dtype="float16"), w),
+    "residual": lambda b, w: b.project(zeros(2, 8), w, residual=zeros(1, 6)),
+    "activations": lambda b, w: b.project(zeros(2, 8), w, activations=["relu", "relu"]),
+    "outputs": lambda b, w: b.project(zeros(2, 8), dataclasses.replace(w, outputs=99)),
+    "scales": lambda b, w: b.project(zeros(2, 8), dataclasses.replace(w, scale=None)),
+    "bias": lambda b, w: b.project(zeros(2, 8), dataclasses.replace(w, bias=zeros(6))),
+    "table": lambda b, w: b.embed(dataclasses.replace(w, inputs=99), zeros(2, dtype="int32")),
+    "norm": lambda b, w: b.normalise(zeros(2, 8), Norm(zeros(7), None, 0.1)),
+    "key heads": lambda b, w: b.attend(HEADS, CACHE[:, :1], CACHE[:, :1], BIAS, 1),
+    "value type": lambda b, w: b.attend(HEADS, CACHE, CACHE.astype("uint16"), BIAS, 1),
+    "bias heads": lambda b, w: b.attend(HEADS, CACHE, CACHE, BIAS[:, :2], 1),
+    "bias entries": lambda b, w: b.attend(HEADS, CACHE, CACHE, BIAS[..., :4], 1),
+    "cache": lambda b, w: b.write_entries(CACHE[:1], HEADS, zeros(2, dtype="int32"), "float32"),
+    "no rows": lambda b, w: b.take_rows(CACHE[:0], zeros(2, dtype="int32"), 5),
+    "logits": lambda b, w: b._call("log_normaliser", jax.ShapeDtypeStruct((3,), "f"), zeros(2, 8)),
+    "ends": lambda b, w: b.top_k(zeros(2, 8), 1, Bans(zeros(1, 1), zeros(1, 2))),
+}
+
+
+@pytest.mark.parametrize("misuse", MISUSES)
+def test_a_kernel_refuses_arrays_that_do_not_fit(kernels, misuse):
+    backend = backend_of(kernels, "int8")
+    with pytest.raises(Exception, match="A CPU kernel was given arrays that fail its check"):
+        jax.block_until_ready(MISUSES[misuse](backend, packed(backend, zeros(1, 6, 8))))
+
+
+def test_callers_in_several_threads_get_their_own_products(kernels):
+    backend = backend_of(kernels)
+    weights, project = packed(backend, np.ones((1, 2048, 64))), jax.jit(backend.project)
+
+    def is_right(value):
+        return (np.asarray(project(np.full((3, 64), value, "f"), weights)) == 64 * value).all()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(is_right, range(2000)))

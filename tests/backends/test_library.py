@@ -1,0 +1,102 @@
+"""Choosing, building and keeping the kernels."""
+
+import os
+import platform
+import shutil
+import subprocess
+
+import pytest
+
+import t5x_lite
+from t5x_lite import backends
+from t5x_lite.backends.cpu import library, processor
+from t5x_lite.backends.xla import XlaBackend
+
+
+@pytest.fixture
+def builds(kernels, tmp_path, monkeypatch):
+    """An empty cache, and a compiler that only copies the real library. It lists its builds."""
+    real, run, outputs = library.built(kernels), library._run, []
+
+    def compile_quickly(*command):
+        if "-o" not in command:
+            return run(*command)
+        return outputs.append(shutil.copy(real, command[-1]))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "_run", compile_quickly)
+    return outputs
+
+
+def test_a_library_that_was_cut_short_is_built_again(kernels, builds):
+    path = library.built(kernels)
+    whole = path.read_bytes()
+    assert library.built(kernels) == path and len(builds) == 1
+    path.write_bytes(whole[: len(whole) // 2])
+    assert library.built(kernels).read_bytes() == whole and len(builds) == 2
+
+
+def test_another_compiler_or_c_library_gets_its_own_build(kernels, builds, monkeypatch):
+    paths, run = {library.built(kernels)}, library._run
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "1.0"))
+    paths.add(library.built(kernels))
+    monkeypatch.setattr(library, "_run", lambda *args: run(*args) and "another version")
+    paths.add(library.built(kernels))
+    assert len(paths) == len(builds) == 3
+
+
+def test_the_kernels_need_nothing_new_of_the_cpp_library(instructions):
+    """An older one may have been loaded first, as under conda."""
+    content = library.built(instructions).read_bytes()
+    assert b"GLIBC_" in content and b"GLIBCXX_" not in content
+
+
+def test_the_kernels_build_with_no_warning(kernels, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(library, "FLAGS", (*library.FLAGS, "-Werror"))
+    assert library.built(kernels).parent.is_relative_to(tmp_path)
+
+
+def test_the_environment_chooses_an_instruction_set(instructions, monkeypatch):
+    monkeypatch.setenv(library.ENVIRONMENT_VARIABLE, instructions)
+    assert backends.for_prediction("int8").instructions == instructions
+    monkeypatch.setenv(library.ENVIRONMENT_VARIABLE, "sse2")
+    with pytest.raises(t5x_lite.Error, match=f"T5X_LITE_CPU_KERNELS.*{instructions}"):
+        backends.for_prediction("int8")
+
+
+def test_with_no_compiler_xla_does_the_work(kernels, monkeypatch, caplog):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setattr(library, "_loads", library._loads.__wrapped__)
+    assert type(backends.for_prediction("int8")) is XlaBackend
+    assert "g++ or clang++" in caplog.text
+
+
+def test_a_failed_build_is_reported_by_its_error():
+    stderr = "In file included from a.cc:1:\nb.h:2: error: no such thing\n"
+    error = subprocess.CalledProcessError(1, "g++", stderr=stderr)
+    assert library._cause(error) == "b.h:2: error: no such thing"
+
+
+V1 = "cpu,cpuacct/cpu.cfs_"
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000\n"}, 3),
+        ("0::/", {"cpu.max": "max 100000\n"}, 8),
+        ("0::/", {"cpu.max": "2000000 100000\n"}, 8),
+        ("0::/pod/job", {"pod/cpu.max": "50000 100000", "pod/job/cpu.max": "max 100000"}, 1),
+        ("3:cpu,cpuacct:/docker/a", {f"{V1}quota_us": "200\n", f"{V1}period_us": "100\n"}, 2),
+        ("3:cpu,cpuacct:/", {f"{V1}quota_us": "-1\n", f"{V1}period_us": "100\n"}, 8),
+    ],
+)
+def test_threads_are_counted_by_affinity_and_quota(tmp_path, monkeypatch, groups, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert processor.usable_cores(tmp_path) == cores

@@ -1,0 +1,47 @@
+"""The kernels under a whole model."""
+
+import jax
+import numpy as np
+import pytest
+
+from t5x_lite.backends.cpu import library, processor
+from tests import tiny
+
+SOURCES = [[9, 8, 1], [7, 1], [*range(20, 45), 1], [6, 5, 4, 1]]
+PROMPTS = [[4] * 3, [], [*range(50, 61)], [5] * 2]
+
+
+@pytest.mark.parametrize(
+    ("precision", "beams", "error"), [("float32", 1, 1e-5), ("bfloat16", 1, 0.1), ("int8", 3, 0.25)]
+)
+def test_a_result_is_the_same_to_the_bit_however_it_is_computed(
+    kernels, byte_predictor, precision, beams, error
+):
+    def generate(predictor, rows, prompts=PROMPTS, new=6):
+        options = {"num_beams": beams, "min_new_tokens": new, "max_new_tokens": new}
+        results = predictor.generate(SOURCES[rows], prompts=prompts[rows], **options)
+        return [(each.tokens, each.token_log_probs) for each in results]
+
+    solo = byte_predictor(precision=precision, prefix_cache_bytes=0)
+    library.load(kernels).set_threads(1)
+    try:
+        alone = [generate(solo, slice(row, row + 1))[0] for row in range(len(SOURCES))]
+    finally:
+        library.load(kernels).set_threads(processor.usable_cores())
+    buckets = {"prefill_buckets": [5], "decode_buckets": [12], "prefill_chunk_size": 5}
+    crowded = byte_predictor(precision=precision, max_batch_size=3, **buckets)
+    assert generate(crowded, slice(None)) == alone
+    assert generate(crowded, slice(None)) == alone  # From the prefix cache.
+    for source, prompt, (tokens, log_probs) in zip(SOURCES, PROMPTS, alone, strict=True):
+        exact = tiny.token_log_probs(tiny.make_config(), source, prompt, tokens)
+        assert 0 < np.abs(np.subtract(log_probs, exact)).mean() < error
+    # The tokens that went through steps go through a prefill.
+    longer = [prompt + tokens[:5] for prompt, (tokens, _) in zip(PROMPTS, alone, strict=True)]
+    assert generate(crowded, slice(None), longer, 1) == [(t[5:], p[5:]) for t, p in alone]
+
+
+def test_64_bit_mode_changes_nothing(kernels, byte_predictor):
+    predictor = byte_predictor()
+    with jax.enable_x64():
+        result = predictor.generate([9, 1], max_new_tokens=3)
+    assert result.tokens == tiny.greedy(tiny.make_config(), [9, 1], [], 3, 259)
