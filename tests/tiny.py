@@ -33,10 +33,6 @@ def make_config(vocab_size=264, **changes):
     return dataclasses.replace(config, **changes)
 
 
-# The smallest sizes that the CPU kernels take.
-FOR_KERNELS = make_config(272, emb_dim=32, head_dim=32, mlp_dim=32)
-
-
 def param_shapes(config):
     return {each.path: each.shape for each in config.parameters()}
 

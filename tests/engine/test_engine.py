@@ -44,7 +44,7 @@ def random_requests(rng, count):
 )
 def test_any_mix_gives_each_request_its_solo_result(tmp_path, monkeypatch, kernels, settings):
     monkeypatch.setenv("T5X_LITE_CPU_KERNELS", kernels)
-    config = tiny.FOR_KERNELS
+    config = tiny.make_config(272, emb_dim=32, head_dim=32, mlp_dim=32)
     load = functools.partial(
         Predictor.from_pretrained,
         tiny.write_folder(tmp_path, config),

@@ -56,7 +56,7 @@ def test_the_prediction_layout_stays_close(config, length, precision, error, ker
     backend = backends.for_prediction(precision) if kernels else XlaBackend("cpu", precision)
     network, packed = layout.for_prediction(Transformer(config), params, backend)
     size, packed_size = (sum(x.nbytes for x in jax.tree.leaves(each)) for each in (params, packed))
-    assert packed_size < size or precision == "float32"
+    assert packed_size < size or precision == "float32" or kernels  # They pad so small a model.
     exact = logits(config, params, tokens, tokens)
     difference = jax.jit(network.apply)({"params": packed}, tokens, tokens) - exact
     assert np.linalg.norm(difference) < error * np.linalg.norm(exact)

@@ -10,7 +10,7 @@ from flax import struct
 from t5x_lite.backends import meshes, packing
 from t5x_lite.backends.base import Unpacked, Weights
 
-STORED = {"float32": np.dtype("f4"), "bfloat16": np.dtype("u2"), "int8": np.dtype("i1")}
+STORED = {"float32": "float32", "bfloat16": "uint16", "int8": "int8"}
 """bfloat16 is hidden from XLA, which may widen a whole array just to touch one entry of it."""
 _DEPTH_MULTIPLE = 64
 _WORD_BYTES = 4
@@ -26,7 +26,7 @@ class Panels(Weights):
 
 
 def pack(kernels: ctypes.CDLL, matrices: Sequence[Unpacked], precision: str) -> Iterator[Panels]:
-    dtype, width = STORED[precision], kernels.panel_width()
+    dtype, width = np.dtype(STORED[precision]), kernels.panel_width()
     per_word = _WORD_BYTES // dtype.itemsize
 
     def shape_of(matrix: Unpacked) -> tuple[int, ...]:
