@@ -197,7 +197,7 @@ MISUSES = {
     "activations": lambda b, w: b.project(zeros(2, 8), w, activations=["relu", "relu"]),
     "outputs": lambda b, w: b.project(zeros(2, 8), dataclasses.replace(w, outputs=99)),
     "scales": lambda b, w: b.project(zeros(2, 8), dataclasses.replace(w, scale=None)),
-    "bias": lambda b, w: b.project(zeros(2, 8), dataclasses.replace(w, bias=zeros(6))),
+    "bias": lambda b, w: b.project(zeros(2, 8), dataclasses.replace(w, bias=zeros(7))),
     "table": lambda b, w: b.embed(dataclasses.replace(w, inputs=99), zeros(2, dtype="int32")),
     "norm": lambda b, w: b.normalise(zeros(2, 8), Norm(zeros(7), None, 0.1)),
     "key heads": lambda b, w: b.attend(HEADS, CACHE[:, :1], CACHE[:, :1], BIAS, 1),

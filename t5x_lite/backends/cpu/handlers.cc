@@ -87,7 +87,7 @@ HANDLER(project) {
     PreferHugePages(results[index], rows * outputs * sizeof(float));
   }
   auto run = [&]<typename Format>(Matrix<Format> matrix) -> Problem {
-    REQUIRE(bias.MayHold(kF32, matrix.FirstColumn(matrix.panels(), 0)));
+    REQUIRE(bias.MayHold(kF32, matrix.parts * outputs));
     REQUIRE(activations.MayHold(kS32, matrix.parts));
     const Activation* codes = activations.Data<Activation>();
     REQUIRE(count == (codes ? 1 : matrix.parts));

@@ -18,7 +18,7 @@ _WORD_BYTES = 4
 
 @struct.dataclass
 class Panels(Weights):
-    """The matrix is `[panels, parts, steps, items]`; the vectors are `[panels, parts, columns]`."""
+    """The matrix is `[panels, parts, steps, items]`; the scales are `[panels, parts, columns]`."""
 
     outputs: int = struct.field(pytree_node=False, default=0)
     """Of one part, without the padding."""
@@ -37,15 +37,12 @@ def pack(kernels: ctypes.CDLL, matrices: Sequence[Unpacked], precision: str) -> 
     rooms = packing.side_by_side([math.prod(shape_of(each)) for each in matrices], dtype)
     for each, room in zip(matrices, rooms, strict=True):
         (panels, parts, *_), (outputs, inputs) = shape_of(each), each.shape
-        scale, bias = np.empty((panels, parts, width), np.float32), None
+        scale = np.empty((panels, parts, width), np.float32)
         for part, read in enumerate(each.read_parts):
             source = np.ascontiguousarray(read(), np.float32).reshape(outputs, inputs)
             sizes = parts, outputs, inputs
             kernels.pack(dtype.itemsize, room.ctypes, scale.ctypes, *sizes, part, source.ctypes)
             del source  # The next one is read without it.
-        if each.bias is not None:
-            bias = np.pad(each.bias.reshape(parts, outputs), ((0, 0), (0, -outputs % width)))
-            bias = bias.reshape(parts, panels, width).swapaxes(0, 1).astype(np.float32)
-        arrays = room.reshape(shape_of(each)), scale if precision == "int8" else None, bias
+        arrays = room.reshape(shape_of(each)), scale if precision == "int8" else None, each.bias
         matrix, *vectors = (None if x is None else meshes.place(x, None, ()) for x in arrays)
         yield Panels(matrix, *vectors, parts=parts, outputs=outputs, inputs=inputs)  # type: ignore

@@ -66,7 +66,7 @@ struct Projection {
   int64_t rows;
   const bool* active;  // The other rows get zeros.
   Norm norm;
-  const float* bias;  // Laid out as the scales are.
+  const float* bias;  // [parts, outputs]
   const Activation* activations;
   const float* residual;
   float* const* results;  // One for each part; with activations, one.
@@ -141,7 +141,7 @@ struct Projection {
     const int64_t column = matrix.FirstColumn(panel, part);
     const Activation activation = activations ? activations[part] : kLinear;
     const bool gates = activations && part > 0;
-    const float *scales = matrix.scales, *biases = bias;
+    const float *scales = matrix.scales, *biases = bias ? bias + part * outputs + first : nullptr;
     const float* added = activations && part + 1 < matrix.parts ? nullptr : residual;
     float* result = results[activations ? 0 : part];
     for (int64_t r = 0; r < count; ++r, sums += kPanelWidth) {
@@ -153,7 +153,7 @@ struct Projection {
           y = __builtin_convertvector(Words(Unsigned(y) - rounding.excess), Reals);
           y = y * rounding.scale * Load(scales + column + at);
         }
-        if (biases) y += Load(biases + column + at);
+        if (biases) y += LoadSome(biases + at, width - at);
         if (activation != kLinear) y = Activate(activation, y);
         if (gates) y *= LoadSome(result + start + at, width - at);
         if (added) y += LoadSome(added + start + at, width - at);
