@@ -28,11 +28,11 @@ def for_prediction(network: Network, params: Params, backend: Backend) -> tuple[
     derived: dict[Path, Any] = {}
     # The vocabulary-sized matrices come first, while there is most room for their copies.
     for each in sorted(config.parameters(), key=lambda each: "vocab" not in each.axes):
-        *block, layer, role = each.path
-        if role in ("kernel", "embedding"):
+        if each.path[-1] in ("kernel", "embedding"):
+            *block, layer, _ = each.path
             name = fused_name(each.fused) if len(each.fused) > 1 and backend.fuses else layer
             products.setdefault((*block, name, PACKED), []).append(each)
-        elif (*block, layer, "kernel") not in leaves:
+        elif (*each.path[:-1], "kernel") not in leaves:
             derived[each.path] = meshes.place(_read(leaves, each.path), backend.mesh, each.axes)
     packed = backend.pack([_unpacked(leaves, parts) for parts in products.values()])
     derived.update(zip(products, packed, strict=True))
