@@ -38,6 +38,8 @@ def export(
     *,
     vocabulary: Vocabulary | Source | None = None,
     config: ModelConfig | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> None:
     """Writes the model at `source` in float32, with its tokeniser, for transformers.
 
@@ -46,7 +48,9 @@ def export(
     """
     target = Path(folder).expanduser().resolve()
     check_unused(target)
-    checkpoint = open_checkpoint(source, vocabulary=vocabulary, config=config)
+    checkpoint = open_checkpoint(
+        source, vocabulary=vocabulary, config=config, revision=revision, subfolder=subfolder
+    )
     try:
         with filled_whole(target, last=huggingface.CONFIG_FILE) as staged:
             _write_model(checkpoint, staged)

@@ -17,13 +17,18 @@ def load(
     source: str | os.PathLike[str],
     *,
     vocabulary: str | os.PathLike[str] | Vocabulary | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
     **model_kwargs: Any,
 ) -> tuple[EncoderDecoderModel, Params]:
     """Loads a hub name, a Hugging Face folder, or a T5X or t5x_lite checkpoint.
 
-    The other keywords go to `EncoderDecoderModel`. The parameters have T5X's names and shapes.
+    `vocabulary`, `revision` and `subfolder` are those of `open_checkpoint`. The other keywords go
+    to `EncoderDecoderModel`. The parameters have T5X's names and shapes.
     """
-    checkpoint = open_checkpoint(source, vocabulary=vocabulary)
+    checkpoint = open_checkpoint(
+        source, vocabulary=vocabulary, revision=revision, subfolder=subfolder
+    )
     vocabulary = checkpoint.vocabulary
     network = network_for(checkpoint.config, vocabulary.special_tokens)
     model = EncoderDecoderModel(network, vocabulary.source, vocabulary, **model_kwargs)

@@ -11,11 +11,12 @@ from flax import traverse_util
 
 from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.base.options import named
+from t5x_lite.base.source_options import SourceOptions
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.checkpoints import hub
 from t5x_lite.checkpoints.checkpoint import Checkpoint, Contents, LazyArray, TreePath
 from t5x_lite.checkpoints.folders import list_checkpoints, name_some
-from t5x_lite.checkpoints.formats import huggingface, own_format, t5x
+from t5x_lite.checkpoints.formats import huggingface, lora_config, own_format, t5x, tokenizer_reader
 from t5x_lite.checkpoints.formats.t5_tokenizer import with_default_sentinels
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import SentencePieceVocabulary, Vocabulary
@@ -33,21 +34,26 @@ def open_checkpoint(
     *,
     vocabulary: Vocabulary | Source | None = None,
     config: ModelConfig | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> Checkpoint:
     """Opens a model and checks its names, shapes and vocabulary. Weights are read on demand.
 
     Args:
-        source: A hub name, a Hugging Face folder, a T5X or t5x_lite checkpoint, or a model
-            directory, which stands for its latest checkpoint.
+        source: A hub name, a Hugging Face folder, a PEFT LoRA folder, a T5X or t5x_lite
+            checkpoint, or a model directory, which stands for its latest checkpoint.
         vocabulary: A vocabulary or a SentencePiece file, in place of the checkpoint's own.
         config: The architecture, in place of the one that is recorded or inferred.
+        revision: A branch, tag or commit of a hub model.
+        subfolder: The folder inside `source` that holds the model.
     """
     if not isinstance(vocabulary, Vocabulary | str | os.PathLike | None):
         raise InputError(
             f"vocabulary is a {type(vocabulary).__name__}; give the path of a SentencePiece file, "
             "or a vocabulary from t5x_lite.vocabulary."
         )
-    path = _locate(source, needs_tokenizer=vocabulary is None)
+    where = SourceOptions(revision=revision, subfolder=subfolder)
+    path = _locate(source, where, needs_tokenizer=vocabulary is None)
     contents = _read(path, needs_tokenizer=vocabulary is None)
     if config is None:
         config = contents.config or t5x.infer_config(contents.arrays, path)
@@ -60,16 +66,25 @@ def open_checkpoint(
     return Checkpoint(config, chosen, contents.step, params, contents.generation)
 
 
-def _locate(source: Source, *, needs_tokenizer: bool) -> Path:
+def _locate(source: Source, where: SourceOptions, *, needs_tokenizer: bool) -> Path:
+    revision, subfolder = where.revision, where.subfolder or ""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise InputError(f"The model is {source!r}; give a hub name or a path.")
     if "://" in str(source):
         raise CheckpointError(f"{source} is a URL. Copy it to a local folder, and give that.")
     path = Path(source).expanduser()
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        return path.absolute()
+        if revision is not None:
+            logger.warning("%s is a local path, so the revision %r has no effect.", path, revision)
+        if subfolder and not os.path.isdir(path / subfolder):  # noqa: PTH112
+            raise CheckpointError(
+                f"{path} has no folder {subfolder!r}. Check {named('subfolder')}."
+            )
+        return (path / subfolder).absolute()
     if isinstance(source, str) and _HUB_NAME.fullmatch(source):
-        return hub.fetch(source, needs_tokenizer=needs_tokenizer)
+        return hub.fetch(
+            source, needs_tokenizer=needs_tokenizer, revision=revision, subfolder=subfolder
+        )
     raise CheckpointError(f"There is no model at {path.absolute()}: the path does not exist.")
 
 
@@ -77,6 +92,8 @@ def _read(path: Path, *, needs_tokenizer: bool) -> Contents:
     steps = list_checkpoints(path)
     # Training may write into a Hugging Face folder, whose own weights are then the old ones.
     is_trained = bool(steps) and own_format.is_checkpoint(steps[-1])
+    if lora_config.is_adapter(path) and not is_trained:
+        return _read_adapted(lora_config.read(path), needs_tokenizer=needs_tokenizer)
     if (path / huggingface.CONFIG_FILE).is_file() and not is_trained:
         return huggingface.read(path, needs_tokenizer=needs_tokenizer)
     if own_format.is_checkpoint(path):
@@ -91,6 +108,20 @@ def _read(path: Path, *, needs_tokenizer: bool) -> Contents:
         f"{path} holds no model: it has no config.json, no finished checkpoint_<step> folder, "
         "and no T5X or Orbax checkpoint."
     )
+
+
+def _read_adapted(adapter: lora_config.Adapter, *, needs_tokenizer: bool) -> Contents:
+    """The adapter's base model, with the adapter merged in."""
+    from_base = needs_tokenizer and not tokenizer_reader.has_tokenizer(adapter.folder)
+    name, where = adapter.base_model_name_or_path, SourceOptions(revision=adapter.revision or None)
+    advice = f"It is the base_model_name_or_path of {adapter.folder / lora_config.CONFIG_FILE}."
+    try:
+        base = _locate(name, where, needs_tokenizer=from_base)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} {advice}") from error
+    if not (base / huggingface.CONFIG_FILE).is_file():
+        raise CheckpointError(f"{name} is not a whole Hugging Face model. {advice}")
+    return huggingface.read(base, needs_tokenizer=needs_tokenizer, adapter=adapter)
 
 
 def _warn_of_changes(recorded: ModelConfig, given: ModelConfig) -> None:

@@ -118,7 +118,8 @@ def score(args: argparse.Namespace) -> None:
 def export(args: argparse.Namespace) -> None:
     from t5x_lite.checkpoints.export import export as write_folder
 
-    write_folder(args.source, args.folder, vocabulary=_vocabulary(args))
+    where = option_flags.given(args, option_flags.SOURCE_OPTIONS)
+    write_folder(args.source, args.folder, vocabulary=_vocabulary(args), **where)
     logger.info("Wrote %s.", args.folder)
 
 

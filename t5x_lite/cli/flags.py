@@ -7,12 +7,18 @@ from typing import NoReturn
 from t5x_lite import __version__
 from t5x_lite.base.errors import InputError
 from t5x_lite.cli import values
-from t5x_lite.cli.option_flags import ENGINE_OPTIONS, SCORE_OPTIONS, SEARCH_OPTIONS, add_flags
+from t5x_lite.cli.option_flags import (
+    ENGINE_OPTIONS,
+    SCORE_OPTIONS,
+    SEARCH_OPTIONS,
+    SOURCE_OPTIONS,
+    add_flags,
+)
 from t5x_lite.readers import FORMATS
 
 DEFAULT_MODEL = "google/flan-t5-small"
 
-_SOURCES = "a hub name, a Hugging Face folder, or a T5X or t5x_lite checkpoint"
+_SOURCES = "a hub name, a Hugging Face or LoRA folder, or a T5X or t5x_lite checkpoint"
 _VOCABULARY = "a SentencePiece file, or 'bytes' (default: the model's own)"
 
 
@@ -87,6 +93,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=_SOURCES)
     parser.add_argument("folder", metavar="FOLDER", help="a new or empty folder")
     parser.add_argument("--vocabulary", metavar="FILE", help=_VOCABULARY)
+    add_flags(parser, SOURCE_OPTIONS.values())
 
 
 def _add_input(parser: argparse.ArgumentParser) -> None:

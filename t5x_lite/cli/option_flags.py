@@ -6,9 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from t5x_lite.base.options import flag
+from t5x_lite.base.source_options import SourceOptions
 from t5x_lite.cli import values
 from t5x_lite.text.options import EngineOptions, GenerateOptions
 
+SOURCE_OPTIONS = {field.name: field for field in dataclasses.fields(SourceOptions)}
 ENGINE_OPTIONS = {field.name: field for field in dataclasses.fields(EngineOptions)}
 # Each kind of constraint has a flag of its own.
 SEARCH_OPTIONS = {f.name: f for f in dataclasses.fields(GenerateOptions) if f.name != "constraint"}

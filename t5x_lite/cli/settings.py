@@ -40,7 +40,7 @@ _SAMPLE_BYTES = 1 << 16
 
 def settings_of(args: argparse.Namespace, resolved: Mapping[str, Any]) -> Settings:
     """The flags that are not at their defaults. `resolved` replaces the values of some."""
-    values = {**vars(args), "model": _model_identity(args.model), **resolved}
+    values = {**vars(args), "model": _model_identity(args.model, args.subfolder), **resolved}
     settings = {
         name if name == "command" else flag(name): value
         for name, value in values.items()
@@ -69,9 +69,9 @@ def _shown(value: Any) -> str:
     return "at its default" if value is None else f"{value!r:.200}"
 
 
-def _model_identity(model: str) -> str:
+def _model_identity(model: str, subfolder: str | None) -> str:
     """A folder may be trained further, or replaced, so its checkpoints and weights count too."""
-    folder = path_of(model)
+    folder = path_of(model) / (subfolder or "")
     if not os.path.isdir(folder):  # noqa: PTH112 (Path raises on a name that is too long)
         return model
     steps = [path.name.removeprefix("checkpoint_") for path in folder.glob("checkpoint_*")]

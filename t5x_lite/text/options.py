@@ -13,6 +13,7 @@ from t5x_lite.base.checks import check_flag
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.limits import MAX_BEAMS, MAX_STOP_BYTES, MAX_STOPS, PRECISIONS
 from t5x_lite.base.options import LENGTHS, SWITCH, Kind, Options, named, one_of, option, real, whole
+from t5x_lite.base.source_options import SourceOptions
 
 if TYPE_CHECKING:
     from t5x_lite.constraints import Constraint
@@ -63,8 +64,8 @@ def _check_cache(name: str, value: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EngineOptions(Options):
-    """How a model is run."""
+class EngineOptions(SourceOptions):
+    """How a model is found and run."""
 
     precision: str = option("float32", one_of(*PRECISIONS), "That of the weights.")
     defaults: str | None = option(

@@ -59,6 +59,8 @@ class Predictor:
         source: str | os.PathLike[str],
         *,
         vocabulary: str | os.PathLike[str] | Vocabulary | None = None,
+        revision: str | None = None,
+        subfolder: str | None = None,
         precision: str = "float32",
         defaults: str | None = None,
         prefill_chunk_size: int | None = None,
@@ -71,14 +73,16 @@ class Predictor:
         num_partitions: int | None = None,
         compilation_cache: bool | str | os.PathLike[str] = True,
     ) -> "Predictor":
-        """Loads a hub name, a Hugging Face folder, or a T5X or t5x_lite checkpoint.
+        """Loads a hub name, a Hugging Face or LoRA folder, or a T5X or t5x_lite checkpoint.
 
         Args:
             vocabulary: A SentencePiece file or a vocabulary, in place of the checkpoint's.
         """
         options = EngineOptions(**_fields_of(EngineOptions, locals()))
         persistent_cache.configure(compilation_cache)
-        checkpoint = open_checkpoint(source, vocabulary=vocabulary)
+        checkpoint = open_checkpoint(
+            source, vocabulary=vocabulary, revision=revision, subfolder=subfolder
+        )
         config, vocabulary = checkpoint.config, checkpoint.vocabulary
         config.check_partitions(options.num_partitions or 1)
         chosen = ModelDefaults()

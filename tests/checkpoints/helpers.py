@@ -10,7 +10,8 @@ import numpy as np
 import safetensors.numpy
 import sentencepiece
 
-from t5x_lite.network import Transformer
+from t5x_lite.base.special_tokens import SpecialTokens
+from t5x_lite.network.families import network_for
 
 DATA = Path(__file__).parent / "data"
 WORDS = "the small house stands near a quiet river and jumps over lazy brown foxes"
@@ -90,7 +91,8 @@ def assert_trees_equal(actual, expected):
 
 @functools.partial(jax.jit, static_argnums=0)
 def apply_network(config, params, encoder_tokens, decoder_tokens, targets):
-    return Transformer(config).apply({"params": params}, encoder_tokens, decoder_tokens, targets)
+    network = network_for(config, SpecialTokens())
+    return network.apply({"params": params}, encoder_tokens, decoder_tokens, targets)
 
 
 def our_logits(checkpoint):

@@ -1,16 +1,22 @@
+import hashlib
+import json
 import shutil
 import subprocess
 import sys
 import types
 
 import huggingface_hub
+import numpy as np
 import pytest
+import safetensors.numpy
 
-from t5x_lite.base.errors import CheckpointError
+import t5x_lite
+from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.checkpoints import open_checkpoint
+from t5x_lite.checkpoints.hub import fetch
+from t5x_lite.cli import main
 from tests.checkpoints.helpers import edit_json, save_model, transformers_model
 
-COMMIT = "0" * 40
 OFFLINE_SCRIPT = """
 import sys
 
@@ -28,21 +34,39 @@ print([name for name in heavy if name in sys.modules])
 
 
 class FakeHub:
-    """Serves one folder under any name, into an empty cache, and records what is downloaded."""
+    """Serves folders by repository and revision, into an empty cache, and records the downloads."""
 
     def __init__(self, remote, cache):
         self.remote, self.cache, self.downloads, self.calls = remote, cache, [], 0
+        self.others = {}
+        self._commits = {}
+
+    def _find(self, repository, revision):
+        self.calls += 1
+        if revision in self._commits:
+            return revision, self._commits[revision]
+        folder = self.others.get((repository, revision), self.remote)
+        commit = hashlib.sha1(bytes(folder)).hexdigest()
+        self._commits[commit] = folder
+        return commit, folder
+
+    def model_info(self, repository, *, revision, timeout):
+        _, folder = self._find(repository, revision)
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        return huggingface_hub.ModelInfo(id=repository, siblings=[{"rfilename": n} for n in names])
 
     def snapshot_download(self, repository, *, revision, allow_patterns):
-        self.calls += 1
+        commit, folder = self._find(repository, revision)
         root = self.cache / f"models--{repository.replace('/', '--')}"
-        self.snapshot = root / "snapshots" / COMMIT
-        self.snapshot.mkdir(parents=True, exist_ok=True)
-        (root / "refs").mkdir(exist_ok=True)
-        (root / "refs" / "main").write_text(COMMIT)
-        for name in allow_patterns:
-            if (self.remote / name).exists() and not (self.snapshot / name).exists():
-                shutil.copy(self.remote / name, self.snapshot)
+        self.snapshot = root / "snapshots" / commit
+        if revision != commit:
+            (root / "refs").mkdir(parents=True, exist_ok=True)
+            (root / "refs" / (revision or "main")).write_text(commit)
+        for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
+            name = path.relative_to(folder).as_posix()
+            if not (self.snapshot / name).exists():
+                (self.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, self.snapshot / name)
                 self.downloads.append(name)
         return str(self.snapshot)
 
@@ -54,6 +78,7 @@ def hub(tmp_path, monkeypatch):
     fake = FakeHub(remote, tmp_path / "cache")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(fake.cache))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fake.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "model_info", fake.model_info)
     return fake
 
 
@@ -66,7 +91,7 @@ def test_a_cached_model_loads_with_no_request_and_no_heavy_import():
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     open_checkpoint("someone/model")
     unneeded = {path.name for path in hub.remote.iterdir()} - set(hub.downloads)
-    assert unneeded == {"pytorch_model.bin", "generation_config.json"}
+    assert unneeded == {"pytorch_model.bin"}
     hub.calls = 0
     open_checkpoint("someone/model")
     assert hub.calls == 0
@@ -102,3 +127,106 @@ def test_a_failed_download_names_the_model_and_the_cause_in_one_line(
     with pytest.raises(CheckpointError, match=f"'someone/typo'.*{message}") as raised:
         open_checkpoint("someone/typo")
     assert "\n" not in str(raised.value)
+
+
+def test_a_pickle_is_downloaded_if_there_are_no_safetensors(hub):
+    import torch
+
+    for path in hub.remote.glob("model*"):
+        path.unlink()
+    torch.save(transformers_model().state_dict(), hub.remote / "pytorch_model.bin")
+    assert open_checkpoint("someone/model").config.emb_dim == 16
+    hub.calls = 0
+    open_checkpoint("someone/model")
+    assert hub.calls == 0
+
+
+def test_a_revision_and_a_subfolder_are_fetched_alone_and_then_cached(hub, tmp_path):
+    save_model(transformers_model(d_model=8), tmp_path / "v2" / "runs" / "[best]")
+    save_model(transformers_model(), tmp_path / "v2")
+    hub.others["someone/model", "v2"] = tmp_path / "v2"
+    assert open_checkpoint("someone/model").config.emb_dim == 16
+    hub.downloads.clear()
+    where = {"revision": "v2", "subfolder": "runs/[best]/"}
+    assert open_checkpoint("someone/model", **where).config.emb_dim == 8
+    assert all(name.startswith("runs/[best]/") for name in hub.downloads)
+    hub.calls = 0
+    by_commit = where | {"revision": hub.snapshot.name}
+    assert t5x_lite.load("someone/model", **by_commit)[0].module.config.emb_dim == 8
+    flags = [f"--{name}={value}" for name, value in where.items()]
+    assert main(["export", "someone/model", str(tmp_path / "out" / "exported"), *flags]) == 0
+    assert open_checkpoint(tmp_path / "out", subfolder="exported").config.emb_dim == 8
+    assert hub.calls == 0
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"revision": ""}, "revision is ''"),
+        ({"revision": 2}, "revision is 2"),
+        ({"subfolder": "../other"}, "relative path"),
+        ({"subfolder": 1}, "subfolder is 1"),
+        ({"subfolder": "absent"}, "has no .*absent"),
+    ],
+)
+def test_a_wrong_revision_or_subfolder_is_named(hub, keywords, message):
+    for source in ("someone/model", hub.remote):
+        with pytest.raises((CheckpointError, InputError), match=message):
+            t5x_lite.Predictor.from_pretrained(source, **keywords)
+
+
+def test_an_adapter_brings_its_base_at_its_revision_and_its_own_tokeniser(hub, tmp_path):
+    base = save_model(transformers_model(d_model=8), tmp_path / "base")
+    adapter = tmp_path / "adapter"
+    adapter.mkdir()
+    settings = {"peft_type": "LORA", "base_model_name_or_path": "a/base", "revision": "v2"}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    factors = {"lm_head.lora_A.weight": np.ones((8, 8)), "lm_head.lora_B.weight": np.ones((192, 8))}
+    safetensors.numpy.save_file(factors, adapter / "adapter_model.safetensors")
+    (adapter / "tokenizer_config.json").write_text(json.dumps({"extra_ids": 3}))
+    shutil.copy(base / "spiece.model", adapter)
+    hub.others = {("a/adapter", None): adapter, ("a/base", "v2"): base}
+    # As PEFT leaves the cache.
+    hub.snapshot_download("a/adapter", revision=None, allow_patterns=["adapter_*"])
+    for _ in range(2):
+        hub.calls = 0
+        checkpoint = open_checkpoint("a/adapter")
+        assert (checkpoint.config.emb_dim, checkpoint.config.logits_via_embedding) == (8, False)
+        assert checkpoint.vocabulary.vocab_size == open_checkpoint(base).vocabulary.vocab_size - 97
+    assert hub.calls == 0
+    shutil.rmtree(hub.cache)
+    assert open_checkpoint("a/adapter").vocabulary == checkpoint.vocabulary
+
+
+def cache_without_generation_config(hub, model_type):
+    edit_json(hub.remote / "config.json", model_type=model_type)
+    hub.snapshot_download("a/model", revision=None, allow_patterns=["config*", "model*", "spiece*"])
+    hub.calls = 0
+
+
+@pytest.mark.parametrize("model_type", ["t5", "mt5", "bart"])
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_cached_snapshot_is_asked_about_its_generation_config_once(hub, model_type, exists):
+    cache_without_generation_config(hub, model_type)
+    if not exists:
+        (hub.remote / "generation_config.json").unlink()
+    folder = fetch("a/model", needs_tokenizer=True)
+    assert bool(hub.calls) == (model_type == "bart")
+    assert (folder / "generation_config.json").exists() == (model_type == "bart" and exists)
+    hub.calls = 0
+    assert fetch("a/model", needs_tokenizer=True) == folder
+    assert hub.calls == 0
+
+
+def test_with_no_network_a_snapshot_loads_with_a_warning_and_is_completed_later(hub, caplog):
+    def fail(*arguments, **options):
+        raise OSError("no route")
+
+    cache_without_generation_config(hub, "bart")
+    with pytest.MonkeyPatch.context() as offline:
+        offline.setattr(huggingface_hub, "model_info", fail)
+        file = fetch("a/model", needs_tokenizer=True) / "generation_config.json"
+    assert "cached without generation_config.json" in caplog.text
+    assert not file.exists()
+    fetch("a/model", needs_tokenizer=True)
+    assert file.exists()

@@ -171,12 +171,15 @@ def test_a_missing_shard_is_named(tmp_path):
         open_checkpoint(tmp_path)
 
 
-def test_pickles_and_lfs_pointers_are_explained(folder):
+def test_lfs_pointers_and_absent_weights_are_explained(folder):
     (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(CheckpointError, match="git lfs pull"):
         open_checkpoint(folder)
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(CheckpointError, match=r"only pickled weights.*save_pretrained"):
+    with pytest.raises(CheckpointError, match="git lfs pull"):
+        open_checkpoint(folder)
+    (folder / "pytorch_model.bin").rename(folder / "flax_model.msgpack")
+    with pytest.raises(CheckpointError, match="has no weights"):
         open_checkpoint(folder)
 
 

@@ -86,8 +86,8 @@ def test_format_version_1_stays_readable(tmp_path):
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
     shutil.copytree(DATA / "format_1", tmp_path, dirs_exist_ok=True)
-    edit_json(tmp_path / "checkpoint_7" / "t5x_lite" / "metadata", format_version=2)
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    edit_json(tmp_path / "checkpoint_7" / "t5x_lite" / "metadata", format_version=99)
+    with pytest.raises(CheckpointError, match=r"format version 99.*Upgrade"):
         open_checkpoint(tmp_path)
 
 

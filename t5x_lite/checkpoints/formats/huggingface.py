@@ -1,36 +1,50 @@
 """Reading a Hugging Face folder as a family's parameter tree."""
 
-import dataclasses
 import logging
 import re
 from pathlib import Path
 
-import numpy as np
-
 from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints.checkpoint import Contents, LazyArray
 from t5x_lite.checkpoints.folders import name_some
-from t5x_lite.checkpoints.formats import generation_config, huggingface_config, tokenizer_reader
-from t5x_lite.checkpoints.formats.safetensors_files import Tensor, open_tensors
+from t5x_lite.checkpoints.formats import (
+    generation_config,
+    huggingface_config,
+    lora,
+    tokenizer_reader,
+)
+from t5x_lite.checkpoints.formats.lora_config import Adapter
 from t5x_lite.checkpoints.formats.stored_arrays import InlineArray
+from t5x_lite.checkpoints.formats.tensors import Tensor, look_equal
+from t5x_lite.checkpoints.formats.weight_files import (
+    INPUT_TABLE,
+    OUTPUT_TABLE,
+    open_tensors,
+    plain_name,
+)
 from t5x_lite.network.config import EMBEDDING_NAME, OUTPUT_NAME, Ties
 
 logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.json"
-_INPUTS, _OUTPUTS = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 
 
-def read(folder: Path, *, needs_tokenizer: bool) -> Contents:
+def read(folder: Path, *, needs_tokenizer: bool, adapter: Adapter | None = None) -> Contents:
     family, settings = huggingface_config.read_settings(folder / CONFIG_FILE)
-    tensors = {_plain(name): tensor for name, tensor in open_tensors(folder).items()}
-    tensors = {k: v for k, v in tensors.items() if not re.fullmatch(family.UNUSED_TENSORS, k)}
-    tables = _take_token_tables(tensors, declared_tied=bool(settings["tie_word_embeddings"]))
-    ties = Ties(*(_are_same(tables, name, _OUTPUTS) for name in (_INPUTS, OUTPUT_NAME)))
+    stored = open_tensors(folder).items()
+    tensors: dict[str, Tensor] = {
+        k: v for k, v in stored if not re.fullmatch(family.UNUSED_TENSORS, k)
+    }
+    declared_tied = bool(settings["tie_word_embeddings"])
+    tables = _take_token_tables(tensors, declared_tied=declared_tied)
+    if adapter is not None:
+        tensors, settings = lora.merge(adapter, tensors | tables, settings)
+        tables = _take_token_tables(tensors, declared_tied=declared_tied)
+    ties = Ties(*(_are_same(tables, name, OUTPUT_TABLE) for name in (INPUT_TABLE, OUTPUT_NAME)))
     config, output_scale = family.from_transformers(settings, ties)
     if OUTPUT_NAME in tables:
-        tables[OUTPUT_NAME] = dataclasses.replace(tables[OUTPUT_NAME], scale=output_scale)
-    table = {_plain(each.name): each for each in config.parameters()}
+        tables[OUTPUT_NAME] = tables[OUTPUT_NAME].scaled(output_scale)
+    table = {plain_name(each.name): each for each in config.parameters()}
     found: dict[str, LazyArray] = tensors | {k: v for k, v in tables.items() if k in table}
     for name, each in table.items():
         if name not in found and each.default is not None:
@@ -40,27 +54,25 @@ def read(folder: Path, *, needs_tokenizer: bool) -> Contents:
         each.path: (tables | tensors)[name].transpose() if each.transposed else found[name]
         for name, each in table.items()
     }
-    vocabulary = tokenizer_reader.read(folder, config.vocab_size) if needs_tokenizer else None
+    vocabulary = None
+    if needs_tokenizer:
+        own = adapter and tokenizer_reader.read(adapter.folder, config.vocab_size, base=folder)
+        vocabulary = own or tokenizer_reader.read(folder, config.vocab_size)
     defaults = family.TRANSFORMERS_DEFAULTS[settings["model_type"]]
     return Contents(
         arrays, 0, config, vocabulary, *generation_config.read(folder, settings, defaults)
     )
 
 
-def _plain(name: str) -> str:
-    """A model that was saved without its output layer has no prefix."""
-    return name.removeprefix("model.")
-
-
 def _take_token_tables(tensors: dict[str, Tensor], *, declared_tied: bool) -> dict[str, Tensor]:
     """Each of them under its own name. A file may hold a shared one under any, or under several."""
-    names = (_OUTPUTS, EMBEDDING_NAME, _INPUTS, OUTPUT_NAME)
+    names = (OUTPUT_TABLE, EMBEDDING_NAME, INPUT_TABLE, OUTPUT_NAME)
     stored = {name: tensors.pop(name) for name in names if name in tensors}
     stand_ins = {
-        _OUTPUTS: (_OUTPUTS, EMBEDDING_NAME, *[OUTPUT_NAME] * declared_tied, _INPUTS),
-        _INPUTS: (_INPUTS, EMBEDDING_NAME, _OUTPUTS),
-        EMBEDDING_NAME: (_OUTPUTS,),
-        OUTPUT_NAME: (OUTPUT_NAME, *[_OUTPUTS] * declared_tied),
+        OUTPUT_TABLE: (OUTPUT_TABLE, EMBEDDING_NAME, *[OUTPUT_NAME] * declared_tied, INPUT_TABLE),
+        INPUT_TABLE: (INPUT_TABLE, EMBEDDING_NAME, OUTPUT_TABLE),
+        EMBEDDING_NAME: (OUTPUT_TABLE,),
+        OUTPUT_NAME: (OUTPUT_NAME, *[OUTPUT_TABLE] * declared_tied),
     }
     tables: dict[str, Tensor] = {}
     for name, options in stand_ins.items():
@@ -72,15 +84,7 @@ def _take_token_tables(tensors: dict[str, Tensor], *, declared_tied: bool) -> di
 
 def _are_same(tables: dict[str, Tensor], first: str, second: str) -> bool:
     """Without the second, the model is incomplete, which is reported later."""
-    return second not in tables or (first in tables and _look_equal(tables[first], tables[second]))
-
-
-def _look_equal(first: Tensor, second: Tensor) -> bool:
-    """Compares evenly spaced rows, which tell a copy from a matrix that was trained apart."""
-    if first.shape != second.shape or not first.shape:
-        return False
-    rows = slice(None, None, max(first.shape[0] // 64, 1))
-    return np.array_equal(first[rows], second[rows], equal_nan=True)
+    return second not in tables or (first in tables and look_equal(tables[first], tables[second]))
 
 
 def _check_names(needed: list[str], tensors: dict[str, LazyArray], folder: Path) -> None:

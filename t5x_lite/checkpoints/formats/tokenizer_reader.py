@@ -36,15 +36,18 @@ def has_tokenizer(folder: Path) -> bool:
     return has_files or _class_name(folder) == "ByT5Tokenizer"
 
 
-def read(folder: Path, model_size: int) -> Vocabulary | None:
-    """The vocabulary of outputs, or None if the folder has no tokeniser."""
+def read(folder: Path, model_size: int, *, base: Path | None = None) -> Vocabulary | None:
+    """The vocabulary of outputs, or None if the folder has no tokeniser.
+
+    An adapter's folder has no config.json, so that of its `base` model counts.
+    """
     if not has_tokenizer(folder):
         return None
     try:
         present = [name for name in FILES if (folder / name).is_file()]
         files = TokenizerFiles({name: (folder / name).read_bytes() for name in present})
         # The class goes with the files, as a checkpoint does not keep config.json.
-        files = files.with_class(_class_name(folder))
+        files = files.with_class(_class_name(folder, base))
         return _read_t5(files, model_size) or from_files(files, model_size)
     except CheckpointError:
         raise
@@ -82,9 +85,9 @@ def _read_t5(files: TokenizerFiles, model_size: int) -> Vocabulary | None:
     return None
 
 
-def _class_name(folder: Path) -> str:
+def _class_name(folder: Path, base: Path | None = None) -> str:
     """The class that transformers would load."""
-    config = read_optional_json(folder / _CONFIG_FILE)
+    config = read_optional_json((base or folder) / _CONFIG_FILE)
     model_type = str(config.get("model_type"))
     if model_type == "umt5" and (folder / PIPELINE_FILE).is_file():
         return _ANY_PIPELINE  # Its settings name T5's class, which has no byte fallback.

@@ -170,7 +170,8 @@ class T5Config(ModelConfig):
         either without the other, and then the same product needs a matrix of its own here."""
         if not ties.inputs:
             raise CheckpointError(
-                "decoder.embed_tokens.weight differs from the encoder's. T5 has one embedding."
+                "decoder.embed_tokens.weight differs from the encoder's. T5 has one embedding. "
+                "An adapter can train it with modules_to_save=['shared'], ensure_weight_tying=True."
             )
         # transformers 5 saves every model as tied, and records the scaling apart.
         scaled = settings.get("scale_decoder_outputs", settings["tie_word_embeddings"])
