@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -57,14 +57,29 @@ class Automaton:
     edge_target: np.ndarray
 
 
+class Stretch(NamedTuple):
+    """One way for a text to go on: `text`, and then a token's edge or one of the `free` bytes."""
+
+    text: bytes
+    free: int  # A bit for each byte.
+
+
 class Cursor(abc.ABC):
     """One hypothesis's place in a grammar.
 
     Attributes:
+        start: Where its request began.
         forced_close: Whether the text is being closed early, to end within the token limit.
+        sees_tokens: Whether two spellings of one text can leave it at different places.
     """
 
+    start: Start
+    sees_tokens: bool = False
     forced_close: bool = False
+
+    def stretches(self) -> list[Stretch] | None:
+        """The ways in which the text can go on, or None if its spelling is left to the model."""
+        return None
 
     @abc.abstractmethod
     def allows(self, token: int) -> bool:

@@ -81,13 +81,16 @@ def _automaton(
             f"{named('constrain_prompt')}."
         )
     spelling.require(pending, "Healing the prompt")
+    # A prompt's trailing space is in the text already, so it needs no token before EOS.
+    ending = "" if pending == " " else pending
     sequences = []
     for string in strings:
         rest = string[len(typed) :]
-        if not spelling.alphabet.issuperset(rest):
-            spelling.require(rest, f"The choice {string!r}")
-        texts = [pending + gap + rest for gap in gaps] if rest else [pending]
-        sequences += [[*spelling.spell(text), vocabulary.eos_id] for text in texts]
+        texts = [pending + gap + rest for gap in gaps] if rest else [ending]
+        spelled = [tokens for tokens in map(spelling.spell, texts) if tokens is not None]
+        if not spelled:
+            spelling.require(texts[0], f"The choice {string!r}")
+        sequences += [[*tokens, vocabulary.eos_id] for tokens in spelled]
     return _trie(sequences, vocabulary.vocab_size)
 
 

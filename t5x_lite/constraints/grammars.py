@@ -13,6 +13,7 @@ from t5x_lite.constraints.compiler.lark_writer import write_lark
 from t5x_lite.constraints.compiler.patterns import parse_pattern
 from t5x_lite.constraints.compiler.scanner import Scanner
 from t5x_lite.constraints.runtime.matcher import GrammarCursor, check_lark
+from t5x_lite.constraints.runtime.natural import NaturalCursor
 from t5x_lite.constraints.runtime.references import ANY_ID, ReferenceCursor, resolver, with_marks
 from t5x_lite.constraints.spelling import missing_character, require_text, spelling_of
 from t5x_lite.vocabulary import Vocabulary
@@ -45,6 +46,10 @@ class Grammar(Constraint):
         return write_lark(root, live)
 
     def start(self, start: Start) -> Cursor:
+        return NaturalCursor(self._cursor(start), start)
+
+    def _cursor(self, start: Start) -> Cursor:
+        """Allows every spelling of the language's texts."""
         return GrammarCursor(self._lark(start), start, self._subject)
 
     def _lark(self, start: Start) -> str:
@@ -92,7 +97,7 @@ class Gbnf(Grammar):
 
     _subject = "The GBNF grammar"
 
-    def start(self, start: Start) -> Cursor:
+    def _cursor(self, start: Start) -> GrammarCursor:
         kind = ReferenceCursor if _has_references(self._root) else GrammarCursor
         return kind(self._lark(start), start, self._subject)
 
@@ -153,7 +158,7 @@ def _has_references(root: ex.Node) -> bool:
 def _writable_lark(grammar: Grammar, model: _Model, supplied: frozenset[str]) -> str:
     """The grammar less the branches that need a missing character, as they are dead ends."""
     spelling = spelling_of(model[0])
-    alphabet = sorted(map(ord, spelling.alphabet | supplied))
+    alphabet = sorted(map(ord, spelling.characters | supplied))
 
     def unwritable(leaf: ex.Node) -> list[str]:
         if isinstance(leaf, ex.Text):

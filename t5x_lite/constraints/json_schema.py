@@ -41,7 +41,7 @@ class JsonSchema(Grammar):
         require_text(text, cls._subject, MAX_SCHEMA_LENGTH)
         return translate(text)
 
-    def start(self, start: Start) -> Cursor:
+    def _cursor(self, start: Start) -> Cursor:
         grammar = GrammarCursor(self._lark(start), start, self._subject)
         cursor = ClosingCursor(grammar, self._root, start)
         return UniqueKeysCursor(cursor, start) if _makes_up_keys(self._root) else cursor

@@ -68,7 +68,7 @@ class EngineDelegate(Delegate):
                 whole = [*requests[row].prompt, *output.tokens]
                 tokens[row, lane, : len(whole)], lengths[row, lane] = whole, len(whole)
                 scores[row, lane], reasons[row, lane] = output.score, output.reason
-        return Hypotheses(tokens, None, lengths, scores, reasons, None)  # type: ignore[arg-type]
+        return Hypotheses(tokens, None, lengths, scores, reasons, None, None)  # type: ignore[arg-type]
 
     def score(self, rows: Rows) -> np.ndarray:
         """As `score_batch`."""

@@ -5,7 +5,7 @@ import dataclasses
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from t5x_lite.backends.base import Backend, Bans
 from t5x_lite.base.state import replace
@@ -39,6 +39,7 @@ class Picks:
     score: Float[Array, "batch picks"]
     """The whole hypothesis's."""
     forced_close: Bool[Array, "batch picks"]
+    text_id: UInt32[Array, "batch picks"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Search(abc.ABC):
             score=picks.score,
             reason=reason,
             forced_close=picks.forced_close,
+            text_id=parents.text_id if picks.text_id is None else picks.text_id,
         )
         return longer, lanes
 

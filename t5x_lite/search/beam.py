@@ -42,6 +42,14 @@ def _concatenate(first: Hypotheses, second: Hypotheses) -> Hypotheses:
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), first, second)
 
 
+def _respelled(hypotheses: Hypotheses, merit: Float[Array, "batch n"]) -> Bool[Array, "batch n"]:
+    """Which hypotheses have the text of another with more merit, or of an earlier equal one."""
+    ids = jnp.where(hypotheses.score > -jnp.inf, hypotheses.text_id, 0)
+    own, other = merit[:, :, None], merit[:, None, :]
+    better = jnp.where(jnp.tri(ids.shape[1], k=-1, dtype=bool), other >= own, other > own)
+    return (ids != 0) & (better & (ids[:, :, None] == ids[:, None, :])).any(axis=-1)
+
+
 @dataclasses.dataclass(frozen=True)
 class BeamSearch(Search):
     rank_live: bool = False
@@ -62,7 +70,7 @@ class BeamSearch(Search):
         picks = self._best_extensions(state, logits, rules)
         candidates, lanes = self.extend(state, picks, rules)
         ended = candidates.reason != Reason.RUNNING
-        finished, num_ended = self._merge_finished(state, candidates, ended)
+        finished, num_ended = self._merge_finished(state, candidates, ended, rules)
         unfinished = replace(candidates, score=jnp.where(ended, -jnp.inf, candidates.score))
         _, best = lax.top_k(unfinished.score, self.num_lanes)
         live, lanes = take_lanes((unfinished, lanes), best)
@@ -84,6 +92,8 @@ class BeamSearch(Search):
             return select(any_finished, finished, live)
         live = _penalised(live, (reason == Reason.LENGTH) | ~any_finished[:, None], options)
         both = _concatenate(finished, live)
+        worse = _respelled(both, jnp.where(both.reason == Reason.LENGTH, -jnp.inf, both.score))
+        both = replace(both, score=jnp.where(worse, -jnp.inf, both.score))
         order = best_first(both.score, both.reason, options.finished_first[:, None])
         return take_lanes(both, order[:, : self.num_lanes])
 
@@ -103,12 +113,13 @@ class BeamSearch(Search):
             return tokens, jnp.where(scores > -jnp.inf, scores, -jnp.inf)  # NaN too
 
         tokens, scores = propose(allowed)
-        closing = state.live.forced_close
+        closing, text_ids = state.live.forced_close, None
         if rules.grammar:
             mask, closing = grammar.review(
                 state, tokens, scores, logits.shape[-1], competing=True, backend=self.backend
             )
             tokens, scores = propose(apply_mask(allowed, mask))
+            scores, text_ids = grammar.best_spellings(state, tokens, scores, backend=self.backend)
         log_probs = jnp.take_along_axis(logits, tokens, axis=-1) - normaliser
         batch, _, proposals = tokens.shape
         if rules.forced_end:
@@ -120,11 +131,10 @@ class BeamSearch(Search):
             )
             log_probs = jnp.where(ending, 0.0, log_probs)
         score, index = lax.top_k(scores.reshape(batch, -1), count)
-        token, log_prob = take_lanes(
-            (tokens.reshape(batch, -1), log_probs.reshape(batch, -1)), index
-        )
+        flat = jax.tree.map(lambda leaf: leaf.reshape(batch, -1), (tokens, log_probs, text_ids))
+        token, log_prob, text_id = take_lanes(flat, index)
         parent = index // proposals
-        return Picks(parent, token, log_prob, score, take_lanes(closing, parent))
+        return Picks(parent, token, log_prob, score, take_lanes(closing, parent), text_id)
 
     def _allowed_total(self, allowed: Logits, bans: Bans, whole: Array | None) -> Array:
         """The log-normaliser without the banned ids. They are few, so they are subtracted."""
@@ -135,7 +145,11 @@ class BeamSearch(Search):
         return whole + jnp.log(jnp.maximum(1 - lost, 1e-7))
 
     def _merge_finished(
-        self, state: SearchState, candidates: Hypotheses, ended: Bool[Array, "batch picks"]
+        self,
+        state: SearchState,
+        candidates: Hypotheses,
+        ended: Bool[Array, "batch picks"],
+        rules: Rules,
     ) -> tuple[Hypotheses, Int[Array, " batch"]]:
         assert state.finished is not None and state.num_ended is not None
         options = state.options
@@ -143,8 +157,13 @@ class BeamSearch(Search):
         best_only = options.early_stopping | options.plain_penalty
         ended &= (candidates.score > -jnp.inf) & (among_best | ~best_only[:, None])
         both = _concatenate(state.finished, _penalised(candidates, ended, options))
+        num_ended = state.num_ended + ended.sum(axis=1, dtype=jnp.int32)
+        if rules.grammar:
+            worse = _respelled(both, both.score)
+            both = replace(both, score=jnp.where(worse, -jnp.inf, both.score))
+            num_ended -= worse.sum(axis=1, dtype=jnp.int32)
         _, best = lax.top_k(both.score, self.num_lanes)
-        return take_lanes(both, best), state.num_ended + ended.sum(axis=1, dtype=jnp.int32)
+        return take_lanes(both, best), num_ended
 
     def _can_improve(self, state: SearchState) -> Bool[Array, " batch"]:
         """Whether going on could change the results that were asked for."""

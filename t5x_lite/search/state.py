@@ -96,6 +96,8 @@ class Hypotheses:
     score: Float[Array, "batch lanes"]
     reason: Int[Array, "batch lanes"]
     forced_close: Bool[Array, "batch lanes"]
+    text_id: UInt32[Array, "batch lanes"]
+    """The same for the spellings of one text, among beams under a grammar. Otherwise 0."""
 
     def with_width(self, width: int) -> "Hypotheses":
         return replace(
@@ -171,6 +173,7 @@ def initial_state(
         score=zeros.astype(jnp.float32),
         reason=zeros,
         forced_close=zeros.astype(bool),
+        text_id=zeros.astype(jnp.uint32),
     )
     lanes = Lanes(
         last_token=for_each_lane(decoder_inputs[jnp.arange(batch), length]),

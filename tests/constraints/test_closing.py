@@ -12,6 +12,7 @@ from tests.constraints.walking import (
     BYTES,
     EOS,
     assert_mask_agrees,
+    bpe,
     follows,
     make_start,
     t5,
@@ -41,7 +42,7 @@ def never_closing(vocabulary, rng):
     """Opens all it can, and writes a closing mark or EOS only when nothing else is allowed."""
     texts = vocabulary.token_bytes
     ranks = np.array([len(set(t) & set(b"[{,")) - len(set(t) & set(b'"]}')) for t in texts])
-    ranks[EOS] = -9
+    ranks[vocabulary.eos_id] = -9
     return lambda allowed: rng.choice(allowed[ranks[allowed] == ranks[allowed].max()])
 
 
@@ -54,7 +55,7 @@ def fewest_tokens(constraint, **options):
 @pytest.mark.parametrize(
     "schema", [PERSON, ORDER, TREE, {}], ids=["person", "order", "tree", "any"]
 )
-@pytest.mark.parametrize("get_vocabulary", [t5, lambda: BYTES], ids=["t5", "bytes"])
+@pytest.mark.parametrize("get_vocabulary", [t5, bpe, lambda: BYTES], ids=["t5", "bpe", "bytes"])
 def test_json_ends_within_any_limit_that_it_can_fit(schema, get_vocabulary):
     rng, constraint, vocabulary = random.Random(0), JsonSchema(schema), get_vocabulary()
     fewest = fewest_tokens(constraint, vocabulary=vocabulary)

@@ -35,10 +35,21 @@ def test_eight_beams_over_two_choices_give_exactly_those_two(predictor, strings)
     assert best_eight(predictor, Choices(strings)) == strings
 
 
+@pytest.mark.parametrize(
+    ("pattern", "texts"),
+    [
+        ("red|green|blue", ["blue", "green", "red"]),
+        ("[0-6] years old", [f"{n} years old" for n in range(7)]),
+    ],
+)
+def test_eight_beams_give_each_text_of_a_regex_once(predictor, pattern, texts):
+    assert best_eight(predictor, Regex(pattern)) == texts
+
+
 def test_sampling_reaches_every_string_of_a_regex(predictor):
     regex = Regex("(x|xyz)(yw)?")
     results = predictor.generate(
-        [INPUT] * 32, constraint=regex, temperature=50.0, seed=0, max_new_tokens=16
+        [INPUT] * 96, constraint=regex, temperature=50.0, seed=0, max_new_tokens=16
     )
     assert {result.text for result in results} == {"x", "xyz", "xyw", "xyzyw"}
 

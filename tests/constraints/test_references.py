@@ -39,6 +39,8 @@ def seen_by_grammar(start, tokens, skips_space):
     pending, seen = start.pending.encode(), [(token, PIECES[token]) for token in tokens]
     if start.constrain_prompt and start.prompt.endswith(" "):
         pending = b" "
+    if pending == b" " and not tokens and not start.constrain_prompt:
+        return []  # A trailing space needs no token before EOS.
     if not b"".join(text for _, text in seen).startswith(pending):
         return None
     if start.constrain_prompt:
@@ -146,7 +148,7 @@ def test_random_grammars_agree_with_brute_force_over_tokens(prompt, options):
         if "<" not in body:
             continue
         try:
-            cursor = Gbnf(f"root ::= {body}").start(start)
+            cursor = Gbnf(f"root ::= {body}")._cursor(start)
         except ConstraintError:
             own = (SPACED_A,) if start.pending.strip() else ()
             assert not any(each[: len(own)] == own for each in matches(meaning, True)), body

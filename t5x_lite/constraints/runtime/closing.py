@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from t5x_lite.base.options import named
-from t5x_lite.constraints.base import Cursor, Start
+from t5x_lite.constraints.base import Cursor, Start, Stretch
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.frames import Frame
 from t5x_lite.constraints.runtime.endings import Endings, first_character, first_of, joined
@@ -135,6 +135,8 @@ class _Places:
             )
         if ending is None:
             return None
+        if not ending and place.lead_in.may_end:
+            return b""
         skipped = b" " if place.lead_in.may_skip_space and ending.startswith(" ") else b""
         return place.lead_in.pending + skipped + ending.encode()[len(place.partial) :]
 
@@ -185,7 +187,7 @@ class ClosingCursor(Cursor):
         cell = _shared(root, spelling, start.vocab_size)
         if len(cell[0]) > _MOST_PLACES:
             cell[0] = _Places(root, spelling)
-        self._grammar, self._places = grammar, cell[0]
+        self.start, self._grammar, self._places = start, grammar, cell[0]
         self._place, self._unread = self._places.begin(grammar.typed, grammar.lead_in), b""
         self._ample = self._places.endings.most_bytes + len(grammar.lead_in.pending) + 2
         self._left = start.max_new_tokens
@@ -227,6 +229,9 @@ class ClosingCursor(Cursor):
         twin = copy.copy(self)
         twin._grammar = self._grammar.copy()
         return twin
+
+    def stretches(self) -> list[Stretch] | None:
+        return self._grammar.stretches()
 
     def _here(self) -> _Place:
         """Caught up only when needed: a text that ends far from the limit is never walked."""

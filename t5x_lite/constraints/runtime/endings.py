@@ -49,9 +49,10 @@ def first_character(spelling: Spelling, ranges: ex.Ranges) -> str | None:
     for character in _ASCII_ORDER:
         if character in spelling.alphabet and ex.contains(ranges, ord(character)):
             return character
-    if spelling.writes_any:
-        return next((chr(max(low, 128)) for low, high in ranges if high >= 128), None)
-    return min((c for c in spelling.alphabet if ex.contains(ranges, ord(c))), default=None)
+    if spelling.writes_any and ranges and ranges[-1][1] >= 128:
+        return next(chr(max(low, 128)) for low, high in ranges if high >= 128)
+    found = [c for c in spelling.characters if ex.contains(ranges, ord(c))]
+    return min(found, key=lambda c: (c not in spelling.alphabet, c), default=None)
 
 
 class Endings:

@@ -1,4 +1,4 @@
-"""A cursor over an llguidance matcher. The only module that uses llguidance."""
+"""A cursor over an llguidance matcher. The only module that imports llguidance."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import numpy as np
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.base.options import named
-from t5x_lite.constraints.base import Cursor, Start
+from t5x_lite.constraints.base import Cursor, Start, Stretch
+from t5x_lite.constraints.runtime.lookahead import END, Lookahead
 from t5x_lite.constraints.spelling import LeadIn, spelling_of
 from t5x_lite.vocabulary import ByteVocabulary, Vocabulary
 
@@ -106,6 +107,23 @@ def _tokens_after_space(reading: _Reading, vocabulary: Vocabulary, vocab_size: i
     return _Tokens(texts, vocabulary.eos_id, vocab_size)
 
 
+@functools.lru_cache(maxsize=2)
+def _byte_tokens(readings: tuple[bytes, ...]) -> _Tokens:
+    return _Tokens(list(readings), END, len(readings))
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_matcher(tokens: _Tokens, lark: str) -> LLMatcher:
+    return tokens.matcher(lark)
+
+
+def _byte_matcher(tokens: _Tokens, lark: str) -> LLMatcher:
+    """Byte masks add few states to a lexer, so requests share one until it reaches a limit."""
+    matcher = _shared_matcher(tokens, lark).deep_copy()
+    matcher.compute_bitmask()
+    return tokens.matcher(lark) if matcher.is_error() else matcher
+
+
 @functools.lru_cache(maxsize=256)
 def _mask_after_space(tokens: _Tokens, lark: str, typed: bytes) -> np.ndarray:
     matcher = tokens.matcher(lark)
@@ -135,8 +153,11 @@ class GrammarCursor(Cursor):
         typed: What the matcher has read of the prompt.
     """
 
+    # What the matcher reads for each of a `Lookahead`'s symbols.
+    _symbols = (*(bytes([byte]) for byte in range(256)), b"", b"")
+
     def __init__(self, lark: str, start: Start, subject: str) -> None:
-        self._lark, self._start, self._subject = lark, start, subject
+        self._lark, self.start, self._subject = lark, start, subject
         self._tokens = _tokens(self._reading, start.vocabulary, start.vocab_size)
         self._matcher = _compile(self._tokens, lark, subject)
         self.texts, self.eos_id = self._tokens.texts, start.vocabulary.eos_id
@@ -145,6 +166,11 @@ class GrammarCursor(Cursor):
         follows_word = bool(start.prompt[-1:].strip()) and not start.constrain_prompt
         skips_space = start.drops_space or (follows_word and not self._accepts(b" "))
         self.lead_in = LeadIn(start.pending.encode(), skips_space)
+        self._lookahead = None
+        if (spelling := spelling_of(start.vocabulary)).longest > 1:  # Else a text has one spelling.
+            symbols = _byte_tokens(self._symbols)
+            self._lookahead = Lookahead(_byte_matcher(symbols, lark), symbols, spelling)
+            self._lookahead.advance(self.typed)
 
     def allows(self, token: int) -> bool:
         if token == self.eos_id:
@@ -168,17 +194,24 @@ class GrammarCursor(Cursor):
         if token == self.eos_id:
             return
         if not self.lead_in:
+            read = self.texts[token]
             self._matcher.consume_token(token)
-            return
-        # After a token that was not allowed, 0xff leaves the matcher at a dead end.
-        self.lead_in, rest = self._read(token) or (LeadIn(), b"\xff")
-        if rest:
-            self._matcher.consume_tokens(self._tokens(rest))
+        else:
+            # After a token that was not allowed, 0xff leaves the matcher at a dead end.
+            self.lead_in, read = self._read(token) or (LeadIn(), b"\xff")
+            if read:
+                self._matcher.consume_tokens(self._tokens(read))
+        if self._lookahead:
+            self._lookahead.advance(read)
 
     def copy(self) -> GrammarCursor:
         twin = copy.copy(self)
         twin._matcher = self._matcher.deep_copy()
+        twin._lookahead = self._lookahead and self._lookahead.copy()
         return twin
+
+    def stretches(self) -> list[Stretch] | None:
+        return self._lookahead.stretches(self.lead_in) if self._lookahead else None
 
     @staticmethod
     def _reading(vocabulary: Vocabulary, token: int, text: bytes) -> bytes:
@@ -190,7 +223,7 @@ class GrammarCursor(Cursor):
         return self.lead_in.read(self.texts[token])
 
     def _match_prompt(self) -> bytes:
-        prompt = self._start.prompt
+        prompt = self.start.prompt
         typed = prompt.encode()
         matched = self._matcher.try_consume_tokens(self._tokens(typed))
         if matched < len(typed):
@@ -205,17 +238,17 @@ class GrammarCursor(Cursor):
         )
 
     def _spaced_tokens(self) -> _Tokens:
-        return _tokens_after_space(self._reading, self._start.vocabulary, self._start.vocab_size)
+        return _tokens_after_space(self._reading, self.start.vocabulary, self.start.vocab_size)
 
     def _may_end(self) -> bool:
-        return not self.lead_in.pending and self._matcher.is_accepting()
+        return self.lead_in.may_end and self._matcher.is_accepting()
 
     def _accepts(self, text: bytes) -> bool:
         return not text or self._matcher.validate_tokens(self._tokens(text)) == len(text)
 
     def _lead_in_mask(self) -> np.ndarray:
         """Most tokens start with a space, so those get a mask; the few others are asked singly."""
-        spelling, pending = spelling_of(self._start.vocabulary), self.lead_in.pending
+        spelling, pending = spelling_of(self.start.vocabulary), self.lead_in.pending
         bulk = pending in (b"", b" ")
         singles = [token for token, _ in spelling.prefixes_of(pending or b" ")]
         singles += spelling.starting_with(b"  " if bulk else pending)

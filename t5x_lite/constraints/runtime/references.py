@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from t5x_lite.base.errors import ConstraintError
-from t5x_lite.constraints.base import Start
+from t5x_lite.constraints.base import Start, Stretch
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.scanner import Scanner
 from t5x_lite.constraints.runtime.matcher import GrammarCursor, pack_mask
@@ -131,6 +131,14 @@ class ReferenceCursor(GrammarCursor):
     up to its pending tail, and then each new one whole.
     """
 
+    sees_tokens = True
+    # Text needs no marks, and only a reference takes the start of a special token.
+    _symbols = (
+        *(chr(byte).encode() for byte in range(256)),
+        b"",
+        f"{_OPENING:c}{_NOT_TEXT:c}".encode(),
+    )
+
     def __init__(self, lark: str, start: Start, subject: str) -> None:
         ends_in_space = start.constrain_prompt and start.prompt.endswith(" ")
         if ends_in_space and start.vocabulary.adds_leading_space:
@@ -140,6 +148,12 @@ class ReferenceCursor(GrammarCursor):
         if self._respells_space and not self.mask().any():
             raise self._refusal(f"' ' at position {len(start.prompt) - 1}")
 
+    def stretches(self) -> list[Stretch] | None:
+        return None if self.lead_in.pending else super().stretches()
+
+    def _may_end(self) -> bool:
+        return not self._respells_space and super()._may_end()
+
     @staticmethod
     def _reading(vocabulary: Vocabulary, token: int, text: bytes) -> bytes:
         inside = chr(_NOT_TEXT) if token in vocabulary.special_ids else text.decode("latin-1")
@@ -147,22 +161,22 @@ class ReferenceCursor(GrammarCursor):
 
     @property
     def _respells_space(self) -> bool:
-        return self._start.constrain_prompt and self.lead_in.pending == b" "
+        return self.start.constrain_prompt and self.lead_in.pending == b" "
 
     def _match_prompt(self) -> bytes:
-        prompt, pending = self._start.prompt, self._start.pending
+        prompt, pending = self.start.prompt, self.start.pending
         tokens, readings = self._tokenised(prompt)
         matched = self._matcher.validate_tokens(self._tokens(b"".join(readings))) if tokens else 0
         for index, end in enumerate(itertools.accumulate(map(len, readings))):
             if end > matched:
-                text = self._start.vocabulary.token_bytes[tokens[index]].decode(errors="replace")
+                text = self.start.vocabulary.token_bytes[tokens[index]].decode(errors="replace")
                 raise self._refusal(f"{text!r} as token {index}")
         typed = b"".join(self._tokenised(prompt[: max(len(prompt) - len(pending), 0)])[1])
         self._matcher.consume_tokens(self._tokens(typed))
         return typed
 
     def _tokenised(self, prompt: str) -> tuple[list[int], list[bytes]]:
-        vocabulary = self._start.vocabulary
+        vocabulary = self.start.vocabulary
         tokens = [token for token in vocabulary.encode(prompt) if self.texts[token]]
         readings = [self.texts[token] for token in tokens]
         if tokens and vocabulary.adds_leading_space:
@@ -171,7 +185,7 @@ class ReferenceCursor(GrammarCursor):
         return tokens, readings
 
     def _read(self, token: int) -> tuple[LeadIn, bytes] | None:
-        start, pending = self._start, self.lead_in.pending
+        start, pending = self.start, self.lead_in.pending
         text = start.vocabulary.token_bytes[token]
         read = self.lead_in.read(text)
         if read is None or (len(text) <= len(pending) and not start.constrain_prompt):
@@ -185,5 +199,5 @@ class ReferenceCursor(GrammarCursor):
     def _lead_in_mask(self) -> np.ndarray:
         if self._respells_space:
             return self._tokens.mask(self._matcher.deep_copy()) & self._spaced_tokens().readable
-        special = [token for token in self._start.vocabulary.special_ids if self.allows(token)]
+        special = [token for token in self.start.vocabulary.special_ids if self.allows(token)]
         return super()._lead_in_mask() | pack_mask(special, self._tokens.num_words)

@@ -14,7 +14,7 @@ import numpy as np
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.base.options import named
-from t5x_lite.constraints.base import Cursor, Start
+from t5x_lite.constraints.base import Cursor, Start, Stretch
 from t5x_lite.constraints.runtime.matcher import pack_mask, unpack_mask
 from t5x_lite.constraints.spelling import Spelling, spelling_of
 
@@ -127,6 +127,9 @@ class UniqueKeysCursor(Cursor):
         twin = copy.copy(self)
         twin._inner = self._inner.copy()
         return twin
+
+    def stretches(self) -> list[Stretch] | None:
+        return self._inner.stretches()
 
     def _leaves_a_way(self, first: int) -> bool:
         """Searches depth first for tokens that the inner cursor allows, up to a key with no rival.
