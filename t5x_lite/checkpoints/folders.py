@@ -33,7 +33,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read ({error.strerror}).") from None
     except ValueError as error:
-        raise damaged(path, f"it is not valid JSON: {error}") from None
+        raise CheckpointError(
+            f"{path} is not valid JSON ({error}). Correct it, or download or copy it again."
+        ) from None
     if not isinstance(content, dict):
         raise damaged(path, "it is not a JSON object")
     return content

@@ -160,6 +160,11 @@ def _with_special_tokens(
             raise CheckpointError(
                 f"{path} names {token:,} as a special token's id, but has only {model_size:,} ids."
             )
+    if special.end >= vocabulary.vocab_size:  # An id with no text is never generated.
+        raise CheckpointError(
+            f"{path} ends texts with the id {special.end:,}, but its vocabulary has only "
+            f"{vocabulary.vocab_size:,} ids. Correct its eos_token_id, or give its own tokeniser."
+        )
     return vocabulary.with_special_tokens(dataclasses.replace(special, unknown=vocabulary.unk_id))
 
 

@@ -68,7 +68,18 @@ class TokenizerFiles(Mapping[str, bytes]):
         try:
             return json.loads(self.get(name, b"{}"))
         except ValueError as error:
-            raise ValueError(f"{name} is not valid JSON: {error}") from None
+            raise InputError(
+                f"{name} is not valid JSON ({error}). Correct it, or copy it again."
+            ) from None
+
+    def ids(self, name: str) -> dict[str, int]:
+        """A file that gives each token's id."""
+        self.require(name)
+        ids = self.json(name)
+        for token, index in ids.items():
+            if type(index) is not int or index < 0:
+                raise InputError(f"{name} gives {token!r} the id {index!r}, not a whole number.")
+        return ids
 
     def with_json(self, name: str, content: Json) -> "TokenizerFiles":
         text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"

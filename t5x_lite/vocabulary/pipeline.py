@@ -83,15 +83,17 @@ class PipelineVocabulary(PretrainedVocabulary):
 
 
 def _byte_level_pipeline(files: TokenizerFiles) -> Json:
-    files.require(IDS_FILE, MERGES_FILE)
-    lines = files[MERGES_FILE].decode().splitlines()
-    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    files.require(MERGES_FILE)
+    lines = files[MERGES_FILE].decode("utf-8-sig").splitlines()
+    merges = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
+    if not merges:
+        raise InputError(f"{MERGES_FILE} is empty. Download or copy it again.")
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     return {
         "added_tokens": [],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": files.json(IDS_FILE), "merges": merges},
+        "model": {"type": "BPE", "vocab": files.ids(IDS_FILE), "merges": merges},
     }
 
 

@@ -92,8 +92,7 @@ def read(files: TokenizerFiles) -> RenumberedVocabulary:
     if files.kind == "Marian":
         return _marian(files)
     if files.kind == "M2M100":
-        files.require(names.IDS_FILE)
-        ids = files.json(names.IDS_FILE)
+        ids = files.ids(names.IDS_FILE)
         codes = _CODES[files.settings.get("language_codes", "m2m100")].split()
         ids |= {f"__{code}__": index for index, code in enumerate(codes, start=len(ids))}
         return RenumberedVocabulary(files, _model(files, names.FAIRSEQ_FILE), ids)
@@ -112,10 +111,9 @@ def read(files: TokenizerFiles) -> RenumberedVocabulary:
 
 def _marian(files: TokenizerFiles) -> RenumberedVocabulary:
     target_ids = names.TARGET_IDS_FILE if files.settings.get("separate_vocabs") else names.IDS_FILE
-    files.require(names.IDS_FILE, target_ids)
     source_model, target_model = _model(files, names.SOURCE_FILE), _model(files, names.TARGET_FILE)
-    source = RenumberedVocabulary(files, source_model, files.json(names.IDS_FILE))
-    return RenumberedVocabulary(files, target_model, files.json(target_ids), source=source)
+    source = RenumberedVocabulary(files, source_model, files.ids(names.IDS_FILE))
+    return RenumberedVocabulary(files, target_model, files.ids(target_ids), source=source)
 
 
 def _model(files: TokenizerFiles, name: str) -> sentencepiece.SentencePieceProcessor:

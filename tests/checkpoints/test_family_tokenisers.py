@@ -135,8 +135,26 @@ def test_a_mask_token_for_which_the_model_has_no_row_is_read_as_text(tmp_path):
     assert vocabulary.decode(vocabulary.encode("a <mask>")) == "a <mask>"
 
 
-def test_a_missing_file_is_named(tmp_path):
-    tokenisers.write_tokeniser("marian-separate", tmp_path)
-    (tmp_path / "target_vocab.json").unlink()
-    with pytest.raises(CheckpointError, match=r"needs target_vocab.json"):
+def test_files_that_a_windows_editor_saved_are_read_the_same(tmp_path):
+    tokenizer = tokenisers.write_original("codet5", tmp_path)
+    for file in tmp_path.iterdir():
+        file.write_text(file.read_text("utf-8").replace("\n", " \r\n"), "utf-8-sig", newline="")
+    assert_same_ids(tokenizer_reader.read(tmp_path, ROOM), tokenizer, "codet5")
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content", "message"),
+    [
+        ("marian-separate", "target_vocab.json", None, "needs target_vocab.json"),
+        ("marian", "vocab.json", '{"</s>": 0.0}', "vocab.json gives '</s>' the id 0.0"),
+        ("m2m_100", "vocab.json", "{,}", "vocab.json is not valid JSON"),
+        ("bart", "merges.txt", "", "merges.txt is empty"),
+    ],
+)
+def test_a_file_that_is_missing_or_wrong_is_named(tmp_path, name, file, content, message):
+    tokenisers.write_original(name, tmp_path)
+    (tmp_path / file).unlink()
+    if content is not None:
+        (tmp_path / file).write_text(content)
+    with pytest.raises(CheckpointError, match=message):
         tokenizer_reader.read(tmp_path, ROOM)

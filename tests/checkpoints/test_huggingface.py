@@ -6,10 +6,12 @@ import jax
 import numpy as np
 import pytest
 
+from t5x_lite import Predictor
 from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary
 from tests.checkpoints.helpers import (
+    ENCODER_TOKENS,
     assert_matches_transformers,
     edit_json,
     edit_tensors,
@@ -20,6 +22,7 @@ from tests.checkpoints.helpers import (
 )
 
 QUERY = "decoder.block.0.layer.1.EncDecAttention.q.weight"
+RUNNING = "'t5', 'mt5', 'umt5', 'bart', 'mbart', 'marian', 'm2m_100', 'pegasus'"
 OTHER_MATRIX = np.random.default_rng(0).normal(size=(192, 16)).astype(np.float32)
 
 
@@ -126,10 +129,12 @@ def test_a_wrong_tensor_is_named(folder, changes, message):
     ("changes", "message"),
     [
         ({"model_type": "bart"}, "lacks encoder.embed_positions"),
-        ({"model_type": "longt5"}, "model_type 'longt5'.* 't5', .*'marian'"),
+        ({"model_type": "longt5"}, f"model_type 'longt5'.* run are {RUNNING}"),
         ({"num_layers": 1}, "encoder.block.1"),
         ({"num_layers": 3}, "lacks encoder.block.2"),
         ({"d_model": "16"}, "d_model='16'"),
+        ({"layer_norm_epsilon": float("nan")}, "layer_norm_epsilon=nan"),
+        ({"eos_token_id": 170}, "ends texts with the id 170, .* only 160"),
         ({"dense_act_fn": "mish"}, "'mish'"),
         ({"decoder_start_token_id": -5}, "decoder_start_token_id=-5"),
         ({"tie_word_embeddings": False, "scale_decoder_outputs": None}, "lacks lm_head.weight"),
@@ -139,6 +144,27 @@ def test_a_config_that_is_unsupported_or_another_models_is_named(folder, changes
     edit_json(folder / "config.json", **changes)
     with pytest.raises(CheckpointError, match=message):
         open_checkpoint(folder)
+
+
+def test_generation_ends_at_the_eos_that_either_config_file_names(tmp_path):
+    import torch
+
+    model = transformers_model(vocab_size=160)  # Every id has a text.
+    folder = save_model(model, tmp_path)
+
+    def expected(eos):
+        options = {"max_new_tokens": 12, "no_repeat_ngram_size": 1, "eos_token_id": eos}
+        return model.generate(torch.tensor(ENCODER_TOKENS), **options)[0, 1:].tolist()
+
+    eos = expected(1)[3]
+    edit_json(folder / "generation_config.json", eos_token_id=eos)
+    assert open_checkpoint(folder).vocabulary.eos_id == eos
+    edit_json(folder / "generation_config.json", eos_token_id=1)
+    edit_json(folder / "config.json", eos_token_id=eos)
+    result = Predictor.from_pretrained(folder).generate(
+        ENCODER_TOKENS[0].tolist(), max_new_tokens=12, no_repeat_ngram_size=1
+    )
+    assert (list(result.tokens), result.finish_reason) == (expected(eos), "eos")
 
 
 def test_umt5_is_known_even_when_it_claims_to_be_mt5(tmp_path):

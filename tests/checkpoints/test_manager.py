@@ -84,6 +84,17 @@ def test_format_version_1_stays_readable(tmp_path):
     assert_restores(checkpoints_in(tmp_path, vocabulary=checkpoint.vocabulary), 7)
 
 
+def test_format_version_2_stays_readable():
+    """It adds the family, a tokeniser's own files, special ids and search settings."""
+    checkpoint = open_checkpoint(DATA / "format_2")
+    config, vocabulary = checkpoint.config, checkpoint.vocabulary
+    assert (checkpoint.step, config.model_type, config.activation) == (7, "bart", "silu")
+    assert_trees_equal(read_params(checkpoint), params_at(7, config))
+    assert checkpoint.generation == {"num_beams": 3, "length_penalty": 2.0}
+    assert vocabulary.framing() == ((0,), (2,), 2, (0,))
+    assert vocabulary.encode("The house é") == [320, 303, 224, 392]
+
+
 def test_a_newer_format_is_refused_by_name(tmp_path):
     shutil.copytree(DATA / "format_1", tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "checkpoint_7" / "t5x_lite" / "metadata", format_version=99)

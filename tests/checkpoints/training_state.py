@@ -27,12 +27,12 @@ CONFIG = tiny.make_config(
 )
 
 
-def params_at(step):
+def params_at(step, config=CONFIG):
     """Each value tells its step, its array and its place."""
     return traverse_util.unflatten_dict(
         {
             path: np.arange(np.prod(shape), dtype=np.float32).reshape(shape) / 4096 + number + step
-            for number, (path, shape) in enumerate(sorted(param_shapes(CONFIG).items()))
+            for number, (path, shape) in enumerate(sorted(param_shapes(config).items()))
         }
     )
 

@@ -1,5 +1,6 @@
 """A Hugging Face config.json to a family's settings, and back."""
 
+import math
 from pathlib import Path
 
 from t5x_lite.base.errors import CheckpointError
@@ -25,14 +26,12 @@ def read_settings(path: Path) -> tuple[type[ModelConfig], Settings]:
     defaults = families[model_type].TRANSFORMERS_DEFAULTS[model_type]
     settings = defaults | given
     for key, default in defaults.items():
-        if (
-            type(default) is int
-            and not key.endswith("_id")
-            and (type(settings[key]) is not int or settings[key] < 1)
-        ):
-            raise CheckpointError(f"{path} has {key}={settings[key]!r}; it must be 1 or more.")
-        if type(default) is float and not isinstance(settings[key], int | float):
-            raise CheckpointError(f"{path} has {key}={settings[key]!r}; it must be a number.")
+        value = settings[key]
+        is_size = type(default) is int and not key.endswith("_id")
+        if is_size and (type(value) is not int or value < 1):
+            raise CheckpointError(f"{path} has {key}={value!r}; it must be a whole number from 1.")
+        if type(default) is float and not (isinstance(value, int | float) and math.isfinite(value)):
+            raise CheckpointError(f"{path} has {key}={value!r}; it must be a finite number.")
     return families[model_type], settings
 
 
