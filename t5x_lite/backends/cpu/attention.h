@@ -19,15 +19,23 @@ struct HeadsShape {
 template <typename Format>
 void WriteEntries(HeadsShape shape, const float* from, const int32_t* offsets,
                   typename Format::Item* cache) {
-  pool.Run(shape.batch * shape.heads, shape.tokens * shape.dim / 2, [&](int64_t task) {
+  constexpr int64_t kBlockTokens = 16;
+  int64_t blocks = Parts(shape.tokens, kBlockTokens);
+  int64_t cycles = std::min(shape.tokens, kBlockTokens) * shape.heads * shape.dim / 2;
+  pool.Run(shape.batch * blocks, cycles, [&](int64_t task) {
     auto [batch, tokens, heads, dim, entries] = shape;
-    int64_t row = task / heads, head = task % heads, offset = offsets ? offsets[row] : 0;
-    for (int64_t token = std::max<int64_t>(0, -offset); token < std::min(tokens, entries - offset);
-         ++token) {
-      const float* entry = from + ((row * tokens + token) * heads + head) * dim;
-      auto* to = cache + (task * entries + offset + token) * dim;
-      for (int64_t at = 0; at < dim; at += kLanes) {
-        Format::Write(to + at, dim - at, LoadSome(entry + at, dim - at));
+    int64_t row = task / blocks, first = task % blocks * kBlockTokens;
+    int64_t offset = offsets ? offsets[row] : 0;
+    int64_t end = std::min({tokens, first + kBlockTokens, entries - offset});
+    first = std::max(first, -offset);
+    for (int64_t head = 0; head < heads; ++head) {
+      for (int64_t token = first; token < end; ++token) {
+        const float* entry = from + ((row * tokens + token) * heads + head) * dim;
+        auto* to = cache + ((row * heads + head) * entries + offset + token) * dim;
+        if (head + 1 < heads) Prefetch(to + entries * dim, dim);
+        for (int64_t at = 0; at < dim; at += kLanes) {
+          Format::Write(to + at, dim - at, LoadSome(entry + at, dim - at));
+        }
       }
     }
   });
@@ -44,17 +52,40 @@ inline float Softmax(float* logits, const float* bias, int64_t count) {
     largest = Max(largest, biased);
   }
   float shift = Largest(largest);
-  Words high = {}, low = {};
+  Words high = {};
+  Unsigned wrapped = {};
   for (int64_t at = 0; at < count; at += kLanes) {
     Reals weights = Exp(Load(logits + at) - shift);
     Store(logits + at, weights);
     Words whole = __builtin_convertvector(Fma(weights, Splat(0x1p30f), Splat(0.5f)), Words);
     high += whole >> 15;
-    low += whole & 0x7fff;
+    wrapped += Unsigned(whole);
   }
-  int64_t total = Total(high) * 0x8000 + Total(low);
+  int64_t total = Total(high) * 0x8000 + Total(Words(wrapped - (Unsigned(high) << 15)));
   return total ? 0x1p30f / total : 0;
 }
+
+// One panel's features of the listed entries of `values`, weighted and summed for each row. It also
+// asks for the line at `coming` in as many entries of a table like it.
+template <typename Format, int kRows>
+NOINLINE void Mix(Rows<Word> weights, Rows<const typename Format::Item> values, const int32_t* listed,
+                  int64_t count, float* out, uintptr_t coming) {
+  TileSums<Float32, kRows> sums;
+  EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Reals{}; });
+  for (int64_t e = 0; e < count; ++e) {
+    int64_t start = listed[e] * values.stride;
+    Prefetch(coming + start * sizeof *values.data);
+    AddTerms<Float32>(sums, weights, e, [&](int v) INLINED {
+      return Words(Format::Read(values.data + start + v * kLanes, kLanes));
+    });
+  }
+  EachSum<kRows>([&](int r, int v) INLINED { Store(out + r * kPanelWidth + v * kLanes, sums[r][v]); });
+}
+
+template <typename Format>
+constexpr decltype(&Mix<Format, 1>) kMixOfHeight[kTileRows + 1] = {
+    nullptr,        Mix<Format, 1>, Mix<Format, 2>, Mix<Format, 3>,
+    Mix<Format, 4>, Mix<Format, 5>, Mix<Format, 6>};
 
 // Some queries of one head. A query that sees nothing gives zeros.
 template <typename Format>
@@ -72,41 +103,50 @@ struct Head {
     int32_t* visible = list.Get<int32_t>(entries);
     int64_t count = ListVisible(visible), width = RoundUp(count, kPanelWidth);
     int64_t depth = RoundUp(dim, kLanes * Format::kPerWord), steps = depth / Format::kPerWord;
-    int64_t features = RoundUp(dim, kPanelWidth), stride = width + kLanes;
-    Word* key_panels = room.Get<Word>(width * (steps + features) + depth +
-                                      kTileRows * (2 * stride + depth + kPanelWidth));
-    float* value_panels = reinterpret_cast<float*>(key_panels + width * steps);
-    Rows<float> biases{value_panels + width * features, stride}, logits = biases.From(kTileRows);
-    Rows<float> mixed{logits[kTileRows], kPanelWidth};
-    float* query = mixed[kTileRows];
+    int64_t stride = width + kLanes;
+    Word* key_panels = room.Get<Word>(width * steps + depth + kTileRows * (2 * stride + depth));
+    Rows<float> gathered{reinterpret_cast<float*>(key_panels + width * steps), stride};
+    Rows<float> logits = gathered.From(kTileRows);
+    float* query = logits[kTileRows];
     Rows<Word> encoded{reinterpret_cast<Word*>(query + depth), depth};
-    PackKeys(visible, count, steps, key_panels);
-    PackValues(visible, count, value_panels);
-    // This thread's next task is likely the next head, which sees the same entries.
-    int64_t entry_bytes = dim * sizeof(Item), passes = Parts(rows, kTileRows) * features / kPanelWidth;
-    bool dense = count && visible[count - 1] < 2 * count;
-    Prefetcher none(query, 0, 0), ahead = none;
-    if (dense) ahead = Prefetcher(values[entries], 0, entry_bytes / passes);
-
+    Rows<const Item> table = dim % kPanelWidth ? PaddedValues(visible, count) : values;
+    int64_t packed = 0;
     InTiles(rows, [&](int64_t top, int64_t height) {
+      const float* biases[kTileRows];
       int64_t reach = 0;
       for (int64_t r = 0; r < height; ++r) {
-        reach = std::max(reach, GatherBias(bias[top + r], visible, count, biases[r]));
+        biases[r] = ListedBias(bias[top + r], visible, count, gathered[r]);
+        reach = std::max(reach, Reach(biases[r], count));
         for (int64_t at = 0; at < depth; at += kLanes) {
           Store(query + at, LoadSome(queries[top + r] + std::min(at, dim), dim - at) * scale);
         }
         Format::EncodeInputs(query, depth, encoded[r]);
+        Prefetch(out[top + r], dim);
+        if (top + height + r < rows) Prefetch(queries[top + height + r], dim);
       }
       for (int64_t first = 0; first < reach; first += kPanelWidth) {
-        kTileOfHeight<Format>[height](encoded, key_panels + first * steps, steps,
-                                      logits.From(0, first), false, none);
+        // A panel that only one tile reads need not leave the first-level cache.
+        Word* panel = key_panels + (rows > kTileRows ? first * steps : 0);
+        Prefetcher ahead(panel, 0, 0);
+        if (first == packed) {  // The first time that keys are read, their values are asked for.
+          int64_t size = std::min<int64_t>(kPanelWidth, count - first);
+          const int32_t* listed = visible + first;
+          PackKeys(listed, size, panel);
+          packed += kPanelWidth;
+          if (listed[size - 1] - listed[0] < size) ahead = {values[listed[0]], 0, kStepBytes};
+          else for (int64_t e = 0; e < size; ++e) Prefetch(values[listed[e]], dim);
+        }
+        kTileOfHeight<Format>[height](encoded, panel, steps, logits.From(0, first), false, ahead);
       }
       float inverses[kTileRows];
       for (int64_t r = 0; r < height; ++r) inverses[r] = Softmax(logits[r], biases[r], reach);
       for (int64_t first = 0; first < dim; first += kPanelWidth) {
-        kTileOfHeight<Float32>[height]({reinterpret_cast<Word*>(logits.data), stride},
-                                       reinterpret_cast<Word*>(value_panels + first * count), reach,
-                                       mixed, false, ahead);
+        alignas(kCacheLine) float mixed[kTileRows][kPanelWidth];
+        // This thread's next task is likely the next head, which sees the same entries.
+        const Item* coming = top + height == rows ? keys[entries] : values.data;
+        kMixOfHeight<Format>[height]({reinterpret_cast<Word*>(logits.data), stride},
+                                     table.From(0, first), visible, reach, mixed[0],
+                                     uintptr_t(coming) + first * sizeof(Item));
         for (int64_t r = 0; r < height; ++r) {
           for (int64_t at = first; at < std::min(dim, first + kPanelWidth); at += kLanes) {
             StoreSome(out[top + r] + at, dim - at, Load(mixed[r] + at - first) * inverses[r]);
@@ -130,44 +170,37 @@ struct Head {
     return count;
   }
 
-  // Returns how many of the listed entries come before those that this query does not need.
-  static int64_t GatherBias(const float* from, const int32_t* visible, int64_t count, float* to) {
-    if (count && visible[count - 1] == count - 1) std::copy_n(from, count, to);
-    else for (int64_t e = 0; e < count; ++e) to[e] = from[visible[e]];
-    Store(to + count, Splat(kHidden));
+  // The listed entries' bias, in whole vectors. It is gathered into `room` unless it lies so already.
+  const float* ListedBias(const float* from, const int32_t* visible, int64_t count, float* room) const {
+    if (count && visible[count - 1] == count - 1 && RoundUp(count, kLanes) <= entries) return from;
+    for (int64_t e = 0; e < count; ++e) room[e] = from[visible[e]];
+    Store(room + count, Splat(kHidden));
+    return room;
+  }
+
+  // How many of the listed entries come before those that this query does not need.
+  static int64_t Reach(const float* bias, int64_t count) {
     for (int64_t at = RoundUp(count, kLanes) - kLanes; at >= 0; at -= kLanes) {
-      if (unsigned seen = Over(Load(to + at), kHidden)) return at + 32 - __builtin_clz(seen);
+      if (unsigned seen = Over(Load(bias + at), kHidden)) return at + 32 - __builtin_clz(seen);
     }
     return 0;
   }
 
-  INLINE void Fetch(const Item* entry) const {
-    for (size_t at = 0; at < dim * sizeof(Item); at += kCacheLine) Prefetch(uintptr_t(entry) + at);
-  }
-
-  void PackKeys(const int32_t* visible, int64_t count, int64_t steps, Word* panels) const {
+  void PackKeys(const int32_t* listed, int64_t count, Word* panel) const {
     for (int64_t first = 0; first < count; first += kLanes) {
       const Item* columns[kLanes];
-      for (int c = 0; c < kLanes; ++c) {
-        int64_t entry = visible[std::min(first + c, count - 1)];
-        columns[c] = keys[entry];
-        Fetch(values[entry]);
-      }
-      int64_t column = first % kPanelWidth;
-      FillColumns(columns, dim, panels + (first - column) * steps + column);
+      UNROLLED for (int c = 0; c < kLanes; ++c) columns[c] = keys[listed[std::min(first + c, count - 1)]];
+      FillColumns(columns, dim, panel + first);
     }
   }
 
-  void PackValues(const int32_t* visible, int64_t count, float* panels) const {
-    for (int64_t first = 0, size = dim; first < size; first += kPanelWidth) {
-      for (int64_t e = 0; e < count; ++e, panels += kPanelWidth) {
-        const Item* entry = values[visible[e]];
-        if (first == 0) Fetch(keys[entries + visible[e]]);
-        UNROLLED for (int at = 0; at < kPanelWidth; at += kLanes) {
-          Store(panels + at, Format::Read(entry + std::min(first + at, size), size - first - at));
-        }
-      }
-    }
+  // `Mix` reads whole panels, which must not run past the cache's end.
+  Rows<const Item> PaddedValues(const int32_t* visible, int64_t count) const {
+    thread_local Scratch scratch;
+    int64_t stride = RoundUp(dim, kPanelWidth);
+    Item* padded = scratch.Get<Item>(entries * stride);
+    for (int64_t e = 0; e < count; ++e) std::copy_n(values[visible[e]], dim, padded + visible[e] * stride);
+    return {padded, stride};
   }
 };
 

@@ -81,7 +81,7 @@ struct Bfloat16 {
 // range: the weights of one sum have a norm of at most 192 and its inputs of 170, rounding included.
 struct Int8 {
   using Item = int8_t;
-  using Sums = Words;
+  using Sums = ByteSums;
   static constexpr int kPerWord = 4, kInputsPerStep = 1, kRunSteps = kSumsBytesIn16Bits ? 8 : 0;
 
   static constexpr int64_t InputWords(int64_t steps) { return steps + (kRunSteps ? steps / 8 : 0); }
@@ -128,13 +128,20 @@ struct Int8 {
 
   // Multiplies each block by a Hadamard matrix. Doing it twice multiplies by the block's size.
   static void Rotate(float* row, int64_t depth) {
-    for (int64_t at = 0; at < depth; at += kLanes) Store(row + at, Hadamard(Load(row + at)));
-    for (int64_t gap = kLanes; gap < BlockSize(depth); gap *= 2) {
-      for (int64_t at = 0; at < depth / 2; at += kLanes) {
-        float* low = row + at + (at & -gap);
-        Reals a = Load(low), b = Load(low + gap);
-        Store(low, a + b);
-        Store(low + gap, a - b);
+    constexpr int kVectors = 64 / kLanes;
+    for (float* block = row; block < row + depth; block += 64) {
+      Reals v[kVectors];
+      UNROLLED for (int at = 0; at < kVectors; ++at) v[at] = Hadamard(Load(block + at * kLanes));
+      Hadamard<kVectors / 2>(v);
+      bool second_half = (block - row) & (BlockSize(depth) - 1);
+      UNROLLED for (int at = 0; at < kVectors; ++at) {
+        float* to = block + at * kLanes;
+        if (second_half) {
+          Reals before = Load(to - 64);
+          Store(to - 64, before + v[at]);
+          v[at] = before - v[at];
+        }
+        Store(to, v[at]);
       }
     }
   }

@@ -36,6 +36,11 @@ class Scratch {
 // Asks for a line that will be read soon. The address need not be valid.
 INLINE void Prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
 
+template <typename T>
+INLINE void Prefetch(const T* items, int64_t count) {
+  for (size_t at = 0; at < count * sizeof(T); at += kCacheLine) Prefetch(uintptr_t(items) + at);
+}
+
 // XLA allocates each program's memory anew, and touching it for the first time in small pages takes
 // twenty times as long as writing it again. So, as NumPy does, we ask for huge pages.
 inline void PreferHugePages(const void* start, size_t bytes) {

@@ -58,6 +58,60 @@ struct Matrix {
   }
 };
 
+// Turns a tile's sums into one panel's columns of a result. Only `result` cannot be null.
+struct Epilogue {
+  const float *scales, *bias;
+  Activation activation;
+  bool gates;  // Multiplies by what is in the result already.
+  const float* residual;
+  float* result;
+  int64_t stride, width;
+
+  INLINE void Fetch(const int64_t* rows, int64_t count) const {
+    for (int64_t r = 0; r < count; ++r) {
+      UNROLLED for (int at = kStepBytes - 1; at > 0; at -= kCacheLine) {
+        Prefetch(uintptr_t(result + rows[r] * stride) + at);
+        if (residual) Prefetch(uintptr_t(residual + rows[r] * stride) + at);
+      }
+    }
+  }
+
+  NOINLINE void Apply(float* sums, const int64_t* rows, const Rounding* roundings,
+                      int64_t count) const {
+    if (width == kPanelWidth) Epilogue(*this).ApplyTo(kPanelWidth, sums, rows, roundings, count);
+    else ApplyTo(width, sums, rows, roundings, count);
+  }
+
+ private:
+  // Each stage is a loop of its own, so that the processor overlaps the vectors' long chains.
+  INLINE void ApplyTo(int64_t width, float* sums, const int64_t* rows, const Rounding* roundings,
+                      int64_t count) const {
+    auto each = [&](auto work) INLINED {
+      for (int64_t r = 0; r < count; ++r) {
+        UNROLLED for (int at = 0; at < kPanelWidth; at += kLanes) {
+          if (at < width) work(r, at, sums + r * kPanelWidth + at);
+        }
+      }
+    };
+    each([&](int64_t r, int at, float* sum) INLINED {
+      Reals y = Load(sum);
+      if (scales) {
+        y = __builtin_convertvector(Words(Unsigned(y) - roundings[r].excess), Reals);
+        y = y * roundings[r].scale * Load(scales + at);
+      }
+      Store(sum, bias ? y + LoadSome(bias + at, width - at) : y);
+    });
+    if (activation != kLinear) Activate(activation, sums, count * kPanelWidth);
+    each([&](int64_t r, int at, float* sum) INLINED {
+      Reals y = Load(sum);
+      int64_t start = rows[r] * stride + at;
+      if (gates) y *= LoadSome(result + start, width - at);
+      if (residual) y += LoadSome(residual + start, width - at);
+      StoreSome(result + start, width - at, y);
+    });
+  }
+};
+
 // What `Backend.project` does. Each pointer but `x` and `results` may be null.
 template <typename Format>
 struct Projection {
@@ -89,7 +143,7 @@ struct Projection {
 
  private:
   // A block of inputs stays in the cache while the weights stream past, kBlockSteps at a time.
-  static constexpr int64_t kBlockRows = 192, kBlockSteps = 128, kLookAhead = 4096;
+  static constexpr int64_t kBlockRows = 192, kBlockSteps = 512, kLookAhead = 4096;
 
   void RunBlock(const int64_t* listed, int64_t count) const {
     thread_local Scratch scratch;
@@ -111,54 +165,41 @@ struct Projection {
     pool.Run(matrix.panels() * slices, cycles, [&](int64_t task) {
       int64_t panel = task / slices, slice = task % slices;
       int64_t top = count * slice / slices, height = count * (slice + 1) / slices - top;
-      alignas(kCacheLine) float sums[kBlockRows * kPanelWidth];
       for (int64_t part = 0; part < matrix.parts; ++part) {
-        Multiply(inputs.From(top), height, panel, part, {sums, kPanelWidth});
-        Finish(sums, listed + top, roundings + top, height, panel, part);
+        Multiply(inputs.From(top), listed + top, roundings + top, height, panel, part);
       }
     });
   }
 
-  void Multiply(Rows<Word> inputs, int64_t count, int64_t panel, int64_t part,
-                Rows<float> sums) const {
-    const Word* w = matrix.words + matrix.FirstColumn(panel, part) * matrix.steps();
-    int64_t tiles = Parts(count, kTileRows);
-    for (int64_t first = 0; first < matrix.steps(); first += kBlockSteps) {
-      int64_t steps = std::min(kBlockSteps, matrix.steps() - first);
-      const Word* block = w + first * kPanelWidth;
+  // Each tile is finished as soon as it is summed, into lines that were fetched meanwhile.
+  void Multiply(Rows<Word> inputs, const int64_t* listed, const Rounding* roundings, int64_t count,
+                int64_t panel, int64_t part) const {
+    alignas(kCacheLine) float room[kBlockRows * kPanelWidth];
+    const Rows<float> sums{room, kPanelWidth};
+    const int64_t column = matrix.FirstColumn(panel, part), first = panel * kPanelWidth;
+    const Word* w = matrix.words + column * matrix.steps();
+    const bool adds = residual && (!activations || part + 1 == matrix.parts);
+    const Epilogue epilogue{
+        .scales = matrix.scales ? matrix.scales + column : nullptr,
+        .bias = bias ? bias + part * matrix.outputs + first : nullptr,
+        .activation = activations ? activations[part] : kLinear,
+        .gates = activations && part > 0,
+        .residual = adds ? residual + first : nullptr,
+        .result = results[activations ? 0 : part] + first,
+        .stride = matrix.outputs,
+        .width = std::min<int64_t>(kPanelWidth, matrix.outputs - first)};
+    const int64_t tiles = Parts(count, kTileRows);
+    for (int64_t done = 0; done < matrix.steps(); done += kBlockSteps) {
+      int64_t steps = std::min(kBlockSteps, matrix.steps() - done);
+      bool last = done + steps == matrix.steps();
+      const Word* block = w + done * kPanelWidth;
       Prefetcher ahead(block, tiles > 1 ? steps * kStepBytes : kLookAhead, Parts(kStepBytes, tiles));
       InTiles(count, [&](int64_t top, int64_t height) {
-        kTileOfHeight<Format>[height](inputs.From(top, Format::InputWords(first)), block, steps,
-                                      sums.From(top), first > 0, ahead);
+        if (last) epilogue.Fetch(listed + top, height);
+        kTileOfHeight<Format>[height](inputs.From(top, Format::InputWords(done)), block, steps,
+                                      sums.From(top), done > 0, ahead);
+        if (last) epilogue.Apply(sums[top], listed + top, roundings + top, height);
       });
-    }
-  }
-
-  void Finish(const float* sums, const int64_t* listed, const Rounding* roundings, int64_t count,
-              int64_t panel, int64_t part) const {
-    const int64_t outputs = matrix.outputs, first = panel * kPanelWidth;
-    const int64_t width = std::min<int64_t>(kPanelWidth, outputs - first);
-    const int64_t column = matrix.FirstColumn(panel, part);
-    const Activation activation = activations ? activations[part] : kLinear;
-    const bool gates = activations && part > 0;
-    const float *scales = matrix.scales, *biases = bias ? bias + part * outputs + first : nullptr;
-    const float* added = activations && part + 1 < matrix.parts ? nullptr : residual;
-    float* result = results[activations ? 0 : part];
-    for (int64_t r = 0; r < count; ++r, sums += kPanelWidth) {
-      const int64_t start = listed[r] * outputs + first;
-      const Rounding rounding = roundings[r];
-      for (int64_t at = 0; at < width; at += kLanes) {
-        Reals y = Load(sums + at);
-        if (Format::kPerWord == Int8::kPerWord) {
-          y = __builtin_convertvector(Words(Unsigned(y) - rounding.excess), Reals);
-          y = y * rounding.scale * Load(scales + column + at);
-        }
-        if (biases) y += LoadSome(biases + at, width - at);
-        if (activation != kLinear) y = Activate(activation, y);
-        if (gates) y *= LoadSome(result + start + at, width - at);
-        if (added) y += LoadSome(added + start + at, width - at);
-        StoreSome(result + start + at, width - at, y);
-      }
     }
   }
 };

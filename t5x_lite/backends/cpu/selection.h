@@ -1,22 +1,34 @@
 // What a search needs to know of one row of logits.
 #pragma once
 
-#include "vectors.h"
+#include "memory.h"
 
+// It reads the row once, a block at a time. Thousands of tiny terms would be rounded away if each
+// were added to the whole.
 inline float LogSumExp(const float* logits, int64_t size) {
-  auto read = [&](int64_t at) { return LoadSome(logits + at, size - at, Splat(-kInfinity)); };
-  Reals largest = Splat(-kInfinity);
-  for (int64_t at = 0; at < size; at += kLanes) largest = Max(largest, read(at));
-  float shift = Largest(largest);
-  // Thousands of tiny terms would be rounded away if each were added to the whole.
+  constexpr int64_t kBlock = 512;
+  float shift = -kInfinity;
   double total = 0;
-  for (int64_t first = 0; first < size; first += 32 * kLanes) {
-    Reals sums = {};
-    for (int64_t at = first; at < std::min(size, first + 32 * kLanes); at += kLanes) {
-      sums += Exp(read(at) - shift);
+  auto add = [&](const float* block) {
+    Reals largest[4] = {Splat(shift), Splat(shift), Splat(shift), Splat(shift)}, sums = {};
+    for (int64_t at = 0; at < kBlock; at += 4 * kLanes) {
+      UNROLLED for (int v = 0; v < 4; ++v) largest[v] = Max(largest[v], Load(block + at + v * kLanes));
+    }
+    float top = Largest(Max(Max(largest[0], largest[1]), Max(largest[2], largest[3])));
+    if (top == -kInfinity) return;
+    if (top != shift) total *= Exp(Splat(shift - top))[0];
+    shift = top;
+    for (int64_t at = 0; at < kBlock; at += kLanes) {
+      Prefetch(uintptr_t(block + at) + 2 * kBlock * sizeof(float));
+      sums += Exp(Load(block + at) - top);
     }
     total += Total(sums);
-  }
+  };
+  int64_t first = 0;
+  for (; first + kBlock <= size; first += kBlock) add(logits + first);
+  float rest[kBlock];
+  std::fill(std::copy(logits + first, logits + size, rest), rest + kBlock, -kInfinity);
+  add(rest);
   return shift + __builtin_log(total);
 }
 

@@ -6,7 +6,8 @@
 #include <cstring>
 
 #define UNROLLED _Pragma("GCC unroll 16")
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define NOINLINE __attribute__((noinline))
 
 // A tile of sums is kTileRows by kTileVectors, which leaves a few registers for its operands.
@@ -61,14 +62,14 @@ struct FlushDenormals {
 constexpr int kWeightOffset = 128;
 
 #ifdef __AVX512VNNI__
-constexpr bool kSumsBytesIn16Bits = false;
+using ByteSums = Words;
 INLINE Words DotBytes(Words sums, Words inputs, Words weights) {
   return Words(_mm512_dpbusd_epi32(Native(sums), Native(weights), Native(inputs)));
 }
 #else
-constexpr bool kSumsBytesIn16Bits = true;
-INLINE Words DotBytes(Words sums, Words inputs, Words weights) {
-  return Words(HalfPairs(sums) + HalfPairs(X86(maddubs_epi16)(Native(weights), Native(inputs))));
+using ByteSums = HalfPairs;
+INLINE HalfPairs DotBytes(HalfPairs sums, Words inputs, Words weights) {
+  return sums + HalfPairs(X86(maddubs_epi16)(Native(weights), Native(inputs)));
 }
 #endif
 
@@ -80,14 +81,18 @@ INLINE unsigned Over(Reals v, float bound) {
 // GCC 12 gives a false warning for these two without a mask.
 INLINE Reals Max(Reals a, Reals b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 INLINE Words Widen(Halves v) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(v))); }
+INLINE Halves Narrow(Words v) { return __builtin_convertvector(v, Halves); }
 INLINE Bytes LowBytes(Words v) { return __builtin_convertvector(v, Bytes); }
 #else
 INLINE unsigned Over(Reals v, float bound) { return _mm256_movemask_ps(Reals(v > bound)); }
 INLINE Reals Max(Reals a, Reals b) { return _mm256_max_ps(a, b); }
 INLINE Words Widen(Halves v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
+INLINE Halves Narrow(Words v) {
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(Native(v)), _mm256_extracti128_si256(Native(v), 1)));
+}
 INLINE Bytes LowBytes(Words v) {
-  Words fours = Words(_mm256_shuffle_epi8(Native(v), _mm256_set1_epi32(0x0c080400)));
-  return Bytes(VectorOf<Word, 2>::Type{fours[0], fours[4]});
+  Native fours = _mm256_shuffle_epi8(Native(v), _mm256_set1_epi32(0x0c080400));
+  return Bytes(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))[0]);
 }
 #endif
 
@@ -115,17 +120,20 @@ struct FlushDenormals {
 };
 
 constexpr int kWeightOffset = 0;
-constexpr bool kSumsBytesIn16Bits = false;
+using ByteSums = Words;
 INLINE Words DotBytes(Words sums, Words inputs, Words weights) {
   return vdotq_s32(sums, int8x16_t(inputs), int8x16_t(weights));
 }
 
 INLINE unsigned Over(Reals v, float bound) { return vaddvq_s32((v > bound) & Words{1, 2, 4, 8}); }
 INLINE Words Widen(Halves v) { return Words(vmovl_u16(v)); }
+INLINE Halves Narrow(Words v) { return __builtin_convertvector(v, Halves); }
 INLINE Bytes LowBytes(Words v) { return __builtin_convertvector(v, Bytes); }
 INLINE Words AddHalves(Words v) { return vpaddlq_s16(int16x8_t(v)); }
 
 #endif
+
+constexpr bool kSumsBytesIn16Bits = sizeof(ByteSums{}[0]) == 2;
 
 #ifdef __AVX512BF16__
 constexpr bool kMultipliesBfloat16 = true;

@@ -33,50 +33,59 @@ struct Rows {
 };
 
 template <typename Format, int kRows>
-INLINE void Step(typename Format::Sums (&sums)[kRows][kTileVectors], Rows<Word> x, const Word* w) {
-  UNROLLED for (int input = 0; input < Format::kInputsPerStep; ++input) {
-    Words weights[kTileVectors];
+using TileSums = typename Format::Sums[kRows][kTileVectors];
+
+// Calls work(row, vector) for each sum of a tile, in code with no loop.
+template <int kRows, typename Work>
+INLINE void EachSum(Work work) {
+  UNROLLED for (int at = 0; at < kRows * kTileVectors; ++at) work(at / kTileVectors, at % kTileVectors);
+}
+
+// Adds one term to each sum: word `at` of its row's inputs, times its lane of read(vector).
+template <typename Format, int kRows, typename Read>
+INLINE void AddTerms(TileSums<Format, kRows>& sums, Rows<Word> x, int64_t at, Read read) {
+  Words weights[kTileVectors];
+  UNROLLED for (int v = 0; v < kTileVectors; ++v) weights[v] = InRegister(read(v));
+  UNROLLED for (int r = 0; r < kRows; ++r) {
+    Words inputs = InRegister(x[r][at] - Words{});
     UNROLLED for (int v = 0; v < kTileVectors; ++v) {
-      weights[v] = InRegister(Format::Operand(Load<Words>(w + v * kLanes), input));
-    }
-    UNROLLED for (int r = 0; r < kRows; ++r) {
-      Words inputs = InRegister(x[r][input] - Words{});
-      UNROLLED for (int v = 0; v < kTileVectors; ++v) {
-        sums[r][v] = InRegister(Format::Add(sums[r][v], inputs, weights[v]));
-      }
+      sums[r][v] = InRegister(Format::Add(sums[r][v], inputs, weights[v]));
     }
   }
 }
-
-#define EACH_SUM \
-  UNROLLED for (int r = 0; r < kRows; ++r) UNROLLED for (int v = 0; v < kTileVectors; ++v)
 
 // With `resume`, it goes on from the sums that are in `out`.
 template <typename Format, int kRows>
 NOINLINE void Tile(Rows<Word> x, const Word* w, int64_t steps, Rows<float> out, bool resume,
                    Prefetcher& coming) {
   using Sums = typename Format::Sums;
-  Sums sums[kRows][kTileVectors];
+  TileSums<Format, kRows> sums;
   Prefetcher ahead = coming;
+  auto step = [&]() INLINED {
+    ahead.Step();
+    UNROLLED for (int input = 0; input < Format::kInputsPerStep; ++input) {
+      AddTerms<Format>(sums, x, input, [&](int v) INLINED {
+        return Format::Operand(Load<Words>(w + v * kLanes), input);
+      });
+    }
+    w += kPanelWidth, x.data += Format::kInputsPerStep;
+  };
   const Word* end = w + steps * kPanelWidth;
   if constexpr (Format::kRunSteps == 0) {
-    EACH_SUM sums[r][v] = Sums{};
-    if (resume) EACH_SUM sums[r][v] = Load<Sums>(out[r] + v * kLanes);
-    for (; w < end; w += kPanelWidth, x.data += Format::kInputsPerStep) {
-      ahead.Step();
-      Step<Format>(sums, x, w);
-    }
-    EACH_SUM Store(out[r] + v * kLanes, sums[r][v]);
+    EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums{}; });
+    if (resume) EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Load<Sums>(out[r] + v * kLanes); });
+    while (w < end) step();
+    EachSum<kRows>([&](int r, int v) INLINED { Store(out[r] + v * kLanes, sums[r][v]); });
   } else {
-    if (!resume) EACH_SUM Store(out[r] + v * kLanes, Sums{});
+    Words* totals = reinterpret_cast<Words*>(out.data);
+    if (!resume) EachSum<kRows>([&](int r, int v) INLINED { totals[r * kTileVectors + v] = Words{}; });
     while (w < end) {
-      EACH_SUM sums[r][v] = x[r][0] - Words{};
+      EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums(x[r][0] - Words{}); });
       ++x.data;
-      for (int step = 0; step < Format::kRunSteps; ++step, w += kPanelWidth, ++x.data) {
-        ahead.Step();
-        Step<Format>(sums, x, w);
-      }
-      EACH_SUM Store(out[r] + v * kLanes, Load<Sums>(out[r] + v * kLanes) + AddHalves(sums[r][v]));
+      UNROLLED for (int count = 0; count < Format::kRunSteps; ++count) step();
+      EachSum<kRows>([&](int r, int v) INLINED {
+        totals[r * kTileVectors + v] += AddHalves(Words(sums[r][v]));
+      });
     }
   }
   coming = ahead;
@@ -85,11 +94,9 @@ NOINLINE void Tile(Rows<Word> x, const Word* w, int64_t steps, Rows<float> out, 
 // Calls work(first row, number of rows) for tiles of nearly equal heights.
 template <typename Work>
 INLINE void InTiles(int64_t rows, Work work) {
-  for (int64_t top = 0, left = Parts(rows, kTileRows); left > 0; --left) {
-    int64_t height = Parts(rows - top, left);
-    work(top, height);
-    top += height;
-  }
+  if (rows == 0) return;
+  int64_t tiles = Parts(rows, kTileRows), least = rows / tiles, taller = rows % tiles;
+  for (int64_t top = 0, height; top < rows; top += height) work(top, height = least + (taller-- > 0));
 }
 
 template <typename Format>

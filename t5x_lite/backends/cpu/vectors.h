@@ -46,7 +46,7 @@ INLINE Reals FromBfloat16(Halves v) { return Reals(Unsigned(Widen(v)) << 16); }
 // Rounds to the nearest, and a tie to the even one.
 INLINE Halves ToBfloat16(Reals v) {
   Unsigned bits = Unsigned(v);
-  return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Halves);
+  return Narrow(Words((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
 }
 
 // Adding this to a float under 2^22 leaves its nearest whole number in the low bits.
@@ -109,6 +109,17 @@ INLINE Reals Hadamard(Reals v) {
   v = Fma(v, signs, Swap<kGap>(v));
   if constexpr (kGap == 1) return v;
   else return Hadamard<kGap / 2>(v);
+}
+
+// The same across vectors, lane by lane.
+template <int kGap, int kCount>
+INLINE void Hadamard(Reals (&v)[kCount]) {
+  UNROLLED for (int at = 0; at < kCount; ++at) {
+    if (at & kGap) continue;
+    Reals a = v[at], b = v[at + kGap];
+    v[at] = a + b, v[at + kGap] = a - b;
+  }
+  if constexpr (kGap > 1) Hadamard<kGap / 2>(v);
 }
 
 // The coefficients start with the highest power's.
