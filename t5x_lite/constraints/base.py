@@ -39,9 +39,7 @@ class Start:
     @property
     def drops_space(self) -> bool:
         """Whether one leading space of the new tokens is left out of the completion."""
-        if self.pending or not self.vocabulary.adds_leading_space:
-            return False
-        return not self.prompt or self.prompt[-1].isspace()
+        return not self.pending and self.vocabulary.drops_space_after(self.prompt)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -39,12 +39,12 @@ class Choices(Constraint):
         typed = start.prompt if start.constrain_prompt else ""
         if start.drops_space:
             gaps: tuple[str, ...] = (" ",)
-        elif start.constrain_prompt or start.prompt[-1:].isspace():
+        elif start.constrain_prompt or not start.prompt[-1:].strip():
             gaps = ("",)
         elif start.pending:
             gaps = ("", " ")  # A choice may finish the healed word, or be the next word.
         else:
-            gaps = (" " if start.vocabulary.adds_leading_space else "",)
+            gaps = (start.vocabulary.word_gap,)
         return _automaton(self, start.vocabulary, typed, start.pending, gaps)
 
     def _starting_with(self, typed: str) -> Sequence[str]:

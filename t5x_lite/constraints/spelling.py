@@ -11,10 +11,6 @@ import numpy as np
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.vocabulary import Vocabulary
 
-# A private-use character, which is in no word's token. Put before a text, it takes the space that
-# the tokeniser adds, so that the text is tokenised as it is in the middle of a line.
-_ANCHOR = "\ue000"
-
 
 class Spelling:
     """An index of the tokens that are ordinary text.
@@ -103,12 +99,8 @@ class Spelling:
             whole = (begun + text).decode()
         except UnicodeDecodeError:
             return None
-        forms = [whole]
-        if self.vocabulary.adds_leading_space:
-            forms = [whole[1:]] * whole.startswith(" ") + [_ANCHOR + whole]
-        for form in forms:
-            tokens, end = self.vocabulary.encode(form), len(text)
-            at = len(tokens)
+        for tokens in self.vocabulary.encodings_inside(whole):
+            at, end = len(tokens), len(text)
             while at and (piece := self.texts[tokens[at - 1]]) and text.endswith(piece, 0, end):
                 at, end = at - 1, end - len(piece)
             if end == 0:

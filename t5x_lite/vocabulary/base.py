@@ -3,7 +3,7 @@
 import abc
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.special_tokens import SpecialTokens
@@ -16,6 +16,9 @@ WORD_MARKER = "▁"
 SPARE_CHARACTERS = "{}<\\^`~\t\n"
 # Bounds the last word in scripts that have no spaces.
 _MAX_WORD_TOKENS = 8
+# A private-use character, which is in no word's token. Put before a text, it takes the space that
+# the tokeniser adds.
+_ANCHOR = "\ue000"
 
 
 class Vocabulary(abc.ABC):
@@ -100,6 +103,30 @@ class Vocabulary(abc.ABC):
         return languages.with_target(
             framing, target_language, plain.special_tokens, plain.source.encode
         )
+
+    @functools.cached_property
+    def word_gap(self) -> str:
+        """The space that a word's first token brings in the middle of a text; none for bytes."""
+        joined = (len(text) > 1 and text.startswith(b" ") for text in self.token_bytes)
+        return " " if self.adds_leading_space or any(joined) else ""
+
+    def drops_space_after(self, text: str) -> bool:
+        """Whether a space at the start of the token after `text` only marks a word."""
+        return self.adds_leading_space and (not text or text[-1].isspace())
+
+    def first_bytes(self, token: int) -> bytes:
+        """What a token adds when it is a text's first."""
+        text = self.token_bytes[token]
+        return text.removeprefix(b" ") if self.adds_leading_space else text
+
+    def encodings_inside(self, text: str) -> Iterator[list[int]]:
+        """Lists of ids that may end with those that `text` has in the middle of a line."""
+        if not self.adds_leading_space:
+            yield self.encode(text)
+            return
+        if text.startswith(" "):
+            yield self.encode(text[1:])
+        yield self.encode(_ANCHOR + text)
 
     def last_word(self, text: str, ids: Sequence[int]) -> tuple[str, int]:
         """The end of `text` that more text could tokenise anew, and how many of `ids` spell it.

@@ -8,6 +8,8 @@ import tokenizers
 
 from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.checkpoints.formats import stored_vocabulary, tokenizer_reader, tokenizer_writer
+from t5x_lite.constraints import Choices
+from t5x_lite.constraints.base import Start
 from t5x_lite.vocabulary.detokeniser import Detokeniser
 from tests import tokenisers
 
@@ -90,6 +92,16 @@ def test_the_bytes_of_ids_spell_the_text_one_id_at_a_time(name, tmp_path):
         framing = vocabulary.framing(*LANGUAGES.get(name, ()))
         output = [framing.start, *framing.forced_first, *ids, vocabulary.eos_id, ids[0]]
         assert vocabulary.decode(output) == text
+
+
+@pytest.mark.parametrize("name", ["bart", "marian", "nllb", "umt5"])
+@pytest.mark.parametrize("prompt", ["", "Das Haus"])
+def test_a_choice_has_the_tokens_that_it_has_in_the_whole_text(name, prompt, tmp_path):
+    vocabulary, _ = read(name, tmp_path)
+    start = Start(vocabulary, vocabulary.vocab_size, prompt, False, max_new_tokens=20)
+    *choice, _ = Choices(["steht am Fluss"]).start(start).edge_token.tolist()
+    whole = f"{prompt} steht am Fluss".strip()
+    assert vocabulary.encode(prompt) + choice == vocabulary.encode(whole)
 
 
 @pytest.mark.parametrize("name", LANGUAGES)

@@ -141,7 +141,7 @@ class ReferenceCursor(GrammarCursor):
 
     def __init__(self, lark: str, start: Start, subject: str) -> None:
         ends_in_space = start.constrain_prompt and start.prompt.endswith(" ")
-        if ends_in_space and start.vocabulary.adds_leading_space:
+        if ends_in_space and start.vocabulary.drops_space_after(start.prompt):
             # The prompt's tokens lack that space. It is the next one's, which may be a sentinel.
             start = dataclasses.replace(start, pending=" ")
         super().__init__(lark, start, subject)
@@ -179,9 +179,8 @@ class ReferenceCursor(GrammarCursor):
         vocabulary = self.start.vocabulary
         tokens = [token for token in vocabulary.encode(prompt) if self.texts[token]]
         readings = [self.texts[token] for token in tokens]
-        if tokens and vocabulary.adds_leading_space:
-            first = vocabulary.token_bytes[tokens[0]].removeprefix(b" ")
-            readings[0] = self._reading(vocabulary, tokens[0], first)
+        if tokens:
+            readings[0] = self._reading(vocabulary, tokens[0], vocabulary.first_bytes(tokens[0]))
         return tokens, readings
 
     def _read(self, token: int) -> tuple[LeadIn, bytes] | None:
