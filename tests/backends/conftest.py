@@ -4,7 +4,10 @@ import shutil
 import jax
 import pytest
 
-from t5x_lite.backends.cpu import library, processor
+from t5x_lite.backends.cpu import CpuBackend, library, processor
+from tests.backends import driver
+
+BUILDS = driver.builds()
 
 
 @pytest.fixture
@@ -18,7 +21,26 @@ def kernels():
     return library.chosen()
 
 
-@pytest.fixture(params=processor.instruction_sets())
-def instructions(request, kernels):
-    """Each that the processor has."""
-    return request.param
+@pytest.fixture(scope="session", params=[*processor.instruction_sets(), *BUILDS])
+def variant(request, tmp_path_factory):
+    """A name, and the driver that runs it unless the processor does."""
+    build = BUILDS.get(request.param)
+    if build is None:
+        yield request.param, None
+        return
+    if not build.is_possible():
+        pytest.skip("It needs Debian's g++, g++-aarch64-linux-gnu, qemu-user and libsimde-dev.")
+    running = driver.Driver(build, tmp_path_factory.mktemp("driver"))
+    with running.process:
+        yield request.param, running
+    assert running.process.returncode == 0
+
+
+@pytest.fixture
+def instructions(kernels, variant, monkeypatch):
+    """Each instruction set, on the processor or emulated; and one under the sanitisers."""
+    name, running = variant
+    if running:
+        monkeypatch.setattr(library, "load", lambda _: running)
+        monkeypatch.setattr(CpuBackend, "_call", running.call)
+    return name

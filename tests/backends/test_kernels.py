@@ -1,4 +1,4 @@
-"""Each kernel, in every instruction set that the processor has, against NumPy or plain XLA."""
+"""Each kernel, in every instruction set, against NumPy or plain XLA."""
 
 import concurrent.futures
 import dataclasses

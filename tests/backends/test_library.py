@@ -45,9 +45,9 @@ def test_another_compiler_or_c_library_gets_its_own_build(kernels, builds, monke
     assert len(paths) == len(builds) == 3
 
 
-def test_the_kernels_need_nothing_new_of_the_cpp_library(instructions):
+def test_the_kernels_need_nothing_new_of_the_cpp_library(kernels):
     """An older one may have been loaded first, as under conda."""
-    content = library.built(instructions).read_bytes()
+    content = library.built(kernels).read_bytes()
     assert b"GLIBC_" in content and b"GLIBCXX_" not in content
 
 
@@ -57,7 +57,8 @@ def test_the_kernels_build_with_no_warning(kernels, tmp_path, monkeypatch):
     assert library.built(kernels).parent.is_relative_to(tmp_path)
 
 
-def test_the_environment_chooses_an_instruction_set(instructions, monkeypatch):
+@pytest.mark.parametrize("instructions", processor.instruction_sets())
+def test_the_environment_chooses_an_instruction_set(kernels, instructions, monkeypatch):
     monkeypatch.setenv(library.ENVIRONMENT_VARIABLE, instructions)
     assert backends.for_prediction("int8").instructions == instructions
     monkeypatch.setenv(library.ENVIRONMENT_VARIABLE, "sse2")

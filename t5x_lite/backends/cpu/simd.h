@@ -45,11 +45,13 @@ using HalfPairs = VectorOf<Half, 2 * kLanes>::Type;
 INLINE Reals Fma(Reals a, Reals b, Reals c) { return X86(fmadd_ps)(a, b, c); }
 
 // Keeps the compiler from loading a value again at each use, and from reordering sums.
+#ifndef InRegister  // An emulation does without it.
 template <typename Vector>
 INLINE Vector InRegister(Vector v) {
   asm volatile("" : "+v"(v));
   return v;
 }
+#endif
 
 // Denormal numbers count as zero while this lives. They would be very slow.
 struct FlushDenormals {
