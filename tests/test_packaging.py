@@ -1,6 +1,8 @@
 """What the sdist and the wheel hold. `scripts/check-install` installs and runs them."""
 
 import email
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,10 +13,13 @@ from pathlib import Path
 import pytest
 
 import t5x_lite
+from t5x_lite.backends.cpu import building, processor
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("t5x_lite", "configs", ".ci", "benchmarks", "docs", "notebooks", "scripts", "tests")
 FILES = ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py")
+WANTED = shutil.which("g++") and os.getenv("T5X_LITE_CPU_KERNELS") != "off"
+COMPILED = building.buildable() if WANTED else []
 
 
 def files_under(folder):
@@ -40,12 +45,15 @@ def dist(source, tmp_path_factory):
     command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]
     run = subprocess.run(command, capture_output=True, text=True, cwd=folder)
     assert run.returncode == 0, run.stdout + run.stderr
+    assert " kernels: " not in run.stdout + run.stderr or not COMPILED, run.stdout + run.stderr
     return folder
 
 
 @pytest.fixture(scope="module")
 def wheel(dist):
-    with zipfile.ZipFile(next(dist.glob("*-py3-none-any.whl"))) as archive:
+    with zipfile.ZipFile(
+        next(dist.glob(f"*-py3-none-{'linux_*' if COMPILED else '*'}.whl"))
+    ) as archive:
         return {name: archive.read(name) for name in archive.namelist()}
 
 
@@ -53,7 +61,23 @@ def test_the_wheel_has_the_package_and_the_configs_and_nothing_else(source, whee
     expected = {f"t5x_lite/{name}" for name in files_under(source / "t5x_lite")}
     expected |= {f"t5x_lite/configs/{name}" for name in files_under(source / "configs")}
     assert {Path(name).suffix for name in expected} >= {".py", ".gin", ".cc", ".h", ".typed"}
-    assert {name for name in wheel if ".dist-info/" not in name} == expected
+    assert {name for name in wheel if not re.search(r"\.dist-info/|\.so$", name)} == expected
+
+
+def test_the_wheel_has_every_kernel_library_and_needs_no_compiler(wheel, tmp_path):
+    if not (COMPILED and processor.instruction_sets()):
+        pytest.skip("The kernels need Linux, AVX2 or NEON, and a compiler.")
+    shipped = [Path(name).name.partition("-")[0] for name in wheel if name.endswith(".so")]
+    assert sorted(shipped) == sorted(COMPILED)
+    for name, content in wheel.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    code = "from t5x_lite.backends.cpu import library; print(library.chosen())"
+    bare = {"PATH": "", "XDG_CACHE_HOME": str(tmp_path)}
+    chosen = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=tmp_path, env=bare, text=True
+    )
+    assert chosen.strip() == processor.instruction_sets()[0]
 
 
 def test_the_wheel_declares_its_licence_command_and_extras(wheel):

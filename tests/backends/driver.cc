@@ -6,8 +6,9 @@
 #include <vector>
 
 #include "handlers.cc"
+#include "xla/ffi/api/c_api.h"
 
-using Handler = XLA_FFI_Error* (*)(XLA_FFI_CallFrame*);
+using Handler = void* (*)(xla::Frame*);
 
 static int64_t ReadNumber() {
   int64_t number;
@@ -18,7 +19,7 @@ static int64_t ReadNumber() {
 struct Received {
   // A result may have no content yet, or the memory of one of the arguments.
   Received(const std::vector<Received>* arguments) {
-    buffer.dtype = Type(ReadNumber());
+    buffer.dtype = XLA_FFI_DataType(ReadNumber());
     for (dims.resize(buffer.rank = ReadNumber()); int64_t& size : dims) size = ReadNumber();
     buffer.dims = dims.data();
     bytes.resize(ReadNumber(), -1);
@@ -71,7 +72,7 @@ int main() {
     frame.api = &api;
     frame.args.size = arguments.size(), frame.args.args = buffers.data();
     frame.rets.size = results.size(), frame.rets.rets = buffers.data() + arguments.size();
-    handlers.at(name)(&frame);
+    handlers.at(name)(reinterpret_cast<xla::Frame*>(&frame));
     for (Received& each : results) {
       if (!each.bytes.empty()) std::fwrite(each.buffer.data, each.bytes.size(), 1, stdout);
     }

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from t5x_lite.backends.cpu import library, processor
+from t5x_lite.backends.cpu import building, processor
 
 HERE = Path(__file__).parent
 # XLA's numbers for the types.
@@ -33,11 +33,17 @@ def builds():
     native, found = processor.instruction_sets(), {}
     if native:
         checks = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-        found["sanitised"] = Build("g++", [*processor.compiler_flags(native[0]), *checks])
+        found["sanitised"] = Build("g++", [*building.instruction_flags(native[0]), *checks])
     if "avx2" in native:
-        arm = [*processor.compiler_flags("neon"), "-static"]
+        arm = [*building.instruction_flags("neon"), "-static"]
         found["emulated neon"] = Build("aarch64-linux-gnu-g++", arm, ("qemu-aarch64",))
-        simde = [*processor.compiler_flags("avx2"), "-O0", "-w", "-include", str(HERE / "avx512.h")]
+        simde = [
+            *building.instruction_flags("avx2"),
+            "-O0",
+            "-w",
+            "-include",
+            str(HERE / "avx512.h"),
+        ]
         for level, name in enumerate(("avx512", "avx512_vnni", "avx512_bf16")):
             if name not in native:
                 found[f"emulated {name}"] = Build("g++", [*simde, f"-DLEVEL={level}"])
@@ -48,8 +54,8 @@ class Driver:
     """Stands in for the loaded library, and for XLA's calls into it."""
 
     def __init__(self, build, folder):
-        includes = ["-I", Path(library.__file__).parent, "-isystem", jax.ffi.include_dir()]
-        flags = [*library.FLAGS, "-Werror", *build.flags, *includes]
+        includes = ["-I", building.SOURCES, "-isystem", jax.ffi.include_dir()]
+        flags = [*building.FLAGS, "-Werror", *build.flags, *includes]
         program = folder / "driver"
         subprocess.run([build.compiler, *flags, HERE / "driver.cc", "-o", program], check=True)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

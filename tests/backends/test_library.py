@@ -9,52 +9,54 @@ import pytest
 
 import t5x_lite
 from t5x_lite import backends
-from t5x_lite.backends.cpu import library, processor
+from t5x_lite.backends.cpu import building, library, processor
 from t5x_lite.backends.xla import XlaBackend
 
 
 @pytest.fixture
 def builds(kernels, tmp_path, monkeypatch):
     """An empty cache, and a compiler that only copies the real library. It lists its builds."""
-    real, run, outputs = library.built(kernels), library._run, []
+    real, run, outputs = library.cached(kernels), building._run, []
 
     def compile_quickly(*command):
-        if "-o" not in command:
-            return run(*command)
-        return outputs.append(shutil.copy(real, command[-1]))
+        if "-o" in command:
+            outputs.append(shutil.copy(real, command[-1]))
+        return run(command[0], "--version")
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(library, "_run", compile_quickly)
+    monkeypatch.setattr(building, "_run", compile_quickly)
     return outputs
 
 
 def test_a_library_that_was_cut_short_is_built_again(kernels, builds):
-    path = library.built(kernels)
+    path = library.cached(kernels)
     whole = path.read_bytes()
-    assert library.built(kernels) == path and len(builds) == 1
+    assert library.cached(kernels) == path and len(builds) == 1
     path.write_bytes(whole[: len(whole) // 2])
-    assert library.built(kernels).read_bytes() == whole and len(builds) == 2
+    assert library.cached(kernels).read_bytes() == whole and len(builds) == 2
 
 
 def test_another_compiler_or_c_library_gets_its_own_build(kernels, builds, monkeypatch):
-    paths, run = {library.built(kernels)}, library._run
+    paths, run = {library.cached(kernels)}, building._run
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "1.0"))
-    paths.add(library.built(kernels))
-    monkeypatch.setattr(library, "_run", lambda *args: run(*args) and "another version")
-    paths.add(library.built(kernels))
+    paths.add(library.cached(kernels))
+    monkeypatch.setattr(building, "_run", lambda *args: run(*args) and run("echo", "version 99"))
+    paths.add(library.cached(kernels))
     assert len(paths) == len(builds) == 3
+
+
+def test_a_shipped_library_that_does_not_load_is_built_here(kernels, builds, tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "SHIPPED", tmp_path)
+    name = f"{building.name_of(kernels)}-{building._digest(b'foreign')}.so"
+    (tmp_path / name).write_bytes(b"foreign")
+    assert building.find(kernels, tmp_path) and library.opened(kernels).panel_width()
+    assert len(builds) == 1
 
 
 def test_the_kernels_need_nothing_new_of_the_cpp_library(kernels):
     """An older one may have been loaded first, as under conda."""
-    content = library.built(kernels).read_bytes()
+    content = library.cached(kernels).read_bytes()
     assert b"GLIBC_" in content and b"GLIBCXX_" not in content
-
-
-def test_the_kernels_build_with_no_warning(kernels, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(library, "FLAGS", (*library.FLAGS, "-Werror"))
-    assert library.built(kernels).parent.is_relative_to(tmp_path)
 
 
 @pytest.mark.parametrize("instructions", processor.instruction_sets())
@@ -77,7 +79,7 @@ def test_with_no_compiler_xla_does_the_work(kernels, monkeypatch, caplog):
 def test_a_failed_build_is_reported_by_its_error():
     stderr = "In file included from a.cc:1:\nb.h:2: error: no such thing\n"
     error = subprocess.CalledProcessError(1, "g++", stderr=stderr)
-    assert library._cause(error) == "b.h:2: error: no such thing"
+    assert building.cause(error) == "b.h:2: error: no such thing"
 
 
 V1 = "cpu,cpuacct/cpu.cfs_"

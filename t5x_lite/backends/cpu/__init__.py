@@ -48,7 +48,7 @@ def _norm_arguments(norm: Norm | None) -> tuple[Any, ...]:
 @dataclasses.dataclass(frozen=True)
 class CpuBackend(Backend):
     instructions: str = dataclasses.field(kw_only=True)
-    """One of `processor.FEATURES`. The layout of the weights depends on it."""
+    """One of `building.FEATURES`. The layout of the weights depends on it."""
 
     @property
     def tuning(self) -> tuning.Tuning:

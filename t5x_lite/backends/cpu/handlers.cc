@@ -36,6 +36,7 @@ static Problem ReadNorm(Call call, int64_t first, int64_t size, Norm& norm) {
 }
 
 EXPORTED int panel_width() { return kPanelWidth; }
+EXPORTED void set_interface(int minor_version) { interface_version = minor_version; }
 EXPORTED void set_threads(int count) { pool.Resize(count); }
 
 EXPORTED void pack(int item_bytes, Word* words, float* scales, int parts, int outputs, int inputs,
@@ -72,7 +73,7 @@ HANDLER(normalise) {
 
 HANDLER(project) {
   constexpr int64_t kMaxResults = 16;
-  int64_t count = call.frame.rets.size;
+  int64_t count = call.frame.results.count;
   REQUIRE(call.Has(10, count) && count >= 1 && count <= kMaxResults);
   Array x = call.Argument(0), bias = call.Argument(3), active = call.Argument(4);
   Array activations = call.Argument(5), residual = call.Argument(6);

@@ -1,29 +1,23 @@
-"""Compiles the kernels on first use, keeps the result, and registers it with JAX."""
+"""Finds the kernels in the package or the cache, or builds them, and registers them with JAX."""
 
+import contextlib
 import ctypes
 import functools
-import hashlib
 import logging
 import os
-import platform
-import shutil
+import re
 import subprocess
-import tempfile
 from pathlib import Path
 
 import jax
 import platformdirs
 
-from t5x_lite.backends.cpu import processor
+from t5x_lite.backends.cpu import building, processor
 from t5x_lite.base.checks import check_choice
 
 ENVIRONMENT_VARIABLE = "T5X_LITE_CPU_KERNELS"
-_SOURCES = Path(__file__).parent
-# A sum must round alike in every loop that computes it, so the compiler may fuse no operations.
-FLAGS = (
-    *("-std=c++20", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
-    *("-fno-exceptions", "-fvisibility=hidden", "-pthread", "-Wall", "-Wextra"),
-)
+SHIPPED = building.SOURCES / "built"
+"""Where a wheel has them."""
 _HANDLERS = (
     *("embed", "normalise", "project", "write_entries", "attend"),
     *("take_rows", "log_normaliser", "top_k"),
@@ -47,7 +41,8 @@ def target(instructions: str, handler: str) -> str:
 
 @functools.cache
 def load(instructions: str) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(built(instructions)))
+    library = opened(instructions)
+    library.set_interface(_interface_version())
     library.set_threads(processor.usable_cores())
     for name in _HANDLERS:
         handler = jax.ffi.pycapsule(getattr(library, name))
@@ -63,46 +58,29 @@ def _loads(instructions: str) -> bool:
         _logger.warning(
             "The CPU kernels could not be built, so prediction will be slower: %s. Set %s=off to "
             "stop trying.",
-            _cause(error),
+            building.cause(error),
             ENVIRONMENT_VARIABLE,
         )
         return False
     return True
 
 
-def _cause(error: Exception) -> str:
-    """A compiler's first lines may only say which file included which."""
-    lines = str(getattr(error, "stderr", None) or error).strip().splitlines()
-    return next((line for line in lines if "error" in line), lines[0])
+def opened(instructions: str) -> ctypes.CDLL:
+    if shipped := building.find(instructions, SHIPPED):
+        with contextlib.suppress(OSError):  # It may need a newer C library than this one.
+            return ctypes.CDLL(str(shipped))
+    return ctypes.CDLL(str(cached(instructions)))
 
 
-def built(instructions: str) -> Path:
-    """A library's name has the digest of what it was made from, and that of its own content."""
-    compiler = shutil.which("g++") or shutil.which("clang++")
-    if compiler is None:
-        raise FileNotFoundError("they need g++ or clang++")
-    flags = [*FLAGS, *processor.compiler_flags(instructions), "-shared", "-fPIC"]
-    headers = Path(jax.ffi.include_dir())
-    sources = [*sorted(_SOURCES.glob("*.h")), _SOURCES / "handlers.cc"]
-    texts = [path.read_bytes() for path in (*sources, headers / "xla/ffi/api/c_api.h")]
-    recipe = _digest(
-        repr((_run(compiler, "--version"), platform.libc_ver(), flags, texts)).encode()
-    )
-    folder = platformdirs.user_cache_path("t5x_lite") / "kernels"
-    for path in folder.glob(f"{instructions}-{recipe}-*.so"):
-        if path.stem.endswith(_digest(path.read_bytes())):  # Loading a damaged one would crash.
-            return path
-    folder.mkdir(parents=True, exist_ok=True)
-    # Other processes may be building it too, or loading it.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        output = Path(scratch) / "kernels.so"
-        _run(compiler, *flags, "-isystem", headers, sources[-1], "-o", output)
-        return output.replace(folder / f"{instructions}-{recipe}-{_digest(output.read_bytes())}.so")
+def cached(instructions: str) -> Path:
+    folder = platformdirs.user_cache_path("t5x_lite") / "kernels" / building.toolchain()
+    return building.find(instructions, folder) or building.build(instructions, folder)[0]
 
 
-def _run(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+def _interface_version() -> int:
+    """The minor version of XLA's interface. Those only add to what `xla.h` describes."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    versions = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
+    if versions.get("MAJOR") != "0":
+        raise OSError(f"JAX {jax.__version__} calls C++ in a way that they do not know")
+    return int(versions["MINOR"])

@@ -6,22 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-_AVX2 = ("avx2", "fma")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-FEATURES = {
-    "avx512_bf16": (*_AVX512, "avx512_vnni", "avx512_bf16"),
-    "avx512_vnni": (*_AVX512, "avx512_vnni"),
-    "avx512": _AVX512,
-    "avx2": _AVX2,
-    "neon": ("asimddp",),
-}
-"""Each instruction set, the fastest first, and what it needs under Linux's names."""
-
-
-def compiler_flags(instructions: str) -> list[str]:
-    if instructions == "neon":
-        return ["-march=armv8.2-a+dotprod"]
-    return [f"-m{feature.replace('_', '')}" for feature in FEATURES[instructions]]
+from t5x_lite.backends.cpu.building import FEATURES
 
 
 def instruction_sets() -> list[str]:

@@ -6,7 +6,11 @@
 #include <cstring>
 
 #define UNROLLED _Pragma("GCC unroll 16")
+#ifdef __OPTIMIZE__
 #define INLINED __attribute__((always_inline))
+#else
+#define INLINED
+#endif
 #define INLINE inline INLINED
 #define NOINLINE __attribute__((noinline))
 
