@@ -12,6 +12,7 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from t5x_lite.base.state import Tree
 from t5x_lite.base.tuning import Tuning
 
 Rows = Float[Array, "*rows features"]
@@ -146,8 +147,15 @@ class Backend(abc.ABC):
         """softmax(scale * queries . keys + bias) . values; `dropout` applies to the weights."""
 
     @abc.abstractmethod
-    def take_rows(self, array: Entries, rows: Int[Array, " rows"], entries: int) -> Entries:
-        """The given rows, cut or padded to a number of entries."""
+    def empty_entries(self, shape: tuple[int, ...], dtype: str) -> Entries: ...
+
+    @abc.abstractmethod
+    def copy_rows(self, target: Tree, source: Tree, moves: Sequence[tuple[int, int]]) -> Tree:
+        """Overwrites rows of each leaf with the source's, as far as both reach along each axis.
+
+        A move is a row of the source and one of the target. It is called outside any program,
+        and consumes the target, whose leaves may be NumPy's.
+        """
 
     @abc.abstractmethod
     def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]: ...

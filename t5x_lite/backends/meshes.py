@@ -57,9 +57,18 @@ def spread(tree: Tree, mesh: Mesh | None) -> Tree:
     """Pins the sharding of rows and caches, so that programs hand them on without recompiling."""
     if mesh is None:
         return tree
+    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, _by_rows(x, mesh)), tree)
 
-    def pin(leaf: jax.Array) -> jax.Array:
-        axes = ("batch", "heads") if leaf.ndim == 4 else ("batch",)
-        return jax.lax.with_sharding_constraint(leaf, named_sharding(mesh, axes, leaf.shape))
 
-    return jax.tree.map(pin, tree)
+def spread_shapes(tree: Tree, mesh: Mesh | None) -> Tree:
+    """Describes the arrays that `spread` gives, for compiling ahead of time."""
+
+    def describe(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+        sharding = None if mesh is None else _by_rows(leaf, mesh)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+    return jax.tree.map(describe, tree)
+
+
+def _by_rows(leaf: jax.Array, mesh: Mesh) -> NamedSharding:
+    return named_sharding(mesh, ("batch", "heads") if leaf.ndim == 4 else ("batch",), leaf.shape)

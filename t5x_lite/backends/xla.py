@@ -12,9 +12,10 @@ import numpy as np
 import psutil
 from jax import lax
 from jax.experimental import io_callback
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite.backends import meshes, packing, quantisation, selection
+from t5x_lite.backends import copying, meshes, packing, quantisation, selection
 from t5x_lite.backends.base import (
     Backend,
     Bans,
@@ -27,7 +28,8 @@ from t5x_lite.backends.base import (
     Unpacked,
     Weights,
 )
-from t5x_lite.base import tuning
+from t5x_lite.base import buckets, tuning
+from t5x_lite.base.state import Tree
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -164,8 +166,14 @@ class XlaBackend(Backend):
         mixed = einsum("bhqk,bhkd->bhqd", kept, values) / weights.sum(-1, keepdims=True)
         return mixed.swapaxes(1, 2)
 
-    def take_rows(self, array: Entries, rows: Int[Array, " rows"], entries: int) -> Entries:
-        return resize(rows_of(array, rows), entries, 2)
+    def empty_entries(self, shape: tuple[int, ...], dtype: str) -> Entries:
+        return jnp.zeros(shape, dtype)
+
+    def copy_rows(self, target: Tree, source: Tree, moves: Sequence[tuple[int, int]]) -> Tree:
+        if self.platform == "cpu" and self.mesh is None:
+            return copying.copy_rows(target, source, moves)
+        spare = [(0, 2**30)] * (buckets.power_of_two(len(moves)) - len(moves))
+        return _copy_rows(self.mesh, target, source, *np.array([*moves, *spare], np.int32).T)
 
     def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]:
         return selection.log_normaliser(logits)
@@ -191,10 +199,13 @@ def resize(array: Array, size: int, axis: int) -> Array:
     return lax.pad(array, jnp.zeros((), array.dtype), padding)
 
 
-def rows_of(array: Array, rows: Int[Array, " rows"]) -> Array:
-    if array.size == 0:
-        return resize(array, len(rows), 0)
-    return array.at[rows].get(mode="promise_in_bounds")
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _copy_rows(mesh: Mesh | None, target: Tree, source: Tree, origins: Array, slots: Array) -> Tree:
+    def write(old: Array, new: Array) -> Array:
+        common = [slice(size) for size in map(min, old.shape[1:], new.shape[1:])]
+        return old.at[slots, *common].set(new[origins, *common], mode="drop")
+
+    return meshes.spread(jax.tree.map(write, target, source), mesh)
 
 
 def einsum(spec: str, left: Array, right: Array) -> Array:

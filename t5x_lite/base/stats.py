@@ -8,15 +8,18 @@ class Stats:
     """Running counts.
 
     Attributes:
-        compilations: Programs that run the network, each counted when it is first needed.
+        compilations: Programs that run the network, each counted when it is first asked for.
+        compilation_waits: Times that requests stood still, as no program was ready for them.
         prefill_calls: Decoder calls that filled the cache with a chunk of prompts.
-        decode_steps: Decoder calls that gave each running request a token.
+        decode_steps: Decoder calls that gave each running request one token or more.
         admissions: Groups of requests that were started together.
         prefix_cache_tokens: Prompt tokens that did not have to be prefilled.
         grammar_checks: Single tokens put to a grammar.
         grammar_rejections: Times that a sample's token was refused, or a beam ran out of
             candidates.
         grammar_masks: Full masks: one for each rejection, and at every step under top-k or top-p.
+        draft_tokens: Tokens that were guessed from a draft.
+        accepted_draft_tokens: Those of them that the search picked too.
     """
 
     compilations: int = 0
@@ -27,3 +30,6 @@ class Stats:
     grammar_checks: int = 0
     grammar_rejections: int = 0
     grammar_masks: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    compilation_waits: int = 0

@@ -16,9 +16,12 @@ class Tuning:
     dispatch_tokens: int
     """Lanes times steps that make the cost of a dispatch negligible."""
     prefill_chunk_size: int
+    patience: float
+    """How many seconds a larger program may stand in, over the square of how much larger it is,
+    before one that fits is compiled. On a CPU, compiling takes the cores from the requests."""
 
 
-CPU = Tuning(128, 8, 128, admission_tokens=4096, dispatch_tokens=1024, prefill_chunk_size=512)
+CPU = Tuning(128, 8, 128, 4096, dispatch_tokens=1024, prefill_chunk_size=512, patience=120)
 ACCELERATOR = Tuning(
-    1024, 128, 1024, admission_tokens=16384, dispatch_tokens=32768, prefill_chunk_size=2048
+    1024, 128, 1024, 16384, dispatch_tokens=32768, prefill_chunk_size=2048, patience=0
 )

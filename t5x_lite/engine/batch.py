@@ -2,19 +2,21 @@
 
 import collections
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 from t5x_lite.base import buckets
 from t5x_lite.base.stats import Stats
 from t5x_lite.engine.admission import Admission
 from t5x_lite.engine.limits import Limits, Shape
-from t5x_lite.engine.plans import Decode, Encode, Insert, Layout, Outcome, Plan, Release, Restore
+from t5x_lite.engine.plans import Decode, Outcome, Plan, Prefill, Release, Work
 from t5x_lite.engine.prefix_cache import Block, PrefixCache
 from t5x_lite.engine.request import SCORING, Event, Finished, Kind, Request
 
 # Between dispatches, new requests are admitted and cancelled ones leave.
 _MAX_STEPS = 32
 _STEPS_BETWEEN_CHUNKS = 4
+_LOOKAHEAD = 256
 
 
 class Batch:
@@ -23,8 +25,9 @@ class Batch:
         self._queues: dict[Hashable, collections.deque[Request]] = {}
         self._admission: Admission | None = None
         self._shape: Shape | None = None
-        self._slots: list[Request | None] = []
-        self._steps: dict[Request, int] = {}
+        self._running: dict[Request, int] = {}
+        """With how many new tokens each has."""
+        self._staged: dict[Request, Any] = {}
         self._decodes_next = False
         self._max_entries = limits.max_entries
 
@@ -54,33 +57,50 @@ class Batch:
     def plan(self, max_entries: int) -> Plan:
         """A bounded piece of work. `max_entries` is this batch's share of the memory."""
         self._max_entries = max_entries
-        if self._shape and not self._steps:
-            self._shape, self._slots = None, []
+        if self._shape and not self._running:
+            self._shape = None
             return Release(self._kind)
-        if self._steps and (self._decodes_next or not (self._admission or self._admissible())):
-            return self._decode()
-        if self._admission is None:
-            return self._admit()
-        if self._admission.remaining:
-            self._stats.prefill_calls += self._kind != SCORING
-            return self._admission.next_chunk(self._limits)
-        return self._insert(self._admission)
+        while not self._running or (
+            not self._decodes_next and (self._admission or self._admissible())
+        ):
+            admission = self._admission = self._admission or self._admit()
+            if not admission.staged:
+                return admission.encode()
+            if admission.remaining:
+                self._stats.prefill_calls += self._kind != SCORING
+                return admission.next_chunk()
+            self._insert(admission)
+        return self._decode()
+
+    def upcoming(self) -> Iterator[Work]:
+        """The plans that are likely to follow the present one, with other shapes."""
+        admission, shape, lanes = self._admission, self._shape, self._kind.lanes
+        if admission and not admission.staged:
+            if admission.remaining:
+                yield admission.next_chunk()
+            if self._kind != SCORING:
+                present = self._running | dict.fromkeys(admission.requests, 0)
+                yield Decode(self._fitting_shape(present), list(present))
+        elif shape and any(
+            request.entries_after(min(count + _MAX_STEPS + 1, request.max_new_tokens))
+            > shape.capacity
+            and count >= _MAX_STEPS
+            for request, count in self._running.items()
+        ):
+            larger = self._limits.shape(shape.slots, lanes, shape.input_length, shape.capacity + 1)
+            yield Decode(larger, list(self._running))
 
     def record(self, plan: Plan, outcome: Outcome) -> Sequence[Event]:
         admission = self._admission
         if isinstance(plan, Decode):
             self._decodes_next = False
             self._stats.decode_steps += outcome.steps
-            self._steps = {request: done + outcome.steps for request, done in self._steps.items()}
+            self._running |= outcome.generated
             self._remove({each.request for each in outcome.events if isinstance(each, Finished)})
-        elif admission and isinstance(plan, Insert):
-            self._admission = None
-            self._remove(set(admission.requests) - admission.wanted)
-            self._decodes_next = any(request.streaming for request in self._steps)
         elif admission and not isinstance(plan, Release):
-            admission.record(outcome)
+            admission.record(plan, outcome)
             # A long prompt must not stall the requests that are running.
-            self._decodes_next = admission.remaining > 0 and not isinstance(plan, Encode | Restore)
+            self._decodes_next = admission.remaining > 0 and isinstance(plan, Prefill)
             if self._kind == SCORING and not admission.remaining:
                 self._admission = None
                 return admission.scores()
@@ -88,15 +108,15 @@ class Batch:
 
     def fail(self, plan: Plan) -> set[Request]:
         """Drops the requests whose arrays a failed plan may have consumed, and returns them."""
-        lost = set(self._steps) if isinstance(plan, Insert | Decode) else set()
+        lost = set(self._running) if isinstance(plan, Decode) else set()
         if self._admission and not isinstance(plan, Decode):
-            lost |= self._admission.wanted
+            lost = set(self._admission.wanted)
         self._remove(lost)
         return lost
 
     def _remove(self, requests: set[Request]) -> None:
-        self._steps = {r: steps for r, steps in self._steps.items() if r not in requests}
-        self._slots = [r if r in self._steps else None for r in self._slots]
+        self._running = {r: count for r, count in self._running.items() if r not in requests}
+        self._staged = {r: row for r, row in self._staged.items() if r not in requests}
         if self._admission:
             self._admission.wanted -= requests
             if not self._admission.wanted:
@@ -114,30 +134,30 @@ class Batch:
     def _max_slots(self, newcomers: Sequence[Request] = ()) -> int:
         limits, lanes = self._limits, max(self._kind.lanes, 1)
         waiting = (request for _, request in self._waiting(limits.max_slots(lanes)))
-        present = [*self._steps, *newcomers, *waiting]
+        present = [*self._running, *newcomers, *waiting]
         largest = limits.shape(
             1,
             lanes,
-            max((len(r.input) for r in present), default=1),
+            max((r.input_width for r in present), default=1),
             max((r.entries_after(r.max_new_tokens) for r in present), default=1),
         )
         return limits.max_slots(lanes, self._max_entries // largest.entries)
 
     def _refill_size(self) -> int:
         """A running batch is refilled in groups of one size, so that one program serves."""
-        return buckets.power_of_two(len(self._slots) // 8)
+        return buckets.power_of_two(self._shape.slots // 8 if self._shape else 1)
 
     def _admissible(self) -> int:
         """How many requests to admit now."""
         waiting = self._num_waiting()
         if not waiting:
             return 0
-        free = self._max_slots() - len(self._steps)
-        if waiting <= free or not self._steps:
+        free = self._max_slots() - len(self._running)
+        if waiting <= free or not self._running:
             return min(waiting, free)
         return self._refill_size() if free >= self._refill_size() else 0
 
-    def _admit(self) -> Encode | Restore:
+    def _admit(self) -> Admission:
         scoring, limits = self._kind == SCORING, self._limits
         waiting = self._waiting(self._admissible())
         hits = {r: None if scoring else self._prefixes.find(r) for _, r in waiting}
@@ -145,80 +165,77 @@ class Batch:
         known = hits[waiting[0][1]] is not None
         group = [(c, r) for c, r in waiting if (hits[r] is not None) == known]
         length = buckets.fit(limits.input_lengths, max(len(r.input) for _, r in group))
-        chunk = limits.chunk(max(len(r.prompt) for _, r in group), resumed=False)
-        # A scored token has logits too, which take far more memory than its activations.
-        max_rows = max(1, limits.tuning.admission_tokens // max(length, chunk * (1 + 3 * scoring)))
-        for caller, request in group[:max_rows]:
+        prompt_length = max(len(r.prompt) for _, r in group)
+        rows = buckets.power_of_two(len(group), smallest=self._refill_size())
+        rows = limits.admission_rows(rows, length, prompt_length, scoring=scoring)
+        for caller, request in group[:rows]:
             self._queues[caller].remove(request)
             if queue := self._queues.pop(caller):
                 self._queues[caller] = queue
-        requests = [request for _, request in group[:max_rows]]
-        rows = min(buckets.power_of_two(len(requests), smallest=self._refill_size()), max_rows)
+        requests = [request for _, request in group[:rows]]
         self._stats.admissions += not scoring
         found = {request: hit for request in requests if (hit := hits[request])}
         for request, hit in found.items():
             self._prefixes.touch(request, hit)
-        filled = [hit.reused for hit in found.values()] or [0] * len(requests)
-        self._stats.prefix_cache_tokens += sum(filled)
-        self._admission = Admission(requests, filled)
-        if found:
-            return Restore([(hit.block.data, hit.row) for hit in found.values()], rows)
-        return Encode([request.input for request in requests], rows, length)
+            self._stats.prefix_cache_tokens += hit.reused
+        return Admission(requests, list(found.values()), rows, limits)
 
-    def _insert(self, admission: Admission) -> Insert:
-        requests = admission.requests
-        self._prefixes.store(requests, Block(admission.staged, admission.staged_bytes))
-        self._steps.update(dict.fromkeys(requests, 0))
-        layout = self._fit_shape()
-        free = [slot for slot, request in enumerate(self._slots) if request is None]
-        for slot, request in zip(free, requests, strict=False):
-            self._slots[slot] = request
-        return Insert(layout, admission.staged, requests, free[: len(requests)])
+    def _insert(self, admission: Admission) -> None:
+        """The next `Decode` takes the group's rows along."""
+        # A job that is larger than the batch would only flush the cache, unless its inputs repeat.
+        coming = {request.input for _, request in self._waiting(_LOOKAHEAD)}
+        useful = not coming or any(request.input in coming for request in admission.requests)
+        if admission.staged_bytes and useful:
+            block = Block(admission.staged, admission.staged_bytes)
+            self._prefixes.store(admission.requests, block)
+        for request, row in zip(admission.requests, admission.staged, strict=True):
+            if request in admission.wanted:
+                self._running[request], self._staged[request] = 0, row
+        self._admission = None
+        self._shape = self._fitting_shape(self._running)
+        self._decodes_next = any(request.streaming for request in self._running)
 
     def _decode(self) -> Decode:
-        layout = self._fit_shape()
-        lanes = len(self._slots) * self._kind.lanes
+        shape = self._shape = self._fitting_shape(self._running)
+        lanes = shape.slots * self._kind.lanes
         max_steps = min(_MAX_STEPS, max(1, self._limits.tuning.dispatch_tokens // lanes))
         if self._admission:
             max_steps = min(max_steps, _STEPS_BETWEEN_CHUNKS)
         # Beside other requests, a stream gets its tokens a dispatch at a time, and costs nothing.
-        if all(request.streaming for request in self._steps):
+        if all(request.streaming for request in self._running):
             max_steps = 1
-        until_ended = len(self._steps)
+        until_ended = len(self._running)
         if self._queues:
-            free = self._max_slots() - len(self._steps)
+            free = self._max_slots() - len(self._running)
             until_ended = max(1, self._refill_size() - free)
-        elif self._may_shrink():
-            until_ended = max(1, until_ended - len(self._slots) // 4)
-        return Decode(layout, tuple(self._slots), max_steps, until_ended)
+        elif self._may_shrink(shape):
+            until_ended = max(1, until_ended - shape.slots // 4)
+        staged, self._staged = self._staged, {}
+        return Decode(shape, list(self._running), staged, max_steps, until_ended)
 
-    def _may_shrink(self) -> bool:
-        lanes = len(self._slots) * self._kind.lanes
-        return len(self._slots) >= 4 and lanes > 4 * self._limits.tuning.free_lanes
+    def _may_shrink(self, shape: Shape) -> bool:
+        lanes = shape.slots * self._kind.lanes
+        return shape.slots >= 4 and lanes > 4 * self._limits.tuning.free_lanes
 
-    def _fit_shape(self) -> Layout:
-        """Moves to a larger shape when it must, and to a smaller one when that is worth a copy."""
+    def _fitting_shape(self, running: dict[Request, int]) -> Shape:
+        """A larger shape when there must be one, and a smaller one when that is worth a copy."""
         current, limits = self._shape, self._limits
         staging = self._admission.requests if self._admission else []
-        present = len({*self._steps, *staging})
+        present = len({*running, *staging})
         most = max(self._max_slots(staging), present)
         slots = min(buckets.power_of_two(present + self._num_waiting()), most)
         if current and slots < current.slots <= most:
-            shrinks = self._may_shrink() and slots <= current.slots // 4
+            shrinks = self._may_shrink(current) and slots <= current.slots // 4
             slots = current.slots // 4 if shrinks else current.slots
         shape = limits.shape(
             slots,
             self._kind.lanes,
-            max(len(request.input) for request in self._steps),
-            max(request.entries_after(steps + 1) for request, steps in self._steps.items()),
+            max(request.input_width for request in running),
+            max(r.entries_after(max(count + 1, r.likely_steps)) for r, count in running.items()),
         )
         if current and slots == current.slots:
             # The next long request would soon need the last bucket back.
             one_bucket = shape[:2] == current[:2] and current.capacity <= 2 * shape.capacity
             if one_bucket or not self._queues:
-                shape = Shape(*map(max, shape, current))
-        kept = [slot for slot, request in enumerate(self._slots) if request is not None]
-        if shape != current:
-            self._slots = [self._slots[slot] for slot in kept] + [None] * (slots - len(kept))
-            self._shape = shape
-        return Layout(self._kind, shape, kept if current else None)
+                return Shape(*map(max, shape, current))
+        return shape

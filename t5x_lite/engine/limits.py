@@ -68,6 +68,14 @@ class Limits:
         capacity = buckets.fit([length * lanes for length in self.decode_lengths], entries)
         return Shape(slots, buckets.fit(self.input_lengths, input_length), capacity)
 
+    def admission_rows(
+        self, rows: int, input_length: int, prompt_length: int, *, scoring: bool = False
+    ) -> int:
+        """At most `rows`: as many as the encoder and the prefill have working memory for."""
+        # A scored token has logits too, which take far more memory than its activations.
+        chunk = self.chunk(prompt_length, resumed=False) * (1 + 3 * scoring)
+        return max(1, min(rows, self.tuning.admission_tokens // max(input_length, chunk)))
+
     def chunk(self, remaining: int, *, resumed: bool) -> int:
         """A prompt resumed from the prefix cache often has only a word left."""
         most = self.prefill_chunk_size or self.tuning.prefill_chunk_size

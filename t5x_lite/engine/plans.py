@@ -1,6 +1,9 @@
-"""What the scheduler asks the runner to do. `staged` is a cache that only the runner reads."""
+"""What the scheduler asks the runner to do.
 
-from collections.abc import Sequence
+A request's `staged` row holds its encoded input and prefilled prompt. Only the runner reads it.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from t5x_lite.engine.limits import Shape
@@ -8,63 +11,51 @@ from t5x_lite.engine.request import Finished, Ids, Kind, Request, Tokens
 
 
 class Encode(NamedTuple):
-    inputs: Sequence[Ids]
-    rows: int
-    length: int
-
-
-class Restore(NamedTuple):
-    """Copies rows of earlier staged caches into a new one."""
-
-    sources: Sequence[tuple[Any, int]]
-    rows: int
+    shape: Shape
+    inputs: Sequence[Ids] = ()
 
 
 class Prefill(NamedTuple):
-    staged: Any
-    chunks: Sequence[Ids]
-    starts: Sequence[int]
-    size: int
-    capacity: int
-    targets: Sequence[Ids] | None
-    """The token after each of a chunk's, if their log-probabilities are wanted."""
+    """Adds up to `size` of each request's tokens to its row, from its place in `starts`."""
 
-
-class Layout(NamedTuple):
-    """The shape that a batch needs. If it had another, these slots move to the front."""
-
-    kind: Kind
     shape: Shape
-    kept_slots: Sequence[int] | None
-    """None if the batch is new."""
-
-
-class Insert(NamedTuple):
-    layout: Layout
-    staged: Any
+    size: int
     requests: Sequence[Request]
-    slots: Sequence[int]
+    staged: Sequence[Any] = ()
+    starts: Sequence[int] = ()
+    shared: bool = False
+    """The rows are the prefix cache's, and must not change."""
 
 
 class Decode(NamedTuple):
     """Steps until `max_steps` are done, `until_ended` requests have ended, or the cache is full."""
 
-    layout: Layout
-    slots: Sequence[Request | None]
-    max_steps: int
-    until_ended: int
+    shape: Shape
+    requests: Sequence[Request]
+    staged: Mapping[Request, Any] = {}
+    """The rows of those that are new since the last such plan."""
+    max_steps: int = 0
+    until_ended: int = 0
+
+    @property
+    def kind(self) -> Kind:
+        return self.requests[0].kind
 
 
 class Release(NamedTuple):
     kind: Kind
 
 
-Plan = Encode | Restore | Prefill | Insert | Decode | Release
+Work = Encode | Prefill | Decode
+"""What needs a compiled program. The fields without defaults are enough to tell which."""
+Plan = Work | Release
 
 
 class Outcome(NamedTuple):
-    staged: Any = None
+    staged: Sequence[Any] = ()
     staged_bytes: int = 0
     log_probs: Sequence[Sequence[float]] = ()
     steps: int = 0
+    generated: Mapping[Request, int] = {}
+    """How many new tokens each request that was stepped now has."""
     events: Sequence[Tokens | Finished] = ()

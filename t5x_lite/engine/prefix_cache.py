@@ -14,7 +14,7 @@ from t5x_lite.engine.request import Ids, Request
 
 @dataclasses.dataclass(eq=False)
 class Block:
-    data: Any
+    rows: Sequence[Any]
     size: int
     entries: int = 0
 

@@ -33,6 +33,17 @@ class Request:
     """Its row of the search's `Options`; what is left out is off."""
     guide: Automaton | Cursor | None = None
     streaming: bool = False
+    draft: Ids = ()
+    """What the output may copy from. Only for a search of one lane."""
+
+    @property
+    def input_width(self) -> int:
+        return max(len(self.input), len(self.draft))
+
+    @property
+    def likely_steps(self) -> int:
+        """Outputs are often as long as inputs. Room for that saves compiling the shapes between."""
+        return min(len(self.input), self.max_new_tokens, 128)
 
     @property
     def prefill_tokens(self) -> Ids:

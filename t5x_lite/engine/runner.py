@@ -1,106 +1,129 @@
 """Carries out the scheduler's plans on the device. It knows nothing of queues."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
-from t5x_lite.base import buckets
-from t5x_lite.base.state import replace
-from t5x_lite.engine import programs
+from t5x_lite.engine import slots
+from t5x_lite.engine.compiler import Compiler, Program
 from t5x_lite.engine.core import Engine
 from t5x_lite.engine.limits import Limits, Shape
-from t5x_lite.engine.plans import Decode, Encode, Insert, Outcome, Plan, Prefill, Release, Restore
-from t5x_lite.engine.pool import Model, Pool, padded, padded_rows
-from t5x_lite.engine.request import Kind
+from t5x_lite.engine.model import Model
+from t5x_lite.engine.plans import Decode, Encode, Outcome, Plan, Prefill, Release, Work
+from t5x_lite.engine.pool import Pool
+from t5x_lite.engine.request import SCORING, Kind
+from t5x_lite.engine.rows import Arrays, Row, copy_in, padded, padded_rows, size_in_bytes
 from t5x_lite.engine.scheduler import Scheduler
 from t5x_lite.engine.thread import EngineThread
-from t5x_lite.network.cache import Cache
 
 # The cache is briefly held twice while it moves to another shape.
 _CACHE_SHARE_OF_MEMORY = 0.2
 
 
-def start_engine(model: Model, limits: Limits) -> EngineThread:
+class Runner:
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self._model = model
+        self.limits = dataclasses.replace(limits, max_entries=_affordable_entries(model))
+        self.compiler = Compiler(model, self.limits)
+        self._pools: dict[Kind, Pool] = {}
+
+    def start_engine(self) -> EngineThread:
+        scheduler = Scheduler(self.limits, self._model.stats)
+        return EngineThread(Engine(scheduler, self.run, self.prepare))
+
+    def run(self, plan: Plan) -> Outcome:
+        with jax.default_device(self._model.backend.device):
+            match plan:
+                case Encode():
+                    return self._encode(plan)
+                case Prefill():
+                    return self._prefill(plan)
+                case Decode():
+                    if plan.kind not in self._pools:
+                        self._pools[plan.kind] = Pool(self._model, self.compiler)
+                    return self._pools[plan.kind].decode(plan)
+                case Release(kind):
+                    if pool := self._pools.pop(kind, None):
+                        pool.keep(())
+                    return Outcome()
+
+    def prepare(self, plan: Work) -> None:
+        self.compiler.prepare(self.program_for(plan))
+
+    def program_for(self, plan: Work) -> Program:
+        if isinstance(plan, Encode):
+            return Program("encode", None, plan.shape)
+        if isinstance(plan, Prefill):
+            kind = "scoring" if plan.requests[0].kind == SCORING else None
+            return Program("prefill", kind, plan.shape, plan.size)
+        pool = self._pools.get(plan.kind)
+        return slots.program_for(plan, pool.wanted if pool else None)
+
+    def _encode(self, plan: Encode) -> Outcome:
+        """In one call, unless a narrower program has to stand in."""
+        staged: list[Row] = []
+        while len(staged) < len(plan.inputs):
+            with self.compiler.using(self.program_for(plan)) as (program, encode):
+                rows, length, _ = program.shape
+                inputs = plan.inputs[len(staged) :][:rows]
+                arguments = padded_rows(inputs, rows, length), padded([*map(len, inputs)], rows)
+                encoded = encode(self._model.params, *arguments)
+            staged += Arrays(program.shape, encoded).rows(len(inputs))
+        return Outcome(staged, size_in_bytes(staged))
+
+    def _prefill(self, plan: Prefill) -> Outcome:
+        staged: list[Row] = []
+        log_probs: list[list[float]] = []
+        while len(staged) < len(plan.requests):
+            with self.compiler.using(self.program_for(plan)) as (program, prefill):
+                rows, scores = self._prefill_from(len(staged), plan, program, prefill)
+            staged += rows
+            log_probs += scores
+        return Outcome(staged, size_in_bytes(staged), log_probs)
+
+    def _prefill_from(
+        self, first: int, plan: Prefill, program: Program, prefill: Callable[..., Any]
+    ) -> tuple[list[Row], list[list[float]]]:
+        """As many rows as the program takes."""
+        rows, size = program.shape.slots, program.size
+        part = slice(first, first + rows)
+        requests, starts = plan.requests[part], plan.starts[part]
+        # Other rows of the plan may lie in the same arrays.
+        shared = plan.shared or len(requests) < len(plan.requests)
+        arrays = self._in_shape(plan.staged[part], program.shape, shared=shared)
+        spans = [(r, slice(at, at + plan.size)) for r, at in zip(requests, starts, strict=True)]
+        chunks = [request.prefill_tokens[span] for request, span in spans]
+        targets = [request.prompt[span] for request, span in spans]
+        arrays.outputs, scores = prefill(
+            *(self._model.params, arrays.inputs, arrays.outputs),
+            padded([len(request.input) for request in requests], rows),
+            padded_rows(chunks, rows, size),
+            padded(starts, rows),
+            padded([at + len(chunk) for at, chunk in zip(starts, chunks, strict=True)], rows),
+            padded_rows(targets, rows, size) if program.kind else None,
+        )
+        scored = zip([] if scores is None else scores.tolist(), chunks, strict=False)
+        return arrays.rows(len(requests)), [row[: len(chunk)] for row, chunk in scored]
+
+    def _in_shape(self, rows: Sequence[Row], shape: Shape, *, shared: bool) -> Arrays:
+        """Arrays that start with these rows. It copies only what does not already lie so."""
+        first, model = rows[0].arrays, self._model
+        in_place = list(rows) == first.rows(len(rows)) and first.shape[:2] == shape[:2]
+        if in_place and first.shape == shape and not shared:
+            return first
+        inputs = first.inputs if in_place else model.new_layers(*shape[:2])
+        arrays = Arrays(shape, inputs, model.new_layers(shape.slots, shape.capacity))
+        parts = ("outputs",) if in_place else ("inputs", "outputs")
+        copy_in(model.backend, arrays, ((row, slot) for slot, row in enumerate(rows)), parts)
+        return arrays
+
+
+def _affordable_entries(model: Model) -> int:
     """The caches get a share of the memory that the weights leave."""
-    config, backend = model.network.config, model.network.backend
+    config = model.network.config
     weights = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model.params))
     entry_size = 2 * config.num_decoder_layers * config.num_heads * config.head_dim
     entry_bytes = entry_size * jax.numpy.dtype(config.dtype).itemsize
-    entries = int((backend.memory_bytes() - weights) * _CACHE_SHARE_OF_MEMORY) // entry_bytes
-    limits = dataclasses.replace(limits, max_entries=entries)
-    return EngineThread(Engine(Scheduler(limits, model.stats), Runner(model).run))
-
-
-class Runner:
-    def __init__(self, model: Model) -> None:
-        self._model, self._backend = model, model.network.backend
-        self._pools: dict[Kind, Pool] = {}
-
-    def run(self, plan: Plan) -> Outcome:
-        with jax.default_device(self._backend.device):
-            match plan:
-                case Encode():
-                    return _staged(self._encode(plan))
-                case Restore():
-                    return _staged(self._restore(plan))
-                case Prefill():
-                    return self._prefill(plan)
-                case Insert(layout):
-                    if layout.kept_slots is None:
-                        self._pools[layout.kind] = Pool(layout.kind, self._model)
-                    self._pools[layout.kind].insert(plan)
-                case Decode(layout):
-                    return self._pools[layout.kind].decode(plan)
-                case Release(kind):
-                    if pool := self._pools.pop(kind, None):
-                        pool.close()
-        return Outcome()
-
-    def _encode(self, plan: Encode) -> Cache:
-        self._model.count_program("encode", plan.rows, plan.length)
-        tokens = padded_rows(plan.inputs, plan.rows, plan.length)
-        lengths = padded([len(row) for row in plan.inputs], plan.rows)
-        return programs.encode(self._model.network, self._model.params, tokens, lengths)
-
-    def _restore(self, plan: Restore) -> Cache:
-        sources, rows = plan
-        blocks = {id(block): block for block, _ in sources}.values()
-        input_length = max(block.input_mask.shape[1] for block in blocks)
-        shape = Shape(rows, input_length, max(block.capacity for block in blocks))
-        staged = None
-        for block in blocks:
-            moves = [(row, at) for at, (source, row) in enumerate(sources) if source is block]
-            count = rows if len(blocks) == 1 else buckets.power_of_two(len(moves))
-            origins, targets = zip(*moves, strict=True)
-            indices = padded(origins, count), padded(targets, count, rows)
-            staged = programs.copy_rows(self._backend, staged, block, *indices, shape)
-        assert staged is not None
-        return staged
-
-    def _prefill(self, plan: Prefill) -> Outcome:
-        staged, chunks, starts, size, capacity, targets = plan
-        rows, outputs = len(staged.input_mask), staged.outputs
-        # A first chunk as large as the cache simply becomes the cache.
-        whole = staged.capacity == 0 and size == capacity
-        self._model.count_program(
-            "prefill", staged.input_mask.shape, size, capacity, whole, not targets
-        )
-        if not whole and staged.capacity != capacity:
-            outputs = programs.with_capacity(self._backend, outputs, capacity)
-        outputs, scores = programs.prefill(
-            self._model.network,
-            self._model.params,
-            replace(staged, outputs=()),
-            outputs,
-            padded_rows(chunks, rows, size),
-            None if whole else padded(starts, rows),
-            padded([at + len(chunk) for at, chunk in zip(starts, chunks, strict=True)], rows),
-            None if targets is None else padded_rows(targets, rows, size),
-        )
-        scored = zip([] if scores is None else scores.tolist(), chunks, strict=False)
-        log_probs = [row[: len(chunk)] for row, chunk in scored]
-        return _staged(replace(staged, outputs=outputs))._replace(log_probs=log_probs)
-
-
-def _staged(cache: Cache) -> Outcome:
-    return Outcome(cache, sum(leaf.nbytes for leaf in jax.tree.leaves(cache)))
+    return int((model.backend.memory_bytes() - weights) * _CACHE_SHARE_OF_MEMORY) // entry_bytes

@@ -1,11 +1,11 @@
 """Shares the device's time and memory among the batches. It knows nothing of arrays."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from t5x_lite.base.stats import Stats
 from t5x_lite.engine.batch import Batch
 from t5x_lite.engine.limits import Limits
-from t5x_lite.engine.plans import Decode, Encode, Outcome, Plan, Prefill
+from t5x_lite.engine.plans import Decode, Encode, Outcome, Plan, Prefill, Work
 from t5x_lite.engine.prefix_cache import PrefixCache
 from t5x_lite.engine.request import Event, Failed, Kind, Request
 
@@ -43,6 +43,9 @@ class Scheduler:
         others = sum(each.entries for each in self._batches.values()) - batch.entries
         return batch.plan(min(budget - others, budget // len(self._batches)))
 
+    def upcoming(self) -> Iterator[Work]:
+        return self._batches[self._turn].upcoming()
+
     def record(self, plan: Plan, outcome: Outcome) -> Sequence[Event]:
         kind = self._turn
         events = self._batches[kind].record(plan, outcome)
@@ -63,11 +66,14 @@ class Scheduler:
 
     def _cost(self, plan: Plan, outcome: Outcome) -> int:
         if isinstance(plan, Decode):
-            lanes = len(plan.slots) * plan.layout.kind.lanes
+            lanes = plan.shape.slots * plan.kind.lanes
             return outcome.steps * max(lanes, self._limits.tuning.free_lanes)
         if isinstance(plan, Encode):
             return sum(map(len, plan.inputs))
-        return sum(map(len, plan.chunks)) if isinstance(plan, Prefill) else 0
+        if isinstance(plan, Prefill):
+            left = (len(r.prompt) - at for r, at in zip(plan.requests, plan.starts, strict=True))
+            return sum(min(count, plan.size) for count in left)
+        return 0
 
     def _forget_idle(self) -> None:
         self._batches = {kind: batch for kind, batch in self._batches.items() if not batch.idle}

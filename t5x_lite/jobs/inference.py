@@ -20,8 +20,8 @@ from t5x_lite.data.batches import PROMPT_FEATURE, Rows, feature_widths
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.decoding.callbacks import NeedsDecoderError
 from t5x_lite.engine.limits import Limits
-from t5x_lite.engine.pool import Model
-from t5x_lite.engine.runner import start_engine
+from t5x_lite.engine.model import Model
+from t5x_lite.engine.runner import Runner
 from t5x_lite.jobs.console import progress_bar
 from t5x_lite.jobs.delegation import EngineDelegate, can_delegate, used_lengths
 from t5x_lite.models import EncoderDecoderModel
@@ -113,7 +113,7 @@ class Inference:
             self._batch_size if self._batch_size < DatasetConfig.batch_size else None,
         )
         parts = model.module, model.output_vocabulary
-        engine = start_engine(Model(parts[0], params, parts[1]), limits)
+        engine = Runner(Model(parts[0], params, parts[1]), limits).start_engine()
         delegate: Any = EngineDelegate(*parts, engine=engine, on_finished=lambda _: advance(1))
         if mode == "score":
             return delegate.score(rows), {}

@@ -33,10 +33,6 @@ class Cache:
         outputs = tuple(layer.with_entries(capacity) for layer in self.outputs)
         return Cache(self.input_mask, self.inputs, outputs)
 
-    def with_input_length(self, length: int) -> "Cache":
-        inputs = tuple(layer.with_entries(length) for layer in self.inputs)
-        return Cache(resize(self.input_mask, length, 1), inputs, self.outputs)
-
 
 @struct.dataclass
 class Placement:

@@ -1,7 +1,7 @@
 """Token automata (choices, healed prompts), walked on the device with no host trip."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -62,22 +62,31 @@ class Automata:
         return jnp.where(node == FREE, FREE, self.edge_target[edge])
 
 
-def for_rows(automata: Sequence[Automaton | None]) -> Automata:
+def table_size(automata: Iterable[Automaton | None]) -> int:
+    """One of a few sizes, since each compiles the step anew."""
+    distinct = set(filter(None, automata))
+    nodes = sum(len(each.first_edge) for each in distinct)
+    edges = sum(len(each.edge_token) for each in distinct)
+    size = 1 << 15  # Holds every first piece of a word, which a prompt that ends in a space needs.
+    while size <= max(nodes, edges):
+        size *= 8
+    return size
+
+
+def for_rows(automata: Sequence[Automaton | None], size: int | None = None) -> Automata:
     """A table in which row `i` walks `automata[i]`."""
     distinct = tuple(sorted({each for each in automata if each is not None}, key=id))
-    *table, bases = _upload(distinct)
+    *table, bases = _upload(distinct, size or table_size(distinct))
     base = np.array([0 if each is None else bases[each] for each in automata], np.int32)
     return Automata(*table, base=base)  # type: ignore[arg-type, misc]
 
 
 @functools.lru_cache(maxsize=4)
-def _upload(automata: tuple[Automaton, ...]) -> tuple[Array, Array, Array, dict[Automaton, int]]:
-    """Pads to one of a few sizes, since each size compiles the step anew."""
+def _upload(
+    automata: tuple[Automaton, ...], size: int
+) -> tuple[Array, Array, Array, dict[Automaton, int]]:
     node_starts = np.cumsum([0] + [len(each.first_edge) for each in automata])
     edge_starts = np.cumsum([0] + [len(each.edge_token) for each in automata])
-    size = 1 << 15  # Holds every first piece of a word, which a prompt that ends in a space needs.
-    while size <= max(node_starts[-1], edge_starts[-1]):
-        size *= 8
 
     def padded(parts: list[np.ndarray]) -> Array:
         filler = np.zeros(size - sum(map(len, parts)), np.int32)

@@ -24,6 +24,8 @@ class Rules:
 
     automata: Automata | None = None
     spellings: Spellings | None = None
+    drafts: Int[Array, "batch width"] | None = None
+    """What each row's output may copy from, padded with -1."""
     repetition: bool = struct.field(pytree_node=False, default=False)
     grammar: bool = struct.field(pytree_node=False, default=False)
     forced_end: bool = struct.field(pytree_node=False, default=False)

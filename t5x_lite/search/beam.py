@@ -79,7 +79,9 @@ class BeamSearch(Search):
         )
         # At a dead end the last live beams are kept, to be reported.
         moved = state.running & (picks.score[:, 0] > -jnp.inf)
-        return replace(select(moved, stepped, state), running=moved & self._can_improve(stepped))
+        hopeful = self._can_win(stepped)
+        running = moved & hopeful[:, 0] & self._may_go_on(stepped)
+        return replace(select(moved, _pruned(stepped, hopeful), state), running=running)
 
     def finish(self, state: SearchState) -> Hypotheses:
         """Best first."""
@@ -165,17 +167,35 @@ class BeamSearch(Search):
         _, best = lax.top_k(both.score, self.num_lanes)
         return take_lanes(both, best), num_ended
 
-    def _can_improve(self, state: SearchState) -> Bool[Array, " batch"]:
-        """Whether going on could change the results that were asked for."""
-        assert state.finished is not None and state.num_ended is not None
+    def _can_win(self, state: SearchState) -> Bool[Array, "batch lanes"]:
+        """Which live beams could still be among the results, if all their tokens cost nothing.
+
+        No tighter bound is sound: a beam that repeats itself does get its tokens almost free.
+        """
+        assert state.finished is not None
         options = state.options
-        best_live = state.live.score[:, 0]
         lengths = jnp.stack([jnp.maximum(options.horizon, state.position), state.position], axis=1)
-        kindest = brevity_penalty(lengths, options).max(axis=1)
+        kindest = brevity_penalty(lengths, options).max(axis=1, keepdims=True)
         to_beat = take_lanes(state.finished.score, jnp.maximum(options.num_results - 1, 0)[:, None])
+        return state.live.score / kindest >= to_beat
+
+    def _may_go_on(self, state: SearchState) -> Bool[Array, " batch"]:
+        assert state.num_ended is not None
+        options = state.options
         return (
             (state.position < options.max_length)
-            & (best_live > options.min_log_prob)
-            & (best_live / kindest >= to_beat[:, 0])
+            & (state.live.score[:, 0] > options.min_log_prob)
             & ~(options.early_stopping & (state.num_ended >= self.num_lanes))
         )
+
+
+def _pruned(state: SearchState, hopeful: Bool[Array, "batch lanes"]) -> SearchState:
+    """Empties the lanes that cannot win, which then cost nothing on a back end that skips them.
+
+    Their extensions would rank below all that can win, so no result changes. That does not hold
+    where ended beams are counted, where the bound is a guess, or where a grammar merges spellings.
+    """
+    options = state.options
+    needed = options.early_stopping | options.plain_penalty | (options.grammar != 0)
+    score = jnp.where(hopeful | needed[:, None], state.live.score, -jnp.inf)
+    return replace(state, live=replace(state.live, score=score))

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
 
-from t5x_lite.backends.xla import resize
 from t5x_lite.base.limits import MAX_STOP_BYTES, MAX_STOPS
 from t5x_lite.base.state import Tree, replace
 from t5x_lite.constraints.base import FREE
@@ -99,11 +98,6 @@ class Hypotheses:
     text_id: UInt32[Array, "batch lanes"]
     """The same for the spellings of one text, among beams under a grammar. Otherwise 0."""
 
-    def with_width(self, width: int) -> "Hypotheses":
-        return replace(
-            self, tokens=resize(self.tokens, width, 2), log_probs=resize(self.log_probs, width, 2)
-        )
-
 
 @struct.dataclass
 class Lanes:
@@ -144,14 +138,6 @@ class SearchState:
         """The start token, then each live hypothesis."""
         start = jnp.broadcast_to(self.options.start_token[:, None], self.live.score.shape)
         return jnp.concatenate([start[..., None], self.live.tokens], axis=-1)
-
-    def with_width(self, width: int) -> "SearchState":
-        return replace(
-            self,
-            live=self.live.with_width(width),
-            lanes=replace(self.lanes, writers=resize(self.lanes.writers, width, 2)),
-            finished=None if self.finished is None else self.finished.with_width(width),
-        )
 
 
 def initial_state(

@@ -54,6 +54,10 @@ def _check_code(name: str, value: Any) -> str:
     return value
 
 
+def _check_draft(name: str, value: Any) -> bool | str:
+    return value if isinstance(value, str) else value is not None and check_flag(name, value)
+
+
 _CODE = Kind(_check_code, str, "CODE")
 
 
@@ -108,7 +112,7 @@ class GenerateOptions(Options):
     early_stopping: bool | str = option(
         False,
         Kind(_check_early_stopping),
-        "Stops a search once as many hypotheses have ended as there are beams.",
+        "Stops once as many hypotheses have ended as there are beams, which is much faster.",
     )
     max_new_tokens: int | None = option(
         None, whole(1), "Counted after the prompt. By default 256, or what fits.", per_input=True
@@ -138,6 +142,12 @@ class GenerateOptions(Options):
         False, SWITCH, "The prompt and the completion together must match the constraint."
     )
     heal_prompt: bool = option(False, SWITCH, "The prompt may end inside a word.")
+    draft: bool | str = option(
+        False,
+        Kind(_check_draft),
+        "Guesses ahead by copying from the input, or from this text. Faster, with the same result.",
+        per_input=True,
+    )
     truncate: bool = option(False, SWITCH, "Cuts an input that is over the limit.")
     source_language: str | None = option(None, _CODE, "In the model's codes.", per_input=True)
     target_language: str | None = option(None, _CODE, "In the model's codes.", per_input=True)
@@ -152,6 +162,11 @@ class GenerateOptions(Options):
             raise InputError(
                 f"{self._states('num_beams')} and {self._states('temperature')}, but beam search "
                 "does not sample. Leave one of them out."
+            )
+        if self.draft and self.num_beams > 1:
+            raise InputError(
+                f"{self._states('num_beams')}, but {named('draft')} is only for greedy search and "
+                f"sampling. Pass {named('num_beams', 1)}, or leave it out."
             )
         for name, cuts in (("top_k", self.top_k), ("top_p", self.top_p not in (None, 1))):
             if cuts and not sampling:

@@ -20,9 +20,10 @@ from t5x_lite.base.options import documents, named, takes
 from t5x_lite.base.stats import Stats
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.engine.limits import Limits
-from t5x_lite.engine.pool import Model
+from t5x_lite.engine.model import Model
 from t5x_lite.engine.request import Tokens
-from t5x_lite.engine.runner import start_engine
+from t5x_lite.engine.runner import Runner
+from t5x_lite.engine.warm_up import plans_up_to
 from t5x_lite.network.families import network_for
 from t5x_lite.network.layout import for_prediction
 from t5x_lite.text import sentences
@@ -37,7 +38,6 @@ from t5x_lite.text.options import (
 from t5x_lite.text.results import Result
 from t5x_lite.text.sentences import Document
 from t5x_lite.text.tasks import Task, TaskMaker, TextOrIds, is_one_item
-from t5x_lite.text.warm_up import warm_up_calls
 from t5x_lite.vocabulary import Vocabulary
 
 # `generate_iter` sorts a window at a time. The first is small, so that results start early.
@@ -50,7 +50,8 @@ class Predictor:
     def __init__(self, model: Model, limits: Limits, defaults: ModelDefaults) -> None:
         self._model, self._defaults = model, defaults
         self._maker = TaskMaker(model.vocabulary, model.network.config, limits, defaults)
-        self._engine = start_engine(model, limits)
+        self._runner = Runner(model, limits)
+        self._engine = self._runner.start_engine()
 
     @classmethod
     @documents(EngineOptions)
@@ -210,18 +211,33 @@ class Predictor:
         prompt_tokens: int = 32,
         **options: Any,
     ) -> None:
-        """Compiles what `generate(inputs, **options)` needs, for inputs and prompts up to a size.
+        """Compiles, side by side, what `generate(inputs, **options)` needs up to these sizes.
 
-        It runs made-up requests of each compiled length, `batch_size` at a time.
+        Afterwards no call with those options waits for a compilation. One of another size runs
+        in the nearest program that holds it, while its own is compiled.
         """
-        for inputs, prompt, forced in warm_up_calls(
-            self._maker,
-            options,
+        sizes = (
+            check_int("batch_size", batch_size, minimum=1),
             check_int("input_tokens", input_tokens, minimum=1),
             check_int("prompt_tokens", prompt_tokens, minimum=0),
-        ):
-            batch = [inputs] * check_int("batch_size", batch_size, minimum=1)
-            self.generate(batch, prompts=[prompt] * batch_size, **forced)
+        )
+        progress = options.pop("progress", None)
+        options |= {"constrain_prompt": False, "split_sentences": False}
+        # With a prompt to heal and without one, the step is another program.
+        table, prompts = self._table(options, 1), ("", "1")[: 1 + bool(prompt_tokens)]
+        examples = [self._task(0, "1", prompt, table).requests[0] for prompt in prompts]
+        plans = (
+            plan for each in examples for plan in plans_up_to(each, self._runner.limits, *sizes)
+        )
+        programs = dict.fromkeys(map(self._runner.program_for, plans))
+        compilations = [self._runner.compiler.start(program) for program in programs]
+        with _progress_bar(progress, len(compilations), " programs") as bar:
+            for compilation in compilations:
+                compilation.wait()
+                if compilation.error is not None:
+                    raise compilation.error
+                bar.update()
+        self._runner.compiler.prefers_narrow = True
 
     def _table(self, options: Mapping[str, Any], count: int | None) -> OptionTable:
         return OptionTable(options, count, self._defaults.fill_in)
@@ -325,8 +341,8 @@ def _with_prompt(item: Any, default: TextOrIds | None) -> tuple[Any, Any]:
     return item, default
 
 
-def _progress_bar(progress: bool | None, total: int | None) -> tqdm:
+def _progress_bar(progress: bool | None, total: int | None, unit: str = " inputs") -> tqdm:
     if progress is None:
         # tqdm's None means "on a terminal". A short job is over before its bar would show.
-        return tqdm(total=total, unit=" inputs", disable=True if total == 1 else None, delay=1)
-    return tqdm(total=total, unit=" inputs", disable=not progress)
+        return tqdm(total=total, unit=unit, disable=True if total == 1 else None, delay=1)
+    return tqdm(total=total, unit=unit, disable=not progress)

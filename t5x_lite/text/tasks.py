@@ -113,15 +113,16 @@ class TaskMaker:
         )
         guide, prompt_ids = _guide(start, options), (*framing.forced_first, *prefix.ids)
         row = search_options(start, prefix, options, defaults, len(prompt_ids), given)
+        draft = self._draft(options.draft, source, ids, vocabulary)
         if options.num_beams > 1:
             kind, count = Kind(beams=True, lanes=options.num_beams), 1
         else:
             lanes = min(buckets.power_of_two(options.num_return_sequences), _SAMPLES_PER_REQUEST)
-            kind = Kind(beams=False, lanes=lanes)
-            count = math.ceil(options.num_return_sequences / lanes)
+            kind = Kind(beams=False, lanes=1 if draft else lanes)
+            count = math.ceil(options.num_return_sequences / kind.lanes)
         rows = [{**row, "first_sample": index * kind.lanes} for index in range(count)]
-        steps = start.max_new_tokens
-        requests = [Request(ids, framing.start, prompt_ids, kind, steps, r, guide) for r in rows]
+        common = ids, framing.start, prompt_ids, kind, start.max_new_tokens
+        requests = [Request(*common, each, guide, draft=draft) for each in rows]
         return Task(requests, start, options.num_return_sequences, truncated, forced)
 
     def scoring(
@@ -199,6 +200,15 @@ class TaskMaker:
             tuple(token for token in given if token != vocabulary.eos_id), framing
         )
         return Prompt(prompt if isinstance(prompt, str) else vocabulary.decode(ids), ids)
+
+    def _draft(self, draft: bool | str, source: TextOrIds, ids: Ids, vocabulary: Vocabulary) -> Ids:
+        """It cannot change a result, so what is past the limit on inputs is simply not used."""
+        if draft is True and self.vocabulary.source is self.vocabulary:
+            return ids
+        if draft is True:  # The output has other ids than the input.
+            draft = source if isinstance(source, str) else self.vocabulary.source.decode(ids)
+        found = self._ids(draft or "", vocabulary, self.config.vocab_size, "has a draft that is")
+        return found[: self.limits.max_input_tokens]
 
     def _new_tokens(self, given: int, options: GenerateOptions, defaults: ModelDefaults) -> int:
         room = self.limits.max_length - given

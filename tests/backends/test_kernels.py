@@ -5,7 +5,6 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
@@ -162,9 +161,14 @@ def test_entries_are_written_and_moved_as_xla_does(instructions, precision):
     def run(backend, old):
         first = backend.write_entries(None, old, None, precision)
         second = backend.write_entries(first, new, np.array([0, 5, 9]), precision)
-        return first, *(backend.take_rows(second, jnp.array([2, 0, 1, 1]), n) for n in (6, 11))
+        return first, second, *(backend.empty_entries((5, 2, n, 20), precision) for n in (6, 11))
 
-    results = zip(run(backend_of(instructions), old), run(XlaBackend("cpu"), old), strict=True)
+    def moved(backend):
+        first, second, *targets = run(backend, old)
+        moves = [(2, 0), (0, 2), (1, 3), (1, 4)]
+        return first, *backend.copy_rows(targets, [second, second], moves)
+
+    results = zip(moved(backend_of(instructions)), moved(XlaBackend("gpu")), strict=True)
     for actual, expected in results:
         np.testing.assert_array_equal(np.asarray(actual).view(expected.dtype), expected)
 
@@ -205,7 +209,7 @@ MISUSES = {
     "bias heads": lambda b, w: b.attend(HEADS, CACHE, CACHE, BIAS[:, :2], 1),
     "bias entries": lambda b, w: b.attend(HEADS, CACHE, CACHE, BIAS[..., :4], 1),
     "cache": lambda b, w: b.write_entries(CACHE[:1], HEADS, zeros(2, dtype="int32"), "float32"),
-    "no rows": lambda b, w: b.take_rows(CACHE[:0], zeros(2, dtype="int32"), 5),
+    "no heads": lambda b, w: b.empty_entries((2, 5), "float32"),
     "logits": lambda b, w: b._call("log_normaliser", jax.ShapeDtypeStruct((3,), "f"), zeros(2, 8)),
     "ends": lambda b, w: b.top_k(zeros(2, 8), 1, Bans(zeros(1, 1), zeros(1, 2))),
 }

@@ -12,15 +12,14 @@ import sys
 import threading
 import weakref
 
+import jax
 import numpy as np
 import pytest
 
 from t5x_lite import Predictor
 from t5x_lite.constraints import Regex
-from t5x_lite.engine import programs
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
-from tests.compiled import compiled_programs
 
 CONFIG = tiny.make_config()
 NUM_IDS = 259
@@ -114,21 +113,6 @@ def test_a_prompt_costs_its_chunks_once_and_nothing_the_second_time(byte_predict
     assert predictor.stats.prefix_cache_tokens == length
 
 
-def test_nothing_compiles_after_a_warm_up(byte_predictor):
-    predictor = byte_predictor(max_length=99)
-    with compiled_programs() as names:
-        predictor.warm_up(temperature=1.0)
-    network = [name for name in names if name in ("jit(encode)", "jit(prefill)", "jit(_decode)")]
-    assert "jit(_decode)" in network and len(network) <= predictor.stats.compilations
-    before = predictor.stats.compilations
-    with compiled_programs() as names:
-        for size, length in itertools.product((3, 30, 50), (0, 2, 3, 5, 28)):
-            predictor.generate(
-                [size] * size, prompts=[7] * length, temperature=size / 9, max_new_tokens=size
-            )
-    assert names == [] and predictor.stats.compilations == before
-
-
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"temperature": 2.0, "seed": 4}])
 def test_a_streams_pieces_join_to_the_completion(byte_predictor, options):
     predictor, options = byte_predictor(), {"min_new_tokens": 25, "max_new_tokens": 30, **options}
@@ -171,17 +155,13 @@ def test_generate_iter_gives_the_results_before_a_bad_item(byte_predictor):
 def test_a_device_error_after_the_state_was_donated_leaves_the_predictor_usable(
     byte_predictor, monkeypatch
 ):
-    predictor, decode_for = byte_predictor(), programs.decode_for
+    predictor = byte_predictor()
 
-    def failing(*options):
-        def decode(*arguments):
-            decode_for(*options)(*arguments)
-            raise MemoryError
-
-        return decode
+    def failing(progress):
+        raise MemoryError
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(programs, "decode_for", failing)
+        patch.setattr(jax, "device_get", failing)
         predictor.generate("a")
     result = predictor.generate([9, 1], max_new_tokens=5)
     assert result.tokens == tiny.greedy(CONFIG, [9, 1], [], 5, NUM_IDS)

@@ -37,40 +37,29 @@ class ListRunner:
     def staged(self, rows, **more):
         return Outcome(rows, sum(len(source) + len(held) for source, held in rows), **more)
 
-    def encode(self, inputs, rows, length):
-        assert len(inputs) <= rows and max(map(len, inputs)) <= length
+    def encode(self, shape, inputs):
+        assert len(inputs) <= shape.slots and max(map(len, inputs)) <= shape.input_length
         return self.staged([(tuple(source), ()) for source in inputs])
 
-    def restore(self, sources, rows):
-        return self.staged([block[row] for block, row in sources])
-
-    def prefill(self, staged, chunks, starts, size, capacity, targets):
-        filled = []
-        for (source, held), chunk, start in zip(staged, chunks, starts, strict=True):
-            assert start <= len(held) and len(chunk) <= size and start + len(chunk) <= capacity
+    def prefill(self, shape, size, requests, staged, starts, shared):
+        filled, log_probs = [], []
+        for (source, held), request, start in zip(staged, requests, starts, strict=True):
+            chunk = request.prefill_tokens[start : start + size]
+            assert start <= len(held) and start + len(chunk) <= shape.capacity
             filled.append((source, (*held[:start], *chunk)))
-        return self.staged(filled, log_probs=[[-token for token in row] for row in targets or ()])
+            log_probs.append([-token for token in request.prompt[start : start + size]])
+        return self.staged(filled, log_probs=log_probs)
 
-    def arrange(self, kind, shape, kept_slots):
-        if kept_slots is None or shape != self.shapes[kind]:
-            kept = [self.rows[kind][slot] for slot in kept_slots or ()]
-            self.shapes[kind], self.rows[kind] = shape, kept + [None] * (shape.slots - len(kept))
-        return self.rows[kind]
-
-    def insert(self, layout, staged, requests, slots):
-        assert layout.kept_slots is not None or list(slots) == list(range(len(requests)))
-        rows = self.arrange(*layout)
-        for slot, request, (source, held) in zip(slots, requests, staged, strict=True):
-            rows[slot] = [request, [*source, *held[: len(request.prompt)]], 0]
-        return Outcome()
-
-    def decode(self, layout, slots, max_steps, until_ended):
-        rows = [row for row, request in zip(self.arrange(*layout), slots, strict=True) if request]
-        assert [row[0] for row in rows] == [request for request in slots if request]
-        assert all(len(row[0].input) <= layout.shape.input_length for row in rows)
+    def decode(self, shape, requests, staged, max_steps, until_ended):
+        self.shapes[requests[0].kind] = shape
+        for request, (source, held) in staged.items():
+            self.rows[request] = [request, [*source, *held[: len(request.prompt)]], 0]
+        rows = [self.rows[request] for request in requests]
+        assert len(rows) <= shape.slots
+        assert all(len(request.input) <= shape.input_length for request in requests)
         steps, running, events = 0, rows, []
         while running and steps < max_steps and len(events) < until_ended:
-            if any(r.entries_after(done + 1) > layout.shape.capacity for r, _, done in running):
+            if any(r.entries_after(done + 1) > shape.capacity for r, _, done in running):
                 break
             steps += 1
             for row in running:
@@ -79,7 +68,7 @@ class ListRunner:
                     events.append(Finished(row[0], [Output(row[1], [], 0.0)]))
             running = [row for row in running if row[2] < row[0].max_new_tokens]
         assert steps
-        return Outcome(steps=steps, events=events)
+        return Outcome(steps=steps, generated={r: done for r, _, done in rows}, events=events)
 
     def release(self, kind):
         self.shapes.pop(kind, None)
@@ -163,7 +152,7 @@ def test_any_mix_reaches_its_slot_whole(seed):
     setup.steps()
     assert setup.ended.keys() == set().union(*callers) - cancelled
     assert all(map(setup.is_whole, setup.ended)) and not setup.runner.shapes
-    assert all(len(plan.slots) <= (batch_size or 128) for plan in setup.logged("decode"))
+    assert all(plan.shape.slots <= (batch_size or 128) for plan in setup.logged("decode"))
 
 
 def test_all_kinds_of_search_share_one_memory_budget():
@@ -186,14 +175,14 @@ def test_a_stream_is_not_held_to_the_pace_of_a_large_batch_of_another_kind():
     setup.scheduler.add("job", job)
     setup.steps(3)
     setup.run(request(steps=100, streaming=True))
-    assert sum(plan.layout.kind == BEAMS for plan in setup.logged("decode")) <= 2
+    assert sum(plan.kind == BEAMS for plan in setup.logged("decode")) <= 2
 
 
 def test_admitting_sixteen_takes_as_many_calls_as_two():
     def calls(count):
         return Rig().run(*(request([n] * (n + 1), [9] * (n + 1)) for n in range(count)))
 
-    assert calls(16) == calls(2) == {"encode": 1, "prefill": 1, "insert": 1, "decode": 1}
+    assert calls(16) == calls(2) == {"encode": 1, "prefill": 1, "decode": 1}
 
 
 def test_a_finished_slot_is_refilled_while_the_others_go_on():
@@ -209,7 +198,7 @@ def test_a_long_prompt_does_not_stall_a_running_request():
     assert setup.run(request([6], [9] * 100))["prefill"] == 7
     order = "".join(name[0] for name, _ in setup.runner.log if name in ("prefill", "decode"))
     assert "pp" not in order
-    assert [plan.capacity for plan in setup.logged("prefill")] == [32, 32, 64, 64, 128, 128, 128]
+    assert [p.shape.capacity for p in setup.logged("prefill")] == [32, 32, 64, 64, 128, 128, 128]
 
 
 def test_a_large_job_does_not_starve_a_later_caller():
@@ -223,11 +212,22 @@ def test_a_large_job_does_not_starve_a_later_caller():
 def test_attention_reads_the_smallest_bucket_that_holds_the_context():
     setup = Rig(decode_buckets=(8, 20, 600))
     setup.run(request(prompt=[9] * 5, steps=30))
-    assert list(dict.fromkeys(plan.layout.shape.capacity for plan in setup.logged("decode"))) == [
-        8,
-        20,
-        600,
-    ]
+    assert list(dict.fromkeys(p.shape.capacity for p in setup.logged("decode"))) == [8, 20, 600]
+
+
+def test_a_batchs_programs_are_announced_ahead_of_need():
+    setup, announced, surprises = Rig(), set(), []
+
+    def run(plan):
+        if hasattr(plan, "shape") and (type(plan), plan.shape) not in announced:
+            surprises.append(type(plan).__name__)
+        return setup.runner.run(plan)
+
+    setup.engine = Engine(
+        setup.scheduler, run, lambda plan: announced.add((type(plan), plan.shape))
+    )
+    setup.run(request(prompt=[9] * 5, steps=600))
+    assert surprises == ["Encode"] and len(announced) > 3
 
 
 def test_bucket_lists_are_sorted_clamped_and_completed():
@@ -246,7 +246,7 @@ def test_only_what_is_not_cached_is_prefilled(prompt, prefilled):
     setup = Rig(cache_bytes=100)
     setup.run(request(prompt=[1, 2, 3, 4]))
     assert setup.run(request(prompt=prompt))["encode"] == 0
-    assert sum(len(plan.chunks[0]) for plan in setup.logged("prefill")) == prefilled
+    assert sum(len(prompt) - plan.starts[0] for plan in setup.logged("prefill")) == prefilled
     assert setup.stats.prefix_cache_tokens == len(prompt) - prefilled
     assert setup.run(request([6], prompt))["encode"] == 1
 
@@ -256,7 +256,7 @@ def test_requests_cached_by_different_calls_are_prefilled_together():
     for source in range(8):
         setup.run(request([source], [1]))
     calls = setup.run(*(request([source], [1, 2, 3]) for source in range(8)))
-    assert calls == {"restore": 1, "prefill": 1, "insert": 1, "decode": 1}
+    assert calls == {"prefill": 1, "decode": 1}
 
 
 def test_the_prefix_cache_drops_the_least_recently_used():
@@ -271,7 +271,7 @@ def test_the_prefix_cache_drops_the_least_recently_used():
     assert cache.size == 22
 
 
-@pytest.mark.parametrize("method", ["encode", "prefill", "insert", "decode"])
+@pytest.mark.parametrize("method", ["encode", "prefill", "decode"])
 def test_a_fault_at_any_call_fails_only_its_own_requests(method):
     faults = [MemoryError()]
 

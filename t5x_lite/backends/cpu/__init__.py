@@ -16,6 +16,7 @@ import psutil
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_lite.backends import copying
 from t5x_lite.backends.base import (
     Backend,
     Bans,
@@ -30,6 +31,7 @@ from t5x_lite.backends.base import (
 )
 from t5x_lite.backends.cpu import library, panels
 from t5x_lite.base import tuning
+from t5x_lite.base.state import Tree
 
 # `layers.h` has the same order.
 _ACTIVATIONS = ("linear", "relu", "gelu", "gelu_exact", "silu")
@@ -63,7 +65,12 @@ class CpuBackend(Backend):
 
     def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
         """With the heavy work in the kernels, waking XLA's threads costs more than it saves."""
-        return {} if reads_vocabulary else {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+        options: dict[str, Any] = {}
+        if not reads_vocabulary:
+            options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        if jax.__version_info__ < (0, 11):  # The older emitters compile in 60% of the time.
+            options["xla_cpu_use_fusion_emitters"] = False
+        return options
 
     def _call(self, handler: str, results: Any, *arguments: Any, **options: Any) -> Any:
         library.load(self.instructions)
@@ -121,10 +128,11 @@ class CpuBackend(Backend):
         arguments = queries, keys, values, bias.astype(np.float32), np.float32(scale)
         return self._call("attend", _array(*queries.shape), *arguments)
 
-    def take_rows(self, array: Entries, rows: Int[Array, " rows"], entries: int) -> Entries:
-        _, heads, _, dim = array.shape
-        result = _array(len(rows), heads, entries, dim, dtype=array.dtype)
-        return self._call("take_rows", result, array, rows.astype(np.int32))
+    def empty_entries(self, shape: tuple[int, ...], dtype: str) -> Entries:
+        return self._call("empty_entries", _array(*shape, dtype=panels.STORED[dtype]))
+
+    def copy_rows(self, target: Tree, source: Tree, moves: Sequence[tuple[int, int]]) -> Tree:
+        return copying.copy_rows(target, source, moves)
 
     def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]:
         return self._call("log_normaliser", _array(*logits.shape[:-1], 1), logits.astype("float32"))

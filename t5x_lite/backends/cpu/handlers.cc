@@ -143,20 +143,17 @@ HANDLER(attend) {
 }
 
 // Row i of the result is row rows[i] of a cache, or the nearest that it has, cut or padded.
-HANDLER(take_rows) {
-  REQUIRE(call.Has(2, 1));
-  Array from = call.Argument(0), rows = call.Argument(1), to = call.Result();
-  REQUIRE((from.dtype == kF32 || from.dtype == kU16) && from.rank == 4 && to.rank == 4);
-  int64_t batch = from.dims[0], heads = from.dims[1], dim = from.dims[3];
-  REQUIRE(batch > 0 && rows.dtype == kS32 && to.Is(from.dtype, {rows.size(), heads, to.dims[2], dim}));
-  int64_t entry_bytes = dim * (from.dtype == kF32 ? 4 : 2);
-  int64_t size = to.dims[2] * entry_bytes, old_size = from.dims[2] * entry_bytes;
-  PreferHugePages(to.data, rows.size() * heads * size);
-  pool.Run(rows.size() * heads, size / 8, [&](int64_t task) {
-    int64_t row = std::clamp<int64_t>(rows.Data<int32_t>()[task / heads], 0, batch - 1);
-    const char* source = from.Data<char>() + (row * heads + task % heads) * old_size;
-    char* start = to.Data<char>() + task * size;
-    std::fill(std::copy_n(source, std::min(size, old_size), start), start + size, 0);
+HANDLER(empty_entries) {
+  REQUIRE(call.Has(0, 1));
+  Array out = call.Result();
+  REQUIRE(out.rank == 4 && (out.dtype == kF32 || out.dtype == kU16));
+  int64_t size = out.dims[2] * out.dims[3] * (out.dtype == kF32 ? 4 : 2);
+  int64_t bytes = out.dims[0] * out.dims[1] * size;
+  // Most of a large cache is room for the longest row. It takes no memory until it is written.
+  if (bytes >= 16 << 20 && ZeroLazily(out.Data<char>(), bytes)) return nullptr;
+  PreferHugePages(out.data, bytes);
+  pool.Run(out.dims[0] * out.dims[1], size / 16, [&](int64_t head) {
+    std::fill_n(out.Data<char>() + head * size, size, 0);
   });
   return nullptr;
 }

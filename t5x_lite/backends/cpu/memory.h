@@ -50,3 +50,13 @@ inline void PreferHugePages(const void* start, size_t bytes) {
   if (first >= end) return;
   madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // Only advice: it may fail.
 }
+
+// Gives the pages back to Linux, which brings each back as zeros when it is first touched.
+inline bool ZeroLazily(char* start, size_t bytes) {
+  constexpr uintptr_t kLargestPage = 64 << 10;
+  size_t head = -reinterpret_cast<uintptr_t>(start) % kLargestPage;
+  size_t whole = (bytes - head) & -kLargestPage;
+  std::memset(start, 0, head);
+  std::memset(start + head + whole, 0, bytes - head - whole);
+  return madvise(start + head, whole, MADV_DONTNEED) == 0;
+}

@@ -335,8 +335,10 @@ class Stack(Part):
         config, kind = self.config, self.config.variant.positions
         if kind != "computed":
             shape = config.num_positions + _FIRST_ROW[kind], config.emb_dim
-            initial = _SMALL if kind == "learned" else lambda _, shape: _fixed_positions(*shape)
-            self.positions: Array = self.param("positions", initial, shape)
+            initial: Any = (
+                _SMALL if kind == "learned" else lambda _, shape: _fixed_positions(*shape)
+            )
+            self.positions = self.param("positions", initial, shape)
         self.embedding_norm = self.child(Normaliser, has_bias=True)
         self.layers = [self.child(self.layer) for _ in range(self.depth)]
         self.final_norm = self.child(Normaliser, has_bias=True)

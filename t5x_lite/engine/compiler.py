@@ -1,0 +1,185 @@
+"""Compiles programs on other threads, and finds one that is ready to stand in meanwhile."""
+
+import atexit
+import collections
+import contextlib
+import functools
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from t5x_lite.base.stats import Stats
+from t5x_lite.engine.limits import Limits, Shape
+
+logger = logging.getLogger(__name__)
+
+# Each takes a core and some 100 MB.
+_turns = threading.Semaphore(min(os.cpu_count() or 1, 4))
+_exiting = threading.Event()
+_threads: set[threading.Thread] = set()
+_QUIET_SECONDS = 1.0
+
+
+class Program(NamedTuple):
+    """What is to be compiled. More of anything but `name` and `kind` gives the same results."""
+
+    name: str
+    kind: Hashable
+    shape: Shape
+    size: int = 0
+    """That of a prefill chunk, or of a search's table of automata."""
+    features: frozenset[str] = frozenset()
+
+    def holds(self, other: "Program") -> bool:
+        """Whether it can do the other's work, if perhaps for fewer rows at a time."""
+        sizes = zip((*self.shape[1:], self.size), (*other.shape[1:], other.size), strict=True)
+        same_work = self[:2] == other[:2] and self.features >= other.features
+        return same_work and all(own >= needed for own, needed in sizes)
+
+
+class Compilation:
+    """Whoever waits for it holds no lock, so Ctrl-C can land anywhere."""
+
+    def __init__(self) -> None:
+        self.result: Any = None
+        self.error: Exception | None = None
+        self._claim = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.result is not None or self.error is not None
+
+    def start(self, build: Callable[[], Any], *, urgent: bool) -> None:
+        """One that is urgent does not wait for its turn."""
+        turn = threading.Semaphore() if urgent else _turns
+        thread = threading.Thread(None, self._run, "t5x_lite compiler", (build, turn), daemon=True)
+        _threads.add(thread)
+        thread.start()
+
+    def wait(self, seconds: float = math.inf) -> bool:
+        while not self.done and seconds > 0:
+            if self._thread is None:
+                _exiting.wait(0.002)
+            else:
+                self._thread.join(0.05)
+                seconds -= 0.05
+        return self.done
+
+    def _run(self, build: Callable[[], Any], turn: threading.Semaphore) -> None:
+        with turn:
+            if self._claim.acquire(blocking=False):
+                self._thread = threading.current_thread()
+                try:
+                    if _exiting.is_set():
+                        raise RuntimeError("The process is ending.")
+                    self.result = build()
+                except Exception as error:
+                    self.error = error
+        _threads.discard(threading.current_thread())
+
+
+class Source(Protocol):
+    stats: Stats
+
+    def compile(self, program: Program) -> Any: ...
+
+    def identity(self, program: Program) -> Hashable:
+        """A program holds no weights, so models whose identities are equal share it."""
+
+
+_compilations: dict[Hashable, Compilation] = {}
+
+
+class Compiler:
+    """One model's programs."""
+
+    def __init__(self, source: Source, limits: Limits) -> None:
+        self._source, self._stats, self._limits = source, source.stats, limits
+        self._stood_in: collections.Counter[Program] = collections.Counter()
+        self._own: dict[Program, Compilation] = {}
+        self.prefers_narrow = False
+        """Whether fewer rows at a time are better than a wait. Otherwise only larger ones do."""
+
+    def start(self, program: Program, *, urgent: bool = False) -> Compilation:
+        key = self._source.identity(program)
+        compilation = _compilations.get(key)
+        if is_new := compilation is None or compilation.error is not None:
+            compilation = _compilations[key] = Compilation()
+        assert compilation is not None
+        if is_new or (urgent and not compilation.done):
+            compilation.start(functools.partial(self._source.compile, program), urgent=urgent)
+        self._own[program] = compilation
+        self._stats.compilations = len(self._own)
+        return compilation
+
+    def prepare(self, wanted: Program) -> None:
+        """Starts on it, unless a program that is nearly as good is there or on its way."""
+        if not any(
+            self._holds(each, wanted) and self._patience(each, wanted) > 1 for each in self._own
+        ):
+            self.start(wanted)
+
+    @contextlib.contextmanager
+    def using(self, wanted: Program) -> Iterator[tuple[Program, Any]]:
+        """The program, or the nearest that is ready and holds it, and its executable."""
+        shared = _compilations.get(self._source.identity(wanted))
+        if shared and shared.result is not None:
+            yield wanted, self.start(wanted).result
+            return
+        able = [each for each in list(self._own) if self._holds(each, wanted)]
+        able.sort(key=lambda each: (each.shape.slots < wanted.shape.slots, _waste(each, wanted)))
+        if ready := [each for each in able if self._own[each].result is not None]:
+            if self._stood_in[wanted] >= self._patience(ready[0], wanted) - 1:
+                self.start(wanted)
+            began = time.monotonic()
+            yield ready[0], self._own[ready[0]].result
+            self._stood_in[wanted] += time.monotonic() - began  # type: ignore[assignment]
+        else:
+            near = (each for each in able if self._patience(each, wanted) > 1)
+            coming = next(near, wanted)
+            yield coming, self._wait_for(coming)
+
+    def _wait_for(self, program: Program) -> Any:
+        self._stats.compilation_waits += 1
+        compilation = self.start(program, urgent=True)
+        if not compilation.wait(_QUIET_SECONDS):
+            logger.info("Compiling program %d (%s).", len(self._own), program.name)
+            compilation.wait()
+        if compilation.error is not None:
+            raise compilation.error
+        return compilation.result
+
+    def _holds(self, program: Program, wanted: Program) -> bool:
+        return (
+            program.holds(wanted)
+            and (self.prefers_narrow or program.shape.slots >= wanted.shape.slots)
+            and program.shape.entries <= self._limits.max_entries
+        )
+
+    def _patience(self, program: Program, wanted: Program) -> float:
+        """Only padding is cheap. Fewer rows at a time, or rules that nobody needs, are not."""
+        if program.shape.slots < wanted.shape.slots or program.features != wanted.features:
+            return 0
+        return self._limits.tuning.patience / _waste(program, wanted) ** 2
+
+
+def _waste(program: Program, wanted: Program) -> float:
+    """How many times as much it computes. A spare slot costs more than spare entries do."""
+    (slots, *_), (needed, *_) = program.shape, wanted.shape
+    rows = max(slots / needed, needed / slots) ** 1.5
+    entries = sum(program.shape[1:]) / sum(wanted.shape[1:])
+    return rows * entries * max(program.size, 1) / max(wanted.size, 1)
+
+
+@atexit.register
+def _finish() -> None:
+    """A thread that is inside XLA when the interpreter goes would abort the process."""
+    _exiting.set()
+    for thread in list(_threads):
+        if thread.is_alive():
+            thread.join()

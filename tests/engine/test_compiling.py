@@ -1,0 +1,85 @@
+"""What is compiled when, counted by XLA's own events."""
+
+import random
+import threading
+
+import pytest
+
+from t5x_lite import Predictor
+from t5x_lite.engine.model import Model
+from t5x_lite.vocabulary import ByteVocabulary
+from tests import tiny
+from tests.compiled import compiled_programs
+
+# No other test has this architecture, so none has compiled its programs.
+CONFIG = tiny.make_config(mlp_dim=20, num_decoder_layers=1)
+
+
+@pytest.fixture
+def load(tmp_path):
+    folder, limits = (
+        tiny.write_folder(tmp_path, CONFIG),
+        {"max_input_tokens": 200, "max_length": 99},
+    )
+    return lambda: Predictor.from_pretrained(folder, vocabulary=ByteVocabulary(), **limits)
+
+
+@pytest.fixture
+def stop_compiling(monkeypatch):
+    """After it is called, no compilation ends until the test has."""
+    over = threading.Event()
+
+    def stuck(model, program):
+        over.wait(30)
+        raise RuntimeError("The test waited for a compilation.")
+
+    yield lambda: monkeypatch.setattr(Model, "compile", stuck)
+    over.set()
+
+
+def test_after_a_warm_up_no_call_waits_and_those_of_its_sizes_compile_nothing(load, stop_compiling):
+    predictor, rng = load(), random.Random(0)
+    with compiled_programs() as names:
+        predictor.warm_up()
+    before = predictor.stats
+    network = [name for name in names if name in ("jit(encode)", "jit(prefill)", "jit(decode)")]
+    assert len(network) == before.compilations <= 10
+    stop_compiling()
+
+    def call(count, longest_input, longest_prompt):
+        sources, prompts = (
+            [rng.choices(range(3, 259), k=rng.randint(least, most)) for _ in range(count)]
+            for least, most in ((1, longest_input), (0, longest_prompt))
+        )
+        limit = rng.choice([1, 2, 35])
+        results = predictor.generate(sources, prompts=prompts, max_new_tokens=limit)
+        row = rng.randrange(count)
+        expected = tiny.greedy(CONFIG, sources[row], prompts[row], min(limit, 3), 259)
+        assert results[row].tokens[:3] == expected
+
+    with compiled_programs() as names:
+        for _ in range(20):
+            call(1, 64, 32)
+        assert predictor.stats.compilations == before.compilations
+        for _ in range(200):
+            call(rng.choice([1, 2, 5, 17]), rng.choice([9, 200]), rng.choice([0, 9, 60]))
+    assert names == [] and predictor.stats.compilation_waits == 0
+
+
+def test_a_smaller_batch_runs_in_a_larger_ones_programs(load, stop_compiling):
+    predictor, options = load(), {"num_beams": 2, "max_new_tokens": 5, "prompts": [4, 5] * 33}
+    sources = [[token] * (token * 9) for token in range(3, 11)]
+    together = predictor.generate(sources, **options)
+    waits = predictor.stats.compilation_waits
+    stop_compiling()
+    alone = predictor.generate(sources[0], **options), *predictor.generate(sources[2:5], **options)
+    assert [r.tokens for r in alone] == [r.tokens for r in (together[0], *together[2:5])]
+    assert predictor.stats.compilation_waits == waits > 0
+
+
+def test_a_program_that_failed_to_compile_is_tried_again(load, monkeypatch):
+    predictor = load()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Model, "compile", lambda *_: 1 / 0)
+        predictor.score([5], [6])
+    assert predictor.score([5], [6]) == pytest.approx(tiny.token_log_probs(CONFIG, [5], [], [6])[0])
