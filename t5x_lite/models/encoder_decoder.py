@@ -22,6 +22,7 @@ from t5x_lite.models import losses
 from t5x_lite.models.prefill import prefill
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache
+from t5x_lite.network.families import of_its_family
 from t5x_lite.vocabulary import Vocabulary
 
 _PREDICTION_FEATURES = ("encoder_input_tokens", "decoder_input_tokens")
@@ -65,7 +66,7 @@ class EncoderDecoderModel:
         check_float("label_smoothing", label_smoothing, minimum=0, maximum=1)
         if prefill_chunk_size is not None:
             check_int("prefill_chunk_size", prefill_chunk_size, minimum=1)
-        self.module = module
+        self.module = of_its_family(module)
         self.input_vocabulary = input_vocabulary
         self.output_vocabulary = output_vocabulary
         self.optimizer_def = optimizer_def

@@ -23,3 +23,10 @@ def family_name(config: ModelConfig) -> str:
 
 def network_for(config: ModelConfig, special_tokens: SpecialTokens) -> Network:
     return FAMILIES[family_name(config)].network(config, special_tokens=special_tokens)
+
+
+def of_its_family(network: Network) -> Network:
+    """gin files say `network.Transformer`, whichever family's config a checkpoint gives it."""
+    t5 = FAMILIES["t5"]
+    misplaced = isinstance(network, t5.network) and not isinstance(network.config, t5.config)
+    return network_for(network.config, network.special_tokens) if misplaced else network

@@ -1,0 +1,80 @@
+"""generation_config.json against transformers, and `split_sentences`."""
+
+import json
+import shutil
+
+import pytest
+
+import t5x_lite
+from t5x_lite.constraints import Choices
+from t5x_lite.text.sentences import split
+from tests.families.table import saved
+
+TEXT = "The small house stands near a river."
+
+
+def with_settings(folder, **settings):
+    shutil.copytree(saved("bart").folder, folder, dirs_exist_ok=True)
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    return t5x_lite.Predictor.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_length": 14, "min_length": 9, "length_penalty": 2.0},
+        {"max_length": 20, "early_stopping": "never", "length_penalty": 0.5},
+        {"max_length": 20, "early_stopping": False, "num_return_sequences": 3},
+        {"max_new_tokens": 9, "min_new_tokens": 7, "repetition_penalty": 1.5},
+    ],
+    ids=str,
+)
+def test_a_call_with_no_options_gives_what_transformers_gives(tmp_path, settings):
+    model, predictor = saved("bart"), with_settings(tmp_path, **settings)
+    for text in (TEXT, "good weather", "yes", "a river"):
+        inputs = model.tokenizer(text, return_tensors="pt")
+        rows = model.peer.generate(**inputs, **settings)[:, 1:].tolist()
+        expected = [[t for t in row if t != model.tokenizer.pad_token_id] for row in rows]
+        assert [each.tokens for each in predictor.generate(text).hypotheses] == expected
+
+
+def test_a_setting_that_is_not_honoured_is_named(tmp_path, caplog):
+    with_settings(tmp_path, typical_p=1.0, diversity_penalty=0.5, bad_words_ids=[[7], [8, 9]])
+    assert [record.args[0] for record in caplog.records] == [
+        "diversity_penalty",
+        "bad_words_ids or suppress_tokens",
+    ]
+
+
+def test_the_callers_options_displace_the_models(tmp_path):
+    predictor = with_settings(tmp_path, min_length=15, max_length=20)
+    assert predictor.generate(TEXT, constraint=Choices(["ja"])).text == "ja"
+    assert len(predictor.generate(TEXT, max_new_tokens=3).tokens) == 3
+    with pytest.raises(t5x_lite.Error, match=r"alpha chooses .* Leave one out"):
+        predictor.generate(TEXT, alpha=0.6, length_penalty=1.0)
+
+
+@pytest.mark.parametrize(
+    ("text", "language", "sentences"),
+    [
+        (" Dr. Ng left.  It rained!\n\nWhy", None, ["Dr. Ng left.", "It rained!", "Why"]),
+        ("Am 3. Mai kam er. Gut.\r\n", "deu_Latn", ["Am 3. Mai kam er.", "Gut."]),
+        ("你好。再见。", "zh_CN", ["你好。", "再见。"]),
+        (" \n", "<2xx>", []),
+    ],
+)
+def test_a_text_is_its_sentences_and_the_white_space_around_them(text, language, sentences):
+    found, gaps = split(text, language)
+    assert found == sentences
+    assert "".join(gap + each for gap, each in zip(gaps, [*found, ""], strict=True)) == text
+
+
+def test_each_sentence_is_answered_as_if_it_were_alone(byte_predictor):
+    predictor, options = byte_predictor(), {"max_new_tokens": 5, "split_sentences": True}
+    first, second = (r.text for r in predictor.generate(["It rains.", "Why?"], max_new_tokens=5))
+    text, expected = " It rains.\n\nWhy?", f" {first}\n\n{second}"
+    assert [r.text for r in predictor.generate([text, ""], **options)] == [expected, ""]
+    assert "".join(predictor.stream(text, **options)) == expected
+    with pytest.raises(t5x_lite.Error, match="split_sentences takes only text"):
+        predictor.generate(text, prompts="a", **options)
