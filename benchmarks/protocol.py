@@ -49,6 +49,7 @@ class Job:
     max_new_tokens: int | list[int] = 32
     forced: bool = False  # EOS is banned, so each output has exactly max_new_tokens.
     early_stopping: bool = True
+    draft: bool = False
     temperature: float = 0.0
     batch_size: int | None = None  # For the peers: ours batches by itself.
     one_at_a_time: bool = False

@@ -1,5 +1,6 @@
 """The goals other than speed over CTranslate2: start-up, memory, quality and overheads."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from benchmarks.report.records import (
     title,
 )
 from benchmarks.results import Record
-from benchmarks.workloads import engine, infer
+from benchmarks.workloads import correct, engine, infer
 
 Measure = Callable[[Record, Record], float | None]
 Filter = dict[str, Any]
@@ -59,6 +60,15 @@ def _texts_apart(ours: Record, _: Record) -> int | None:
     return ours["texts"] - ours["equal_texts"] if "texts" in ours else None
 
 
+def _total_ratio(first: Record, second: Record) -> float:
+    """For runs that time each of the same calls."""
+    return statistics.mean(first["seconds"]) / statistics.mean(second["seconds"])
+
+
+def _outputs_apart(ours: Record, other: Record) -> int:
+    return sum(a != b for a, b in zip(ours["outputs"], other["outputs"], strict=True))
+
+
 def _at_most(limit: float) -> Bound:
     return Bound(limit, at_most=True)
 
@@ -72,6 +82,20 @@ def _start() -> Iterator[Goal]:
     ours = _ours(case="early-stopping")
     yield Goal("corpus", "seconds of the first run", _own("cold_seconds"), ours, ours)
     yield Goal("corpus", "compilations", _own("cold_compilations"), ours, ours, _at_most(20))
+
+
+def _drafts() -> Iterator[Goal]:
+    for precision, least in (("float32", 2.5), ("int8", 2)):
+        for task in correct.TASKS:
+            plain, drafted = (_ours(precision, case=task + end) for end in ("", ", draft"))
+            name = f"{precision}, {task}:"
+            if task == "correction":
+                text, pair, bound = "speed-up from drafts", (plain, drafted), Bound(least)
+            else:
+                text, pair, bound = "time with drafts over without", (drafted, plain), _at_most(1.1)
+            yield Goal("correct", f"{name} {text}", _total_ratio, *pair, bound)
+        pair = _ours(precision, case="correction"), _ours(precision, case="correction, draft")
+        yield Goal("correct", f"{precision}: outputs changed", _outputs_apart, *pair, _at_most(0))
 
 
 def _quality() -> Iterator[Goal]:
@@ -88,6 +112,7 @@ def _quality() -> Iterator[Goal]:
 def _memory() -> Iterator[Goal]:
     gigabytes, ours = _own("peak_bytes", 1e-9), _ours("int8", case="no-prompt")
     yield Goal("summarise", "int8: peak GB", gigabytes, ours, ours, _at_most(1.5))
+    yield Goal("cold", "int8: peak GB", gigabytes, _ours("int8"), _ours("int8"), _at_most(0.8))
     pair = _ours(case="10x"), _ours(case="1x")
     yield Goal("scaling", "time of ten times the inputs", time_ratio, *pair, _at_most(11))
     memory = _share("run_peak_bytes")
@@ -113,7 +138,7 @@ def _overheads() -> Iterator[Goal]:
     yield Goal("prompt8", "speed over replay", _speed_up, _ours(), {"family": "replay"})
 
 
-GOALS = (*_start(), *_quality(), *_memory(), *_overheads())
+GOALS = (*_start(), *_drafts(), *_quality(), *_memory(), *_overheads())
 
 
 def goals_table(records: list[Record]) -> str:

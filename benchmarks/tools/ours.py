@@ -19,6 +19,8 @@ COUNTERS = (
     "grammar_checks",
     "grammar_rejections",
     "grammar_masks",
+    "draft_tokens",
+    "accepted_draft_tokens",
 )
 
 
@@ -58,7 +60,7 @@ class Ours(Tool):
         return call
 
     def counts(self) -> dict[str, int]:
-        return {name: int(getattr(self.predictor.stats, name)) for name in COUNTERS}
+        return {name: int(getattr(self.predictor.stats, name, 0)) for name in COUNTERS}
 
     def device_peak_bytes(self) -> int | None:
         return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
@@ -71,6 +73,8 @@ class Ours(Tool):
             options["min_new_tokens"] = job.max_new_tokens
         if job.num_beams > 1:
             options.update(num_beams=job.num_beams, early_stopping=job.early_stopping)
+        if job.draft:
+            options["draft"] = True
         if job.temperature:
             options.update(temperature=job.temperature, seed=0)
         if job.choices or job.schema:

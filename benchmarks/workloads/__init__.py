@@ -6,8 +6,10 @@ from collections.abc import Callable
 from benchmarks.bench import Bench
 from benchmarks.workloads import (
     ceilings,
+    cold,
     constraints,
     corpus,
+    correct,
     engine,
     forced,
     infer,
@@ -58,6 +60,17 @@ WORKLOADS = {
         model="google-t5/t5-small",
         files=corpus.FILES,
     ),
+    "cold": Workload(
+        cold.run,
+        ("t5x_lite:int8", "ctranslate2:int8"),
+        (*BOTH_CHECKOUTS, "ctranslate2"),
+        repeats=2,
+        model="google-t5/t5-small",
+        files=corpus.FILES,
+    ),
+    "correct": Workload(
+        correct.run, ("t5x_lite:float32", "t5x_lite:int8"), ("t5x_lite",), 2, files=corpus.FILES
+    ),
     "summarise": Workload(
         summarise.run,
         ("t5x_lite:float32", "t5x_lite:int8", *CTRANSLATE2_MODES),
@@ -101,6 +114,7 @@ WORKLOADS = {
 CASES = (
     *corpus.CASES,
     *summarise.CASES,
+    *correct.TASKS,
     *engine.SEARCHES,
     *engine.COPIES,
     *constraints.CASES,

@@ -5,6 +5,7 @@ import json
 import subprocess
 import tempfile
 import time
+from typing import Any
 
 from benchmarks.bench import Bench
 from benchmarks.processes import CHECKOUT, child_environment, tool_label
@@ -37,6 +38,7 @@ class Program:
     environment: dict[str, str]
     seconds: list[float] = dataclasses.field(default_factory=list)
     output: str = ""
+    errors: str = ""
 
     def run(self) -> None:
         start = time.perf_counter()
@@ -44,11 +46,15 @@ class Program:
         self.seconds.append(time.perf_counter() - start)
         if done.returncode:
             raise BenchmarkError(f"{self.family} failed:\n{done.stderr}")
-        self.output = done.stdout.strip()
+        self.output, self.errors = done.stdout.removesuffix("\n"), done.stderr
 
-    def versions(self) -> dict[str, str]:
-        names = ["jax"] if self.family in OURS else ["transformers", "torch"]
-        return json.loads(subprocess.check_output([self.command[0], "-c", VERSIONS_SCRIPT, *names]))
+    def fields(self) -> dict[str, Any]:
+        names = ["jax"] if self.family in OURS else [self.family.removesuffix("-parallel")]
+        command = [self.command[0], "-c", VERSIONS_SCRIPT, *names]
+        versions = json.loads(subprocess.check_output(command))
+        tool = tool_label(self.family, self.precision, versions)
+        own = {name: getattr(self, name) for name in ("family", "precision", "seconds")}
+        return own | {"case": "", "tool": tool, "versions": versions}
 
 
 def run(bench: Bench) -> None:
@@ -58,7 +64,8 @@ def run(bench: Bench) -> None:
                 family,
                 precision,
                 [python, "-c", *_arguments(bench, family, precision)],
-                _environment(bench, family, tempfile.mkdtemp(dir=folder)),
+                offline(bench, family)
+                | {"T5X_LITE_COMPILATION_CACHE": tempfile.mkdtemp(dir=folder)},
             )
             for family, precision in bench.tools
             for python in bench.pythons(family)
@@ -70,18 +77,8 @@ def run(bench: Bench) -> None:
     if len(outputs) > 1:
         raise BenchmarkError(f"The programs printed different translations: {sorted(outputs)}.")
     for program in programs:
-        versions = program.versions()
-        bench.record(
-            {
-                "case": "",
-                "tool": tool_label(program.family, program.precision, versions),
-                "family": program.family,
-                "precision": program.precision,
-                "versions": versions,
-                "cold_seconds": program.seconds[0],
-                "seconds": program.seconds[1:],
-            }
-        )
+        first, *later = program.seconds
+        bench.record(program.fields() | {"cold_seconds": first, "seconds": later})
 
 
 def _arguments(bench: Bench, family: str, precision: str) -> list[str]:
@@ -91,9 +88,9 @@ def _arguments(bench: Bench, family: str, precision: str) -> list[str]:
     return [TRANSFORMERS_SCRIPT, SENTENCE, model, precision, bench.options.device]
 
 
-def _environment(bench: Bench, family: str, cache_folder: str) -> dict[str, str]:
-    """An empty cache of compiled programs, the models already downloaded, and no network."""
+def offline(bench: Bench, family: str) -> dict[str, str]:
+    """The models are already downloaded."""
     checkout = bench.options.baseline if family == "baseline" else CHECKOUT
     environment = child_environment(bench.options.device, bench.options.threads, checkout)
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-    return environment | {"T5X_LITE_COMPILATION_CACHE": cache_folder, "HF_HUB_OFFLINE": "1"}
+    return environment | {"HF_HUB_OFFLINE": "1"}
