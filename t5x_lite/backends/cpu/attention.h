@@ -126,14 +126,16 @@ struct Head {
       }
       for (int64_t first = 0; first < reach; first += kPanelWidth) {
         // A panel that only one tile reads need not leave the first-level cache.
-        Word* panel = key_panels + (rows > kTileRows ? first * steps : 0);
-        Prefetcher ahead(panel, 0, 0);
+        Panel panel{key_panels + (rows > kTileRows ? first * steps : 0), steps / kPlanes * kPanelWidth};
+        Cursor ahead{uintptr_t(query), uintptr_t(query), 0};
         if (first == packed) {  // The first time that keys are read, their values are asked for.
           int64_t size = std::min<int64_t>(kPanelWidth, count - first);
           const int32_t* listed = visible + first;
           PackKeys(listed, size, panel);
           packed += kPanelWidth;
-          if (listed[size - 1] - listed[0] < size) ahead = {values[listed[0]], 0, kStepBytes};
+          bool dense = listed[size - 1] - listed[0] < size;
+          uintptr_t start = uintptr_t(values[listed[0]]);
+          if (dense) ahead = {start, start + kStepBytes, 2 * kStepBytes};
           else for (int64_t e = 0; e < size; ++e) Prefetch(values[listed[e]], dim);
         }
         kTileOfHeight<Format>[height](encoded, panel, steps, logits.From(0, first), false, ahead);
@@ -159,13 +161,23 @@ struct Head {
  private:
   // What no query sees is never read: padding, a prefill's future, and most of what beams wrote.
   int64_t ListVisible(int32_t* visible) const {
-    int64_t count = 0, distinct_rows = bias.stride ? rows : 1;
-    for (int64_t first = 0; first < entries; first += kLanes) {
-      unsigned seen = 0;
-      for (int64_t row = distinct_rows - 1; row >= 0 && seen != (1u << kLanes) - 1; --row) {
-        seen |= Over(LoadSome(bias[row] + first, entries - first, Splat(kHidden)), kHidden);
+    constexpr unsigned kAll = (1u << kLanes) - 1;
+    thread_local Scratch scratch;
+    int64_t groups = Parts(entries, kLanes), settled = 0, count = 0;
+    unsigned* seen = scratch.Get<unsigned>(groups);
+    std::fill_n(seen, groups, 0);
+    for (int64_t row = bias.stride ? rows - 1 : 0; row >= 0; --row) {
+      const float* from = bias[row];
+      for (int64_t group = settled, size = entries; group < groups; ++group) {
+        int64_t first = group * kLanes;
+        seen[group] |= Over(LoadSome(from + first, size - first, Splat(kHidden)), kHidden);
       }
-      for (; seen; seen &= seen - 1) visible[count++] = first + __builtin_ctz(seen);
+      while (settled < groups && seen[settled] == kAll) ++settled;
+    }
+    for (int64_t group = 0; group < groups; ++group) {
+      for (unsigned left = seen[group]; left; left &= left - 1) {
+        visible[count++] = group * kLanes + __builtin_ctz(left);
+      }
     }
     return count;
   }
@@ -186,11 +198,11 @@ struct Head {
     return 0;
   }
 
-  void PackKeys(const int32_t* listed, int64_t count, Word* panel) const {
+  void PackKeys(const int32_t* listed, int64_t count, Panel panel) const {
     for (int64_t first = 0; first < count; first += kLanes) {
       const Item* columns[kLanes];
       UNROLLED for (int c = 0; c < kLanes; ++c) columns[c] = keys[listed[std::min(first + c, count - 1)]];
-      FillColumns(columns, dim, panel + first);
+      FillColumns(columns, dim, panel.From(0, first));
     }
   }
 

@@ -17,9 +17,9 @@ static Problem WithMatrix(Array words, Array scales, int64_t outputs, int64_t in
   REQUIRE(words.rank == 4 && words.size() > 0);
   auto checked = [&](auto format) -> Problem {
     using Format = decltype(format);
-    Matrix<Format> matrix{words.Data<Word>(), scales.Data(), words.dims[1], outputs, inputs};
+    Matrix<Format> matrix{words.Data<Word>(), scales.Data(), words.dims[2], outputs, inputs};
     int64_t panels = matrix.panels(), parts = matrix.parts;
-    REQUIRE(words.Is(words.dtype, {panels, parts, matrix.steps(), kPanelWidth * Format::kPerWord}));
+    REQUIRE(words.Is(words.dtype, {kPlanes, panels, parts, matrix.depth() / kPlanes * kPanelWidth}));
     REQUIRE(scales.Holds(kF32, words.dtype == kS8 ? panels * parts * kPanelWidth : 0));
     return work(matrix);
   };
@@ -52,7 +52,8 @@ HANDLER(embed) {
   Array ids = call.Argument(0), vocab = call.Argument(3), out = call.Result();
   REQUIRE(ids.dtype == kS32 && vocab.Holds(kS32, 1) && out.HoldsRows(kF32, ids.size(), out.width()));
   int64_t outputs = *vocab.Data<int32_t>();
-  return WithMatrix(call.Argument(1), call.Argument(2), outputs, out.width(), [&](auto matrix) {
+  return WithMatrix(call.Argument(1), call.Argument(2), outputs, out.width(), [&](auto matrix) -> Problem {
+    REQUIRE(matrix.parts == 1);
     matrix.Embed(ids.Data<int32_t>(), ids.size(), out.Data());
     return nullptr;
   });

@@ -13,12 +13,12 @@ from t5x_lite.backends.base import Unpacked, Weights
 STORED = {"float32": "float32", "bfloat16": "uint16", "int8": "int8"}
 """bfloat16 is hidden from XLA, which may widen a whole array just to touch one entry of it."""
 _DEPTH_MULTIPLE = 64
-_WORD_BYTES = 4
+_PLANES = 2
 
 
 @struct.dataclass
 class Panels(Weights):
-    """The matrix is `[panels, parts, steps, items]`; the scales are `[panels, parts, columns]`."""
+    """The matrix is `[planes, panels, parts, items]`; the scales are `[panels, parts, columns]`."""
 
     outputs: int = struct.field(pytree_node=False, default=0)
     """Of one part, without the padding."""
@@ -27,16 +27,15 @@ class Panels(Weights):
 
 def pack(kernels: ctypes.CDLL, matrices: Sequence[Unpacked], precision: str) -> Iterator[Panels]:
     dtype, width = np.dtype(STORED[precision]), kernels.panel_width()
-    per_word = _WORD_BYTES // dtype.itemsize
 
     def shape_of(matrix: Unpacked) -> tuple[int, ...]:
         outputs, inputs = matrix.shape
-        steps = (inputs + -inputs % _DEPTH_MULTIPLE) // per_word
-        return math.ceil(outputs / width), len(matrix.read_parts), steps, width * per_word
+        depth = inputs + -inputs % _DEPTH_MULTIPLE
+        return _PLANES, math.ceil(outputs / width), len(matrix.read_parts), depth // _PLANES * width
 
     rooms = packing.side_by_side([math.prod(shape_of(each)) for each in matrices], dtype)
     for each, room in zip(matrices, rooms, strict=True):
-        (panels, parts, *_), (outputs, inputs) = shape_of(each), each.shape
+        (_, panels, parts, _), (outputs, inputs) = shape_of(each), each.shape
         scale = np.empty((panels, parts, width), np.float32)
         for part, read in enumerate(each.read_parts):
             source = np.ascontiguousarray(read(), np.float32).reshape(outputs, inputs)

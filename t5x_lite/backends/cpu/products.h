@@ -11,7 +11,7 @@ constexpr int kDepthMultiple = 64;
 // Each part is [outputs, inputs]. A panel of each part comes first, then the next of each.
 template <typename Format>
 struct Matrix {
-  Word* words;    // [panels, parts, steps, kPanelWidth]
+  Word* words;    // [kPlanes, panels, parts, steps / kPlanes, kPanelWidth]
   float* scales;  // [panels, parts, kPanelWidth]; only int8 has them
   int64_t parts, outputs, inputs;
 
@@ -20,6 +20,10 @@ struct Matrix {
   int64_t steps() const { return depth() / Format::kPerWord; }
   int64_t FirstColumn(int64_t panel, int64_t part) const {
     return (panel * parts + part) * kPanelWidth;
+  }
+  int64_t plane_words() const { return FirstColumn(panels(), 0) * (steps() / kPlanes); }
+  Panel PanelOf(int64_t panel, int64_t part) const {
+    return {words + FirstColumn(panel, part) * (steps() / kPlanes), plane_words()};
   }
 
   void Pack(int64_t part, const float* from) const {
@@ -37,22 +41,21 @@ struct Matrix {
           if (scales) scales[FirstColumn(panel, part) + first + c] = scale;
           columns[c] = encoded[c];
         }
-        FillColumns(columns, steps(), words + FirstColumn(panel, part) * steps() + first);
+        FillColumns(columns, steps(), PanelOf(panel, part).From(0, first));
       }
     });
   }
 
-  // An id out of range reads the nearest row.
+  // For a matrix of one part. An id out of range reads the nearest row.
   void Embed(const int32_t* ids, int64_t count, float* out) const {
     pool.Run(count, 16 * steps(), [&](int64_t index) {
       thread_local Scratch scratch;
       float* row = scratch.Get<float>(depth() + steps());
       Word* encoded = reinterpret_cast<Word*>(row + depth());
       int64_t id = std::clamp<int64_t>(ids[index], 0, outputs - 1), size = steps();
-      int64_t first = FirstColumn(id / kPanelWidth, 0), column = id % kPanelWidth;
-      const Word* from = words + first * size + column;
-      for (int64_t step = 0; step < size; ++step) encoded[step] = from[step * kPanelWidth];
-      Format::DecodeWeights(encoded, depth(), scales ? scales[first + column] : 1, row);
+      Panel from = PanelOf(id / kPanelWidth, 0).From(0, id % kPanelWidth);
+      for (int64_t step = 0; step < size; ++step) encoded[step] = *from[step];
+      Format::DecodeWeights(encoded, depth(), scales ? scales[id] : 1, row);
       std::copy_n(row, inputs, out + index * inputs);
     });
   }
@@ -143,7 +146,7 @@ struct Projection {
 
  private:
   // A block of inputs stays in the cache while the weights stream past, kBlockSteps at a time.
-  static constexpr int64_t kBlockRows = 192, kBlockSteps = 512, kLookAhead = 4096;
+  static constexpr int64_t kBlockRows = 192, kBlockSteps = 512, kLookAhead = 1024;
 
   void RunBlock(const int64_t* listed, int64_t count) const {
     thread_local Scratch scratch;
@@ -171,13 +174,21 @@ struct Projection {
     });
   }
 
+  // Several tiles ask for the next block between them. With a row or two, asking only gets in the
+  // way of the processor's own guesses, so it stays on one line.
+  static Cursor Coming(Panel block, int64_t steps, int64_t rows) {
+    uintptr_t distance = rows > kTileRows ? steps / kPlanes * kStepBytes : kLookAhead;
+    uintptr_t stride = rows > 2 ? Parts(kStepBytes, Parts(rows, kTileRows)) : 0;
+    return {uintptr_t(block[0]) + distance, uintptr_t(block[1]) + distance, stride};
+  }
+
   // Each tile is finished as soon as it is summed, into lines that were fetched meanwhile.
   void Multiply(Rows<Word> inputs, const int64_t* listed, const Rounding* roundings, int64_t count,
                 int64_t panel, int64_t part) const {
     alignas(kCacheLine) float room[kBlockRows * kPanelWidth];
     const Rows<float> sums{room, kPanelWidth};
     const int64_t column = matrix.FirstColumn(panel, part), first = panel * kPanelWidth;
-    const Word* w = matrix.words + column * matrix.steps();
+    const Panel w = matrix.PanelOf(panel, part);
     const bool adds = residual && (!activations || part + 1 == matrix.parts);
     const Epilogue epilogue{
         .scales = matrix.scales ? matrix.scales + column : nullptr,
@@ -188,12 +199,11 @@ struct Projection {
         .result = results[activations ? 0 : part] + first,
         .stride = matrix.outputs,
         .width = std::min<int64_t>(kPanelWidth, matrix.outputs - first)};
-    const int64_t tiles = Parts(count, kTileRows);
     for (int64_t done = 0; done < matrix.steps(); done += kBlockSteps) {
       int64_t steps = std::min(kBlockSteps, matrix.steps() - done);
       bool last = done + steps == matrix.steps();
-      const Word* block = w + done * kPanelWidth;
-      Prefetcher ahead(block, tiles > 1 ? steps * kStepBytes : kLookAhead, Parts(kStepBytes, tiles));
+      Panel block = w.From(done);
+      Cursor ahead = Coming(block, steps, count);
       InTiles(count, [&](int64_t top, int64_t height) {
         if (last) epilogue.Fetch(listed + top, height);
         kTileOfHeight<Format>[height](inputs.From(top, Format::InputWords(done)), block, steps,

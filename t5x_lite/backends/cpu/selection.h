@@ -40,6 +40,7 @@ inline void TopK(const float* scores, int64_t size, const int32_t* banned, int64
   std::fill_n(ids, count, 0);
   float bar = -kInfinity;
   for (int64_t first = 0; first < size; first += kLanes) {
+    Prefetch(uintptr_t(scores + first) + 1024);
     unsigned over = Over(LoadSome(scores + first, size - first, Splat(-kInfinity)), bar);
     for (; over; over &= over - 1) {
       int64_t id = first + __builtin_ctz(over), place = count - 1;

@@ -10,17 +10,24 @@
 constexpr int kPanelWidth = kTileVectors * kLanes;
 constexpr int kStepBytes = kPanelWidth * sizeof(Word);
 
-// Asks for coming data a little at each step, so that memory and arithmetic overlap.
-struct Prefetcher {
-  Prefetcher(const void* start, int64_t offset, int64_t bytes_per_step)
-      : next(uintptr_t(start) + offset), stride(Parts(bytes_per_step, kLines)) {}
+// The steps of a panel are dealt out to two arrays, far apart: a core reads memory nearly half as fast
+// again from two places at once.
+constexpr int kPlanes = 2;
 
-  INLINE void Step() {
-    UNROLLED for (int line = 0; line < kLines; ++line, next += stride) Prefetch(next);
-  }
+struct Panel {
+  Word* operator[](int64_t step) const { return data + step % kPlanes * gap + step / kPlanes * kPanelWidth; }
+  // `step` is a multiple of kPlanes.
+  Panel From(int64_t step, int64_t column = 0) const { return {(*this)[step] + column, gap}; }
 
-  static constexpr int kLines = kStepBytes / kCacheLine;
-  uintptr_t next, stride;
+  Word* data;
+  int64_t gap;
+};
+
+// Goes through two planes by turns, `stride` bytes further at each visit.
+struct Cursor {
+  INLINE uintptr_t Step() { return std::exchange(next, std::exchange(other, next + stride)); }
+
+  uintptr_t next, other, stride;
 };
 
 template <typename T>
@@ -54,32 +61,35 @@ INLINE void AddTerms(TileSums<Format, kRows>& sums, Rows<Word> x, int64_t at, Re
   }
 }
 
-// With `resume`, it goes on from the sums that are in `out`.
+// With `resume`, it goes on from the sums that are in `out`. At each step it asks for a little of
+// what is `coming`, so that memory and arithmetic overlap.
 template <typename Format, int kRows>
-NOINLINE void Tile(Rows<Word> x, const Word* w, int64_t steps, Rows<float> out, bool resume,
-                   Prefetcher& coming) {
+NOINLINE void Tile(Rows<Word> x, Panel w, int64_t steps, Rows<float> out, bool resume,
+                   Cursor& coming) {
   using Sums = typename Format::Sums;
   TileSums<Format, kRows> sums;
-  Prefetcher ahead = coming;
+  Cursor ahead = coming;
+  Cursor weights{uintptr_t(w[0]), uintptr_t(w[1]), kStepBytes};
   auto step = [&]() INLINED {
-    ahead.Step();
+    Prefetch(reinterpret_cast<Word*>(ahead.Step()), kPanelWidth);
+    const Word* words = reinterpret_cast<Word*>(weights.Step());
     UNROLLED for (int input = 0; input < Format::kInputsPerStep; ++input) {
       AddTerms<Format>(sums, x, input, [&](int v) INLINED {
-        return Format::Operand(Load<Words>(w + v * kLanes), input);
+        return Format::Operand(Load<Words>(words + v * kLanes), input);
       });
     }
-    w += kPanelWidth, x.data += Format::kInputsPerStep;
+    x.data += Format::kInputsPerStep;
   };
-  const Word* end = w + steps * kPanelWidth;
+  const Word* end = x.data + Format::InputWords(steps);
   if constexpr (Format::kRunSteps == 0) {
     EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums{}; });
     if (resume) EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Load<Sums>(out[r] + v * kLanes); });
-    while (w < end) step();
+    while (x.data < end) step();
     EachSum<kRows>([&](int r, int v) INLINED { Store(out[r] + v * kLanes, sums[r][v]); });
-  } else {
+  } else {  // `out` has no gaps between its rows.
     Words* totals = reinterpret_cast<Words*>(out.data);
     if (!resume) EachSum<kRows>([&](int r, int v) INLINED { totals[r * kTileVectors + v] = Words{}; });
-    while (w < end) {
+    while (x.data < end) {
       EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums(x[r][0] - Words{}); });
       ++x.data;
       UNROLLED for (int count = 0; count < Format::kRunSteps; ++count) step();
@@ -107,9 +117,9 @@ constexpr decltype(&Tile<Format, 1>) kTileOfHeight[kTileRows + 1] = {
 // Makes kLanes columns of a panel from as many arrays of `size` items. Zeros fill up the steps to a
 // multiple of kLanes.
 template <typename Item>
-NOINLINE void FillColumns(const Item* const (&columns)[kLanes], int64_t size, Word* panel) {
+NOINLINE void FillColumns(const Item* const (&columns)[kLanes], int64_t size, Panel panel) {
   constexpr int kItems = sizeof(Reals) / sizeof(Item);
-  for (int64_t at = 0; at < size; at += kItems, panel += kLanes * kPanelWidth) {
+  for (int64_t at = 0; at < size; at += kItems, panel = panel.From(kLanes)) {
     Reals block[kLanes];
     if (at + kItems <= size) {
       UNROLLED for (int c = 0; c < kLanes; ++c) block[c] = Load(columns[c] + at);
@@ -119,6 +129,6 @@ NOINLINE void FillColumns(const Item* const (&columns)[kLanes], int64_t size, Wo
       UNROLLED for (int c = 0; c < kLanes; ++c) block[c] = ends[c];
     }
     Transpose(block);
-    UNROLLED for (int step = 0; step < kLanes; ++step) Store(panel + step * kPanelWidth, block[step]);
+    UNROLLED for (int step = 0; step < kLanes; ++step) Store(panel[step], block[step]);
   }
 }
