@@ -24,7 +24,8 @@ struct Received {
     buffer.dims = dims.data();
     bytes.resize(ReadNumber(), -1);
     buffer.data = bytes.data();
-    if (!arguments && !bytes.empty() && !std::fread(buffer.data, bytes.size(), 1, stdin)) std::abort();
+    if (!arguments && !bytes.empty() && !std::fread(buffer.data, bytes.size(), 1, stdin))
+      std::abort();
     if (int64_t alias = arguments ? ReadNumber() : -1; alias >= 0) {
       buffer.data = (*arguments)[alias].buffer.data;
     }
@@ -51,8 +52,9 @@ HANDLER(direct_threads) {
 int main() {
 #define NAMED(name) {#name, name}
   const std::map<std::string, Handler> handlers = {
-      NAMED(embed),     NAMED(normalise),      NAMED(project), NAMED(write_entries), NAMED(attend),
-      NAMED(take_rows), NAMED(log_normaliser), NAMED(top_k),   NAMED(direct_pack),   NAMED(direct_threads)};
+      NAMED(embed),       NAMED(normalise),     NAMED(project),        NAMED(write_entries),
+      NAMED(attend),      NAMED(empty_entries), NAMED(log_normaliser), NAMED(top_k),
+      NAMED(direct_pack), NAMED(direct_threads)};
   XLA_FFI_Api api{};
   api.XLA_FFI_Error_Create = [](XLA_FFI_Error_Create_Args* error) -> XLA_FFI_Error* {
     std::fputs(error->message, stderr);

@@ -10,7 +10,8 @@
 // A bias below this hides its entry.
 constexpr float kHidden = -1e9f;
 
-// Queries and new entries are [batch, tokens, heads, dim]. The cache is [batch, heads, entries, dim].
+// Queries and new entries are [batch, tokens, heads, dim].
+// The cache is [batch, heads, entries, dim].
 struct HeadsShape {
   int64_t batch, tokens, heads, dim, entries;
 };
@@ -68,8 +69,8 @@ inline float Softmax(float* logits, const float* bias, int64_t count) {
 // One panel's features of the listed entries of `values`, weighted and summed for each row. It also
 // asks for the line at `coming` in as many entries of a table like it.
 template <typename Format, int kRows>
-NOINLINE void Mix(Rows<Word> weights, Rows<const typename Format::Item> values, const int32_t* listed,
-                  int64_t count, float* out, uintptr_t coming) {
+NOINLINE void Mix(Rows<Word> weights, Rows<const typename Format::Item> values,
+                  const int32_t* listed, int64_t count, float* out, uintptr_t coming) {
   TileSums<Float32, kRows> sums;
   EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Reals{}; });
   for (int64_t e = 0; e < count; ++e) {
@@ -79,7 +80,8 @@ NOINLINE void Mix(Rows<Word> weights, Rows<const typename Format::Item> values, 
       return Words(Format::Read(values.data + start + v * kLanes, kLanes));
     });
   }
-  EachSum<kRows>([&](int r, int v) INLINED { Store(out + r * kPanelWidth + v * kLanes, sums[r][v]); });
+  EachSum<kRows>([&](int r, int v)
+                     INLINED { Store(out + r * kPanelWidth + v * kLanes, sums[r][v]); });
 }
 
 template <typename Format>
@@ -126,7 +128,8 @@ struct Head {
       }
       for (int64_t first = 0; first < reach; first += kPanelWidth) {
         // A panel that only one tile reads need not leave the first-level cache.
-        Panel panel{key_panels + (rows > kTileRows ? first * steps : 0), steps / kPlanes * kPanelWidth};
+        Panel panel{key_panels + (rows > kTileRows ? first * steps : 0),
+                    steps / kPlanes * kPanelWidth};
         Cursor ahead{uintptr_t(query), uintptr_t(query), 0};
         if (first == packed) {  // The first time that keys are read, their values are asked for.
           int64_t size = std::min<int64_t>(kPanelWidth, count - first);
@@ -182,8 +185,9 @@ struct Head {
     return count;
   }
 
-  // The listed entries' bias, in whole vectors. It is gathered into `room` unless it lies so already.
-  const float* ListedBias(const float* from, const int32_t* visible, int64_t count, float* room) const {
+  // The listed entries' bias, in whole vectors. It is gathered into `room` if need be.
+  const float* ListedBias(const float* from, const int32_t* visible, int64_t count,
+                          float* room) const {
     if (count && visible[count - 1] == count - 1 && RoundUp(count, kLanes) <= entries) return from;
     for (int64_t e = 0; e < count; ++e) room[e] = from[visible[e]];
     Store(room + count, Splat(kHidden));
@@ -201,7 +205,8 @@ struct Head {
   void PackKeys(const int32_t* listed, int64_t count, Panel panel) const {
     for (int64_t first = 0; first < count; first += kLanes) {
       const Item* columns[kLanes];
-      UNROLLED for (int c = 0; c < kLanes; ++c) columns[c] = keys[listed[std::min(first + c, count - 1)]];
+      UNROLLED for (int c = 0; c < kLanes; ++c)
+        columns[c] = keys[listed[std::min(first + c, count - 1)]];
       FillColumns(columns, dim, panel.From(0, first));
     }
   }
@@ -211,7 +216,8 @@ struct Head {
     thread_local Scratch scratch;
     int64_t stride = RoundUp(dim, kPanelWidth);
     Item* padded = scratch.Get<Item>(entries * stride);
-    for (int64_t e = 0; e < count; ++e) std::copy_n(values[visible[e]], dim, padded + visible[e] * stride);
+    for (int64_t e = 0; e < count; ++e)
+      std::copy_n(values[visible[e]], dim, padded + visible[e] * stride);
     return {padded, stride};
   }
 };
@@ -223,7 +229,8 @@ void Attend(HeadsShape shape, const float* queries, const typename Format::Item*
             float scale, float* out) {
   constexpr int64_t kBlockQueries = 192;
   int64_t blocks = Parts(shape.tokens, kBlockQueries);
-  int64_t cycles = (std::min(shape.tokens, kBlockQueries) + 4) * (shape.entries + 32) * shape.dim / 8;
+  int64_t cycles =
+      (std::min(shape.tokens, kBlockQueries) + 4) * (shape.entries + 32) * shape.dim / 8;
   pool.Run(shape.batch * shape.heads * blocks, cycles, [&](int64_t task) {
     auto [batch, tokens, heads, dim, entries] = shape;
     int64_t row = task / blocks / heads, head = task / blocks % heads, block = task % blocks;

@@ -56,7 +56,9 @@ struct Bfloat16 {
   static INLINE Reals Read(const Item* from, int64_t count) {
     return FromBfloat16(LoadSome<Halves>(from, count));
   }
-  static INLINE void Write(Item* to, int64_t count, Reals v) { StoreSome(to, count, ToBfloat16(v)); }
+  static INLINE void Write(Item* to, int64_t count, Reals v) {
+    StoreSome(to, count, ToBfloat16(v));
+  }
 
   static Rounding EncodeInputs(float* row, int64_t depth, Word* to) {
     if (!kMultipliesBfloat16) return Float32::EncodeInputs(row, depth, to);
@@ -78,7 +80,8 @@ struct Bfloat16 {
 // With no instruction for dot products of bytes, widening would cost as much as multiplying. So a
 // run of kRunSteps is summed in 16 bits, from a start that cancels kWeightOffset and is stored
 // before the run's inputs. The sum may wrap around on the way, but the scales see that it ends in
-// range: the weights of one sum have a norm of at most 192 and its inputs of 170, rounding included.
+// range: the weights of one sum have a norm of at most 192 and its inputs of 170, rounding
+// included.
 struct Int8 {
   using Item = int8_t;
   using Sums = ByteSums;

@@ -5,7 +5,7 @@
 #include "products.h"
 #include "selection.h"
 
-// Calls work(format). bfloat16 comes as uint16, since XLA may widen a whole array to touch part of it.
+// Calls work(format). bfloat16 comes as uint16: `panels.py` says why.
 template <typename Work>
 static Problem WithFloatFormat(Type type, Work work) {
   REQUIRE(type == kF32 || type == kU16);
@@ -19,7 +19,8 @@ static Problem WithMatrix(Array words, Array scales, int64_t outputs, int64_t in
     using Format = decltype(format);
     Matrix<Format> matrix{words.Data<Word>(), scales.Data(), words.dims[2], outputs, inputs};
     int64_t panels = matrix.panels(), parts = matrix.parts;
-    REQUIRE(words.Is(words.dtype, {kPlanes, panels, parts, matrix.depth() / kPlanes * kPanelWidth}));
+    REQUIRE(
+        words.Is(words.dtype, {kPlanes, panels, parts, matrix.depth() / kPlanes * kPanelWidth}));
     REQUIRE(scales.Holds(kF32, words.dtype == kS8 ? panels * parts * kPanelWidth : 0));
     return work(matrix);
   };
@@ -50,13 +51,15 @@ EXPORTED void pack(int item_bytes, Word* words, float* scales, int parts, int ou
 HANDLER(embed) {
   REQUIRE(call.Has(4, 1));
   Array ids = call.Argument(0), vocab = call.Argument(3), out = call.Result();
-  REQUIRE(ids.dtype == kS32 && vocab.Holds(kS32, 1) && out.HoldsRows(kF32, ids.size(), out.width()));
+  REQUIRE(ids.dtype == kS32 && vocab.Holds(kS32, 1) &&
+          out.HoldsRows(kF32, ids.size(), out.width()));
   int64_t outputs = *vocab.Data<int32_t>();
-  return WithMatrix(call.Argument(1), call.Argument(2), outputs, out.width(), [&](auto matrix) -> Problem {
+  auto run = [&](auto matrix) -> Problem {
     REQUIRE(matrix.parts == 1);
     matrix.Embed(ids.Data<int32_t>(), ids.size(), out.Data());
     return nullptr;
-  });
+  };
+  return WithMatrix(call.Argument(1), call.Argument(2), outputs, out.width(), run);
 }
 
 HANDLER(normalise) {
@@ -113,7 +116,8 @@ HANDLER(write_entries) {
   const int64_t* dims = fresh.dims;
   HeadsShape shape{dims[0], dims[1], dims[2], dims[3], in_place ? cache.dims[2] : dims[1]};
   REQUIRE(cache.Is(cache.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
-  REQUIRE(!in_place || (call.Argument(1).Is(kS32, {shape.batch}) && call.Argument(2).data == cache.data));
+  REQUIRE(!in_place ||
+          (call.Argument(1).Is(kS32, {shape.batch}) && call.Argument(2).data == cache.data));
   return WithFloatFormat(cache.dtype, [&]<typename Format>(Format) -> Problem {
     auto* items = cache.Data<typename Format::Item>();
     if (!in_place) PreferHugePages(items, cache.size() * sizeof *items);
@@ -128,7 +132,8 @@ HANDLER(attend) {
   Array queries = call.Argument(0), keys = call.Argument(1), values = call.Argument(2);
   Array bias = call.Argument(3), scale = call.Argument(4), out = call.Result();
   REQUIRE(queries.dtype == kF32 && queries.rank == 4 && bias.dtype == kF32 && bias.rank == 4);
-  HeadsShape shape{queries.dims[0], queries.dims[1], queries.dims[2], queries.dims[3], bias.dims[3]};
+  HeadsShape shape{queries.dims[0], queries.dims[1], queries.dims[2], queries.dims[3],
+                   bias.dims[3]};
   REQUIRE(keys.Is(keys.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
   REQUIRE(values.Is(keys.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
   REQUIRE(out.Is(kF32, {shape.batch, shape.tokens, shape.heads, shape.dim}));
@@ -143,7 +148,6 @@ HANDLER(attend) {
   });
 }
 
-// Row i of the result is row rows[i] of a cache, or the nearest that it has, cut or padded.
 HANDLER(empty_entries) {
   REQUIRE(call.Has(0, 1));
   Array out = call.Result();

@@ -34,7 +34,9 @@ class Scratch {
 };
 
 // Asks for a line that will be read soon. The address need not be valid.
-INLINE void Prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2); }
+INLINE void Prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+}
 
 template <typename T>
 INLINE void Prefetch(const T* items, int64_t count) {

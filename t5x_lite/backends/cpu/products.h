@@ -131,7 +131,8 @@ struct Projection {
   void Run() const {
     thread_local Scratch scratch;
     int64_t *listed = scratch.Get<int64_t>(rows), count = 0, skipped = rows;
-    for (int64_t row = 0; row < rows; ++row) listed[!active || active[row] ? count++ : --skipped] = row;
+    for (int64_t row = 0; row < rows; ++row)
+      listed[!active || active[row] ? count++ : --skipped] = row;
     pool.Run(rows - count, matrix.outputs / 4, [&](int64_t index) {
       for (int64_t part = 0; part < (activations ? 1 : matrix.parts); ++part) {
         std::fill_n(results[part] + listed[count + index] * matrix.outputs, matrix.outputs, 0);

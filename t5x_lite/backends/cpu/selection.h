@@ -12,7 +12,8 @@ inline float LogSumExp(const float* logits, int64_t size) {
   auto add = [&](const float* block) {
     Reals largest[4] = {Splat(shift), Splat(shift), Splat(shift), Splat(shift)}, sums = {};
     for (int64_t at = 0; at < kBlock; at += 4 * kLanes) {
-      UNROLLED for (int v = 0; v < 4; ++v) largest[v] = Max(largest[v], Load(block + at + v * kLanes));
+      UNROLLED for (int v = 0; v < 4; ++v)
+        largest[v] = Max(largest[v], Load(block + at + v * kLanes));
     }
     float top = Largest(Max(Max(largest[0], largest[1]), Max(largest[2], largest[3])));
     if (top == -kInfinity) return;

@@ -94,11 +94,13 @@ INLINE unsigned Over(Reals v, float bound) { return _mm256_movemask_ps(Reals(v >
 INLINE Reals Max(Reals a, Reals b) { return _mm256_max_ps(a, b); }
 INLINE Words Widen(Halves v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
 INLINE Halves Narrow(Words v) {
-  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(Native(v)), _mm256_extracti128_si256(Native(v), 1)));
+  return Halves(
+      _mm_packus_epi32(_mm256_castsi256_si128(Native(v)), _mm256_extracti128_si256(Native(v), 1)));
 }
 INLINE Bytes LowBytes(Words v) {
   Native fours = _mm256_shuffle_epi8(Native(v), _mm256_set1_epi32(0x0c080400));
-  return Bytes(_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))[0]);
+  return Bytes(
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))[0]);
 }
 #endif
 

@@ -10,12 +10,14 @@
 constexpr int kPanelWidth = kTileVectors * kLanes;
 constexpr int kStepBytes = kPanelWidth * sizeof(Word);
 
-// The steps of a panel are dealt out to two arrays, far apart: a core reads memory nearly half as fast
-// again from two places at once.
+// The steps of a panel are dealt out to two arrays, far apart: a core reads memory faster from
+// two places at once.
 constexpr int kPlanes = 2;
 
 struct Panel {
-  Word* operator[](int64_t step) const { return data + step % kPlanes * gap + step / kPlanes * kPanelWidth; }
+  Word* operator[](int64_t step) const {
+    return data + step % kPlanes * gap + step / kPlanes * kPanelWidth;
+  }
   // `step` is a multiple of kPlanes.
   Panel From(int64_t step, int64_t column = 0) const { return {(*this)[step] + column, gap}; }
 
@@ -45,7 +47,8 @@ using TileSums = typename Format::Sums[kRows][kTileVectors];
 // Calls work(row, vector) for each sum of a tile, in code with no loop.
 template <int kRows, typename Work>
 INLINE void EachSum(Work work) {
-  UNROLLED for (int at = 0; at < kRows * kTileVectors; ++at) work(at / kTileVectors, at % kTileVectors);
+  UNROLLED for (int at = 0; at < kRows * kTileVectors; ++at)
+    work(at / kTileVectors, at % kTileVectors);
 }
 
 // Adds one term to each sum: word `at` of its row's inputs, times its lane of read(vector).
@@ -83,12 +86,14 @@ NOINLINE void Tile(Rows<Word> x, Panel w, int64_t steps, Rows<float> out, bool r
   const Word* end = x.data + Format::InputWords(steps);
   if constexpr (Format::kRunSteps == 0) {
     EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums{}; });
-    if (resume) EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Load<Sums>(out[r] + v * kLanes); });
+    if (resume)
+      EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Load<Sums>(out[r] + v * kLanes); });
     while (x.data < end) step();
     EachSum<kRows>([&](int r, int v) INLINED { Store(out[r] + v * kLanes, sums[r][v]); });
   } else {  // `out` has no gaps between its rows.
     Words* totals = reinterpret_cast<Words*>(out.data);
-    if (!resume) EachSum<kRows>([&](int r, int v) INLINED { totals[r * kTileVectors + v] = Words{}; });
+    if (!resume)
+      EachSum<kRows>([&](int r, int v) INLINED { totals[r * kTileVectors + v] = Words{}; });
     while (x.data < end) {
       EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums(x[r][0] - Words{}); });
       ++x.data;
@@ -106,7 +111,8 @@ template <typename Work>
 INLINE void InTiles(int64_t rows, Work work) {
   if (rows == 0) return;
   int64_t tiles = Parts(rows, kTileRows), least = rows / tiles, taller = rows % tiles;
-  for (int64_t top = 0, height; top < rows; top += height) work(top, height = least + (taller-- > 0));
+  for (int64_t top = 0, height; top < rows; top += height)
+    work(top, height = least + (taller-- > 0));
 }
 
 template <typename Format>
