@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -113,11 +114,23 @@ def test_the_install_cell_takes_a_path_or_a_git_url(runtime, source, url):
     assert runtime.requirements == [f"t5x-lite[seqio] @ {url}"]
 
 
-@pytest.mark.parametrize(("plugin", "extra"), [("jax_cuda12_plugin", "cuda12"), ("libtpu", "tpu")])
-def test_the_install_cell_keeps_the_devices_plugin_in_step_with_jax(runtime, plugin, extra):
+def test_the_install_cell_takes_an_upload_in_colab(runtime, monkeypatch, tmp_path):
+    def upload():
+        Path("project.zip").touch()
+        return {"project.zip": b""}
+
+    monkeypatch.chdir(tmp_path)
+    colab = types.SimpleNamespace(files=types.SimpleNamespace(upload=upload))
+    monkeypatch.setitem(sys.modules, "google.colab", colab)
+    runtime.install("", "", [])
+    assert runtime.requirements == [f"t5x-lite @ {(tmp_path / 'project.zip').resolve().as_uri()}"]
+
+
+@pytest.mark.parametrize("plugin", ["jax_cuda12_plugin", "libtpu"])
+def test_the_install_cell_keeps_the_jax_that_a_devices_plugin_fits(runtime, plugin):
     runtime.packages[plugin] = "1"
     runtime.install(str(ROOT), "", [])
-    assert f"jax[{extra}]" in runtime.requirements
+    assert runtime.requirements[1:] == ["jax==1"]
 
 
 def test_the_install_cell_asks_for_one_restart_after_an_upgrade(runtime):

@@ -11,6 +11,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import t5x_lite
 from t5x_lite.backends.cpu import building, processor
@@ -20,6 +22,31 @@ FOLDERS = ("t5x_lite", "configs", ".ci", "benchmarks", "docs", "notebooks", "scr
 FILES = ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py")
 WANTED = shutil.which("g++") and os.getenv("T5X_LITE_CPU_KERNELS") != "off"
 COMPILED = building.buildable() if WANTED else []
+# From Colab's images of 2026: github.com/googlecolab/backend-info.
+COLAB = {
+    "beautifulsoup4": "4.13.5",
+    "flax": "0.11.2",
+    "gin-config": "0.5.0",
+    "huggingface-hub": "1.27.0",
+    "ipywidgets": "7.7.1",
+    "jax": "0.7.2",
+    "jsonschema": "4.26.0",
+    "matplotlib": "3.10.0",
+    "numpy": "2.1.3",
+    "optax": "0.2.7",
+    "orbax-checkpoint": "0.11.33",
+    "platformdirs": "4.9.2",
+    "protobuf": "5.29.6",
+    "psutil": "5.9.5",
+    "referencing": "0.37.0",
+    "regex": "2025.11.3",
+    "safetensors": "0.7.0",
+    "sentencepiece": "0.2.1",
+    "tensorboard": "2.19.0",
+    "tensorstore": "0.1.81",
+    "tokenizers": "0.22.2",
+    "tqdm": "4.67.3",
+}
 
 
 def files_under(folder):
@@ -86,7 +113,15 @@ def test_the_wheel_declares_its_licence_command_and_extras(wheel):
     assert metadata["License-Expression"] == "Apache-2.0"
     assert wheel[f"{info}/licenses/LICENSE"] == (ROOT / "LICENSE").read_bytes()
     assert b"t5x-lite = t5x_lite.cli:main" in wheel[f"{info}/entry_points.txt"]
-    assert set(metadata.get_all("Provides-Extra")) >= {"cuda", "notebooks", "seqio", "tpu"}
+    extras = set(metadata.get_all("Provides-Extra"))
+    assert extras >= {"cuda", "cuda12", "notebooks", "seqio", "tpu"}
+
+
+def test_every_range_admits_colabs_release(wheel):
+    text = wheel[f"t5x_lite-{t5x_lite.__version__}.dist-info/METADATA"]
+    for requirement in map(Requirement, email.message_from_bytes(text).get_all("Requires-Dist")):
+        if version := COLAB.get(canonicalize_name(requirement.name)):
+            assert version in requirement.specifier, requirement
 
 
 def test_the_sdist_has_the_whole_project(source, dist):
