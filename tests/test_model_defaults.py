@@ -1,11 +1,14 @@
 """generation_config.json against transformers, and `split_sentences`."""
 
+import copy
+import functools
 import json
 import shutil
 
 import pytest
 
 import t5x_lite
+from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.constraints import Choices
 from t5x_lite.text.sentences import split
 from tests.families.table import saved
@@ -13,8 +16,17 @@ from tests.families.table import saved
 TEXT = "The small house stands near a river."
 
 
+@functools.cache
+def peer():
+    """A BART that often ends before the limit, or the rules on lengths would decide nothing."""
+    model = copy.deepcopy(saved("bart").peer)
+    model.final_logits_bias[0, model.config.eos_token_id] += 2.2
+    return model
+
+
 def with_settings(folder, **settings):
     shutil.copytree(saved("bart").folder, folder, dirs_exist_ok=True)
+    peer().save_pretrained(folder)
     path = folder / "generation_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     return t5x_lite.Predictor.from_pretrained(folder)
@@ -23,20 +35,25 @@ def with_settings(folder, **settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"max_length": 14, "min_length": 9, "length_penalty": 2.0},
+        {"max_length": 16, "min_length": 10, "length_penalty": 0.3},
         {"max_length": 20, "early_stopping": "never", "length_penalty": 0.5},
-        {"max_length": 20, "early_stopping": False, "num_return_sequences": 3},
-        {"max_new_tokens": 9, "min_new_tokens": 7, "repetition_penalty": 1.5},
+        {"max_length": 20, "min_new_tokens": 7, "early_stopping": False, "num_return_sequences": 3},
+        {"max_new_tokens": 9, "repetition_penalty": 1.5},
     ],
     ids=str,
 )
 def test_a_call_with_no_options_gives_what_transformers_gives(tmp_path, settings):
     model, predictor = saved("bart"), with_settings(tmp_path, **settings)
+    endings = set()
     for text in (TEXT, "good weather", "yes", "a river"):
         inputs = model.tokenizer(text, return_tensors="pt")
-        rows = model.peer.generate(**inputs, **settings)[:, 1:].tolist()
+        rows = peer().generate(**inputs, **settings)[:, 1:].tolist()
         expected = [[t for t in row if t != model.tokenizer.pad_token_id] for row in rows]
-        assert [each.tokens for each in predictor.generate(text).hypotheses] == expected
+        result = predictor.generate(text)
+        assert [each.tokens for each in result.hypotheses] == expected
+        endings.add(result.finish_reason)
+    # EOS is also the start token, so a penalty on repeats puts it off.
+    assert "eos" in endings or "repetition_penalty" in settings
 
 
 def test_a_setting_that_is_not_honoured_is_named(tmp_path, caplog):
@@ -47,10 +64,29 @@ def test_a_setting_that_is_not_honoured_is_named(tmp_path, caplog):
     ]
 
 
+def test_the_old_name_for_a_forced_first_token_is_read(tmp_path):
+    shutil.copytree(saved("bart").folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").unlink()
+    settings = json.loads((tmp_path / "config.json").read_text())
+    settings["force_bos_token_to_be_generated"] = True
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    forced = open_checkpoint(tmp_path).vocabulary.special_tokens.forced_first
+    assert forced == (saved("bart").tokenizer.bos_token_id,)
+
+
 def test_the_callers_options_displace_the_models(tmp_path):
-    predictor = with_settings(tmp_path, min_length=15, max_length=20)
+    predictor = with_settings(tmp_path, min_length=15, max_length=20, num_return_sequences=2)
     assert predictor.generate(TEXT, constraint=Choices(["ja"])).text == "ja"
     assert len(predictor.generate(TEXT, max_new_tokens=3).tokens) == 3
+    whole = predictor.generate(TEXT).text
+    assert "".join(predictor.stream(TEXT)) == whole
+    assert predictor.generate(TEXT, split_sentences=True).text == whole
+    stopped = predictor.generate(TEXT, stop=list("aeiou"), length_penalty=0)
+    assert stopped.finish_reason == "stop" and len(stopped.tokens) < 14
+    inputs = saved("bart").tokenizer(TEXT, return_tensors="pt")
+    short = peer().generate(**inputs, max_length=20, length_penalty=0.0)[0, 1:].tolist()
+    assert predictor.generate(TEXT, min_new_tokens=0, length_penalty=0).tokens == short
+    assert len(short) < 14
     with pytest.raises(t5x_lite.Error, match=r"alpha chooses .* Leave one out"):
         predictor.generate(TEXT, alpha=0.6, length_penalty=1.0)
 

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import t5x_lite
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.limits import MAX_BEAMS
 from t5x_lite.cli import inputs, option_flags, pipeline
 from t5x_lite.cli.constraints import constraint_from, read_constraint_file
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.layouts import Answer
-from t5x_lite.cli.settings import digest
+from t5x_lite.cli.settings import digest, may_have_own_settings
 from t5x_lite.readers import Row
 from t5x_lite.text.options import EngineOptions, OptionTable
 from t5x_lite.text.results import Result
@@ -125,9 +126,13 @@ def export(args: argparse.Namespace) -> None:
 
 def _check_options(args: argparse.Namespace, search: dict[str, Any]) -> None:
     """Has the library check them now, so that a contradiction does not wait for the model."""
+    # The model's own number of beams is not known yet.
+    one_beam = search.get("temperature") or search.get("draft")
+    beams_may_come = may_have_own_settings(args) and not one_beam
+    enough = {"num_beams": MAX_BEAMS} if beams_may_come and "num_return_sequences" in search else {}
     try:
         EngineOptions(**option_flags.given(args, option_flags.ENGINE_OPTIONS))
-        OptionTable(search, None)
+        OptionTable(enough | search, None)
     except InputError as error:
         raise UsageError(str(error)) from error
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from t5x_lite.base.options import flag
+from t5x_lite.cli.flags import DEFAULT_MODEL
 from t5x_lite.cli.option_flags import ENGINE_OPTIONS, SEARCH_OPTIONS
 from t5x_lite.readers import path_of
 
@@ -41,14 +42,20 @@ _SAMPLE_BYTES = 1 << 16
 def settings_of(args: argparse.Namespace, resolved: Mapping[str, Any]) -> Settings:
     """The flags that are not at their defaults. `resolved` replaces the values of some."""
     values = {**vars(args), "model": _model_identity(args.model, args.subfolder), **resolved}
+    defaults = _DEFAULTS | dict.fromkeys(SEARCH_OPTIONS if may_have_own_settings(args) else ())
     settings = {
         name if name == "command" else flag(name): value
         for name, value in values.items()
-        if name not in _NOT_DECISIVE and value is not None and value != _DEFAULTS.get(name)
+        if name not in _NOT_DECISIVE and value is not None and value != defaults.get(name)
     }
     if args.truncate:
         settings[_CUT_AT] = args.max_input_tokens or _DEFAULTS["max_input_tokens"]
     return json.loads(json.dumps(settings, default=repr))
+
+
+def may_have_own_settings(args: argparse.Namespace) -> bool:
+    """Whether a search flag that is left out may be the model's to set. Only loading it tells."""
+    return args.defaults == "model" if args.defaults else args.model != DEFAULT_MODEL
 
 
 def differences(earlier: Settings, present: Settings) -> list[str]:

@@ -17,11 +17,12 @@ from t5x_lite.engine.limits import Limits, Shape
 
 logger = logging.getLogger(__name__)
 
-# Each takes a core and some 100 MB.
+# How many compile at once. Each takes a core and some 100 MB.
 _turns = threading.Semaphore(min(os.cpu_count() or 1, 4))
 _exiting = threading.Event()
 _threads: set[threading.Thread] = set()
-_QUIET_SECONDS = 1.0
+_QUIET_SECONDS = 1.0  # A longer wait is logged.
+_COMPILE_SECONDS = 1.0  # About what one program takes.
 
 
 class Program(NamedTuple):
@@ -42,7 +43,7 @@ class Program(NamedTuple):
 
 
 class Compilation:
-    """Whoever waits for it holds no lock, so Ctrl-C can land anywhere."""
+    """Runs on its own thread. Whoever waits for it holds no lock, so Ctrl-C can land anywhere."""
 
     def __init__(self) -> None:
         self.result: Any = None
@@ -101,9 +102,10 @@ class Compiler:
     def __init__(self, source: Source, limits: Limits) -> None:
         self._source, self._stats, self._limits = source, source.stats, limits
         self._stood_in: collections.Counter[Program] = collections.Counter()
+        """For how many seconds others have run in each one's place."""
         self._own: dict[Program, Compilation] = {}
         self.prefers_narrow = False
-        """Whether fewer rows at a time are better than a wait. Otherwise only larger ones do."""
+        """Whether a program with too few slots may stand in, for a few rows at a time."""
 
     def start(self, program: Program, *, urgent: bool = False) -> Compilation:
         key = self._source.identity(program)
@@ -119,9 +121,7 @@ class Compiler:
 
     def prepare(self, wanted: Program) -> None:
         """Starts on it, unless a program that is nearly as good is there or on its way."""
-        if not any(
-            self._holds(each, wanted) and self._patience(each, wanted) > 1 for each in self._own
-        ):
+        if not any(self._is_near(each, wanted) for each in self._stand_ins(wanted)):
             self.start(wanted)
 
     @contextlib.contextmanager
@@ -131,17 +131,15 @@ class Compiler:
         if shared and shared.result is not None:
             yield wanted, self.start(wanted).result
             return
-        able = [each for each in list(self._own) if self._holds(each, wanted)]
-        able.sort(key=lambda each: (each.shape.slots < wanted.shape.slots, _waste(each, wanted)))
+        able = self._stand_ins(wanted)
         if ready := [each for each in able if self._own[each].result is not None]:
-            if self._stood_in[wanted] >= self._patience(ready[0], wanted) - 1:
+            if self._stood_in[wanted] >= self._patience(ready[0], wanted) - _COMPILE_SECONDS:
                 self.start(wanted)
             began = time.monotonic()
             yield ready[0], self._own[ready[0]].result
             self._stood_in[wanted] += time.monotonic() - began  # type: ignore[assignment]
         else:
-            near = (each for each in able if self._patience(each, wanted) > 1)
-            coming = next(near, wanted)
+            coming = next((each for each in able if self._is_near(each, wanted)), wanted)
             yield coming, self._wait_for(coming)
 
     def _wait_for(self, program: Program) -> Any:
@@ -154,6 +152,17 @@ class Compiler:
             raise compilation.error
         return compilation.result
 
+    def _stand_ins(self, wanted: Program) -> list[Program]:
+        """The started programs that can do its work, best first."""
+        started = list(self._own)  # A warm-up adds to them from its caller's thread.
+        return sorted(
+            (each for each in started if self._holds(each, wanted)),
+            key=lambda each: (each.shape.slots < wanted.shape.slots, _waste(each, wanted)),
+        )
+
+    def _is_near(self, program: Program, wanted: Program) -> bool:
+        return self._patience(program, wanted) > _COMPILE_SECONDS
+
     def _holds(self, program: Program, wanted: Program) -> bool:
         return (
             program.holds(wanted)
@@ -162,7 +171,10 @@ class Compiler:
         )
 
     def _patience(self, program: Program, wanted: Program) -> float:
-        """Only padding is cheap. Fewer rows at a time, or rules that nobody needs, are not."""
+        """For how many seconds it may stand in before the wanted one should be ready.
+
+        Only padding is cheap. Fewer rows at a time, or rules that nobody needs, are not.
+        """
         if program.shape.slots < wanted.shape.slots or program.features != wanted.features:
             return 0
         return self._limits.tuning.patience / _waste(program, wanted) ** 2

@@ -47,6 +47,27 @@ def copy_in(
             setattr(target, name, part)
 
 
+def trimmed(backend: Backend, rows: list[Row], needed: Shape) -> list[Row]:
+    """Copies the rows of one call out of arrays that are far longer than they need.
+
+    Otherwise each row that the longest program stood in for would keep all that memory.
+    """
+    source = rows[0].arrays
+    if sum(source.shape[1:]) <= 2 * sum(needed[1:]):
+        return rows
+
+    def room(layers: Layers | None, entries: int) -> Any:
+        return jax.tree.map(
+            lambda x: np.zeros((*x.shape[:2], entries, x.shape[3]), x.dtype), layers
+        )
+
+    shape = needed._replace(slots=source.shape.slots)
+    inputs, outputs = room(source.inputs, shape.input_length), room(source.outputs, shape.capacity)
+    target = Arrays(shape, inputs, outputs)
+    copy_in(backend, target, ((row, row.slot) for row in rows), ("inputs", "outputs"))
+    return [Row(target, row.slot) for row in rows]
+
+
 def size_in_bytes(rows: Iterable[Row]) -> int:
     parts: Any = [(each.inputs, each.outputs) for each in {row.arrays for row in rows}]
     return sum(leaf.nbytes for leaf in jax.tree.leaves(parts))

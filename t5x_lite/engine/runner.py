@@ -14,7 +14,7 @@ from t5x_lite.engine.model import Model
 from t5x_lite.engine.plans import Decode, Encode, Outcome, Plan, Prefill, Release, Work
 from t5x_lite.engine.pool import Pool
 from t5x_lite.engine.request import SCORING, Kind
-from t5x_lite.engine.rows import Arrays, Row, copy_in, padded, padded_rows, size_in_bytes
+from t5x_lite.engine.rows import Arrays, Row, copy_in, padded, padded_rows, size_in_bytes, trimmed
 from t5x_lite.engine.scheduler import Scheduler
 from t5x_lite.engine.thread import EngineThread
 
@@ -70,7 +70,9 @@ class Runner:
                 inputs = plan.inputs[len(staged) :][:rows]
                 arguments = padded_rows(inputs, rows, length), padded([*map(len, inputs)], rows)
                 encoded = encode(self._model.params, *arguments)
-            staged += Arrays(program.shape, encoded).rows(len(inputs))
+            staged += trimmed(
+                self._model.backend, Arrays(program.shape, encoded).rows(len(inputs)), plan.shape
+            )
         return Outcome(staged, size_in_bytes(staged))
 
     def _prefill(self, plan: Prefill) -> Outcome:
@@ -79,7 +81,7 @@ class Runner:
         while len(staged) < len(plan.requests):
             with self.compiler.using(self.program_for(plan)) as (program, prefill):
                 rows, scores = self._prefill_from(len(staged), plan, program, prefill)
-            staged += rows
+            staged += trimmed(self._model.backend, rows, plan.shape)
             log_probs += scores
         return Outcome(staged, size_in_bytes(staged), log_probs)
 

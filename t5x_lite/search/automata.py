@@ -14,6 +14,8 @@ from t5x_lite.constraints.base import FREE, Automaton
 from t5x_lite.search.selection import mask_words
 
 _EDGES_AT_ONCE = 128
+# Holds T5's first pieces of words, which a prompt that ends in a space needs.
+_SMALLEST_TABLE = 1 << 15
 
 
 @struct.dataclass
@@ -67,7 +69,7 @@ def table_size(automata: Iterable[Automaton | None]) -> int:
     distinct = set(filter(None, automata))
     nodes = sum(len(each.first_edge) for each in distinct)
     edges = sum(len(each.edge_token) for each in distinct)
-    size = 1 << 15  # Holds every first piece of a word, which a prompt that ends in a space needs.
+    size = _SMALLEST_TABLE
     while size <= max(nodes, edges):
         size *= 8
     return size

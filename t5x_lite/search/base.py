@@ -97,7 +97,7 @@ class Search(abc.ABC):
             lanes = replace(lanes, node=rules.automata.follow(lanes.node, picks.token))
         if rules.spellings is not None:
             lanes, stopped = rules.spellings.append(lanes, state.options.stops)
-            stopped &= (state.position + 1 >= state.options.min_length)[:, None]
+            stopped &= (state.position + 1 >= state.options.min_stop_length)[:, None]
             reason = jnp.where(stopped, int(Reason.STOP), reason)
         reason = jnp.where(picks.token == self.eos_id, int(Reason.EOS), reason)
         if rules.forced_end:

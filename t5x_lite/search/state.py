@@ -40,6 +40,8 @@ class Options:
     prompt_length: Int[Array, " batch"] = _option(0)
     max_length: Int[Array, " batch"] = _option(0)
     min_length: Int[Array, " batch"] = _option(0)
+    min_stop_length: Int[Array, " batch"] = _option(0)
+    """What `min_length` is for EOS, this is for stop strings."""
     num_ids: Int[Array, " batch"] = _option(2**31 - 1)
     """Ids from here up have no text, and are never chosen."""
     alpha: Float[Array, " batch"] = _option(0.0)

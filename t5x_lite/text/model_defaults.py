@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from t5x_lite.base.errors import CheckpointError, InputError
@@ -83,19 +83,22 @@ class ModelDefaults:
         dropped = {
             "length_penalty": "alpha" in given,
             "num_beams": bool(temperature),
-            "num_return_sequences": "num_beams" in given or temperature is not None,
+            "num_return_sequences": "num_beams" in given
+            or temperature is not None
+            or given.get("split_sentences"),
             "min_new_tokens": filled.get("min_new_tokens", 0) > given.get("max_new_tokens", 2**31),
             "max_new_tokens": filled.get("max_new_tokens", 2**31) < given.get("min_new_tokens", 0),
         }
         if "constraint" in given:
             dropped |= dict.fromkeys([*_FREE_TEXT, "stop"], True)
-        return {name: value for name, value in filled.items() if not dropped.get(name)} | dict(
-            given
-        )
+        kept = {name: value for name, value in filled.items() if not dropped.get(name)}
+        return {**kept, **given}
 
-    def for_options(self, options: GenerateOptions) -> "ModelDefaults":
-        """Those that hold beside one input's options."""
-        return self if options.constraint is None else ModelDefaults()
+    def for_options(self, options: GenerateOptions, given: Collection[str]) -> "ModelDefaults":
+        """Those that hold beside one input's options. `given` names those that the caller set."""
+        if options.constraint is not None:
+            return ModelDefaults()
+        return dataclasses.replace(self, min_length=0) if "min_new_tokens" in given else self
 
 
 def _warn_of(settings: Mapping[str, Any]) -> None:

@@ -232,7 +232,7 @@ class OptionTable:
                 f"{named('alpha')} chooses T5X's beam rule, and {named('length_penalty')} that of "
                 "transformers. Leave one out."
             )
-        self._fill_in = fill_in
+        self.names, self._fill_in = frozenset(values), fill_in
         self._common = None if self._columns else self._completed(self._shared)
 
     def _completed(self, values: Mapping[str, Any]) -> GenerateOptions:

@@ -49,7 +49,7 @@ class Predictor:
 
     def __init__(self, model: Model, limits: Limits, defaults: ModelDefaults) -> None:
         self._model, self._defaults = model, defaults
-        self._maker = TaskMaker(model.vocabulary, model.network.config, limits, defaults)
+        self._maker = TaskMaker(model.vocabulary, model.network.config, limits)
         self._runner = Runner(model, limits)
         self._engine = self._runner.start_engine()
 
@@ -165,6 +165,7 @@ class Predictor:
         if not is_one_item(inputs):
             raise InputError("stream takes one input. For many, use generate or generate_iter.")
         options.pop("progress", None)
+        options.setdefault("num_return_sequences", 1)  # Whatever the model's settings say.
         task = self._task(0, inputs, _prompts(prompts, 1)[0], self._table(options, 1))
         document = task if isinstance(task, Document) else Document([task], ["", ""])
         if any(each.num_results > 1 for each in document.tasks):
@@ -223,8 +224,8 @@ class Predictor:
         )
         progress = options.pop("progress", None)
         options |= {"constrain_prompt": False, "split_sentences": False}
-        # With a prompt to heal and without one, the step is another program.
-        table, prompts = self._table(options, 1), ("", "1")[: 1 + bool(prompt_tokens)]
+        # Healing is another program, and healing a trailing space needs the largest table.
+        table, prompts = self._table(options, 1), ("", "1", "1 ") if prompt_tokens else ("",)
         examples = [self._task(0, "1", prompt, table).requests[0] for prompt in prompts]
         plans = (
             plan for each in examples for plan in plans_up_to(each, self._runner.limits, *sizes)
@@ -245,15 +246,18 @@ class Predictor:
     def _task(self, index: int, source: Any, prompt: Any, table: OptionTable) -> Task | Document:
         with _blaming(index, "has a bad option: "):
             options = table.row(index)
+        defaults = self._defaults.for_options(options, table.names)
         with _blaming(index):
             if not options.split_sentences:
-                return self._maker.task(source, prompt, options)
+                return self._maker.task(source, prompt, options, defaults)
             if not isinstance(source, str) or not (prompt is None or len(prompt) == 0):
                 raise InputError(
                     f"has ids or a prompt, but {named('split_sentences')} takes only text."
                 )
             found, gaps = sentences.split(source, options.source_language)
-            return Document([self._maker.task(each, None, options) for each in found], gaps)
+            return Document(
+                [self._maker.task(each, None, options, defaults) for each in found], gaps
+            )
 
     def _results_in_order(
         self, tasks: Iterator[Task | Document], progress: bool | None

@@ -38,10 +38,10 @@ def search_options(
         row["num_results"] = options.num_beams
         if options.early_stopping != "never":
             row["horizon"] = 0
-    if options.min_new_tokens or defaults.min_length:
-        row["min_length"] = (
-            given + options.min_new_tokens if options.min_new_tokens else defaults.min_length
-        )
+    if options.min_new_tokens:
+        row["min_length"] = row["min_stop_length"] = given + options.min_new_tokens
+    elif defaults.min_length:
+        row["min_length"] = defaults.min_length
     if defaults.forces_end:
         row["forced_end"] = True
     if defaults.renormalises and options.num_beams > 1:

@@ -88,12 +88,17 @@ class TaskMaker:
     vocabulary: Vocabulary
     config: ModelConfig
     limits: Limits
-    defaults: ModelDefaults
 
-    def task(self, source: TextOrIds, prompt: TextOrIds | None, options: GenerateOptions) -> Task:
+    def task(
+        self,
+        source: TextOrIds,
+        prompt: TextOrIds | None,
+        options: GenerateOptions,
+        defaults: ModelDefaults,
+    ) -> Task:
         framing, vocab_size = self._framing(options), self.config.vocab_size
         ids, truncated = self._input_ids(source, framing, truncate=options.truncate)
-        vocabulary, defaults = self.vocabulary, self.defaults.for_options(options)
+        vocabulary = self.vocabulary
         if options.constraint is not None:
             vocabulary = vocabulary.with_spare_characters(vocab_size)
         prefix = self._prompt(prompt, vocabulary, framing)

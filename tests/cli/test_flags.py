@@ -29,6 +29,12 @@ def test_the_compilation_cache_can_be_moved(cli, fake):
     assert fake.loads[0][1]["compilation_cache"] == "here"
 
 
+def test_return_sequences_may_rely_on_the_models_own_beams(cli, fake):
+    assert cli("predict a -m bart --num-return-sequences 3").status == 0
+    assert "num_beams" not in fake.options[0]
+    assert "--num-beams is 1" in cli("predict a --num-return-sequences 3").error
+
+
 def test_a_text_may_start_with_a_dash(cli):
     assert cli("predict --prompt=-p -- --a -b").out == "-p--A\n-p-B\n"
 

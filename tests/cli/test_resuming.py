@@ -79,6 +79,7 @@ def test_an_overwrite_stopped_before_its_first_row_is_finished_or_given_up(cli, 
         ("", "-m other", "--model was 'google/flan-t5-small' and is 'other'"),
         ("--prefix x", "", "--prefix was 'x' and is at its default"),
         ("", "--prompt x", "--prompt"),
+        ("-m bart", "-m bart --num-beams 1", "--num-beams was at its default and is 1"),
         ("", "--precision int8", "--precision"),
         ("", "--vocabulary bytes", "--vocabulary"),
         ("", "--output-format jsonl", "--output-format"),
@@ -101,7 +102,7 @@ def test_resuming_with_other_settings_is_refused_by_name(cli, before, after, cau
 
 def test_every_declared_search_option_is_recorded():
     usual = settings_of(parse(["predict"]), {})
-    for name in SEARCH_OPTIONS.keys() - {"truncate"}:
+    for name in SEARCH_OPTIONS.keys() - {"truncate", "draft"}:
         args = parse(["predict"])
         setattr(args, name, "other")
         assert differences(usual, settings_of(args, {})) == [
@@ -112,8 +113,9 @@ def test_every_declared_search_option_is_recorded():
 def test_what_changes_no_answer_may_differ(cli):
     Path("in.txt").write_text("a\nb\n")
     Path("model").mkdir()
-    cli("predict a -o out.txt -m model")
+    cli("predict a -o out.txt -m model --defaults t5x")
     flags = "--max-batch-size 2 --decode-buckets 8 --num-beams 1 --precision float32 --truncate -q"
+    flags += " --defaults t5x"
     assert (
         cli(f"predict -i in.txt -o out.txt -m {Path('model').absolute()} --resume {flags}").status
         == 0

@@ -17,10 +17,9 @@ CONFIG = tiny.make_config(mlp_dim=20, num_decoder_layers=1)
 
 @pytest.fixture
 def load(tmp_path):
-    folder, limits = (
-        tiny.write_folder(tmp_path, CONFIG),
-        {"max_input_tokens": 200, "max_length": 99},
-    )
+    folder = tiny.write_folder(tmp_path, CONFIG)
+    # The prefix cache has room for 312 entries: less than a row of the longest shape.
+    limits = {"max_input_tokens": 300, "max_length": 99, "prefix_cache_bytes": 20_000}
     return lambda: Predictor.from_pretrained(folder, vocabulary=ByteVocabulary(), **limits)
 
 
@@ -63,6 +62,11 @@ def test_after_a_warm_up_no_call_waits_and_those_of_its_sizes_compile_nothing(lo
         assert predictor.stats.compilations == before.compilations
         for _ in range(200):
             call(rng.choice([1, 2, 5, 17]), rng.choice([9, 200]), rng.choice([0, 9, 60]))
+        reused = predictor.stats.prefix_cache_tokens
+        first, again = (
+            predictor.generate([5] * 99, prompts=[6] * 9, max_new_tokens=2) for _ in "12"
+        )
+    assert first.tokens == again.tokens and predictor.stats.prefix_cache_tokens == reused + 9
     assert names == [] and predictor.stats.compilation_waits == 0
 
 

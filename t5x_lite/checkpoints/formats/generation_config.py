@@ -27,6 +27,8 @@ def read(folder: Path, settings: Settings, defaults: Settings) -> tuple[SpecialT
         generation = {k: v for k, v in read_json(folder / FILE).items() if v is not None}
     else:
         generation = {key: settings[key] for key in _IN_CONFIG.split() if key in settings}
+        if settings.get("force_bos_token_to_be_generated"):  # Its name in the first BART folders.
+            generation[_FORCED_KEY] = settings.get("bos_token_id", 0)
     ids = {}
     for field, key in _ID_KEYS.items():
         # Someone who changes an id seldom does so in both files.
