@@ -24,6 +24,7 @@
 
 // No register is this wide.
 #define InRegister(v) (v)
+#define Accumulate Fma
 
 #define __AVX512BW__
 #if LEVEL > 0

@@ -20,7 +20,9 @@ struct Float32 {
 
   static constexpr int64_t InputWords(int64_t steps) { return steps; }
   static INLINE Words Operand(Words weights, int) { return weights; }
-  static INLINE Sums Add(Sums sums, Words x, Words w) { return Fma(Reals(x), Reals(w), sums); }
+  static INLINE Sums Add(Sums sums, Words x, Words w) {
+    return Accumulate(Reals(x), Reals(w), sums);
+  }
 
   static INLINE Reals Read(const Item* from, int64_t count) { return LoadSome(from, count); }
   static INLINE void Write(Item* to, int64_t count, Reals v) { StoreSome(to, count, v); }
@@ -49,7 +51,7 @@ struct Bfloat16 {
     return input ? weights & ~0xffff : Words(Unsigned(weights) << 16);
   }
   static INLINE Sums Add(Sums sums, Words x, Words w) {
-    if constexpr (kMultipliesBfloat16) return DotHalves(sums, x, w);
+    if constexpr (kMultipliesBfloat16) return InRegister(DotHalves(sums, x, w));
     else return Float32::Add(sums, x, w);
   }
 
@@ -89,7 +91,7 @@ struct Int8 {
 
   static constexpr int64_t InputWords(int64_t steps) { return steps + (kRunSteps ? steps / 8 : 0); }
   static INLINE Words Operand(Words weights, int) { return weights; }
-  static INLINE Sums Add(Sums sums, Words x, Words w) { return DotBytes(sums, x, w); }
+  static INLINE Sums Add(Sums sums, Words x, Words w) { return InRegister(DotBytes(sums, x, w)); }
 
   static Rounding EncodeInputs(float* row, int64_t depth, Word* to) {
     Rotate(row, depth);

@@ -49,11 +49,17 @@ using HalfPairs = VectorOf<Half, 2 * kLanes>::Type;
 INLINE Reals Fma(Reals a, Reals b, Reals c) { return X86(fmadd_ps)(a, b, c); }
 
 // Keeps the compiler from loading a value again at each use, and from reordering sums.
-#ifndef InRegister  // An emulation does without it.
+#ifndef InRegister  // An emulation does without these.
 template <typename Vector>
 INLINE Vector InRegister(Vector v) {
   asm volatile("" : "+v"(v));
   return v;
+}
+
+// `Fma` that leaves the sum in its register. The compiler's own choices run out of registers.
+INLINE Reals Accumulate(Reals a, Reals b, Reals sum) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 }
 #endif
 
@@ -110,6 +116,7 @@ INLINE Words AddHalves(Words v) { return Words(X86(madd_epi16)(Native(v), X86(se
 #else  // NEON
 
 INLINE Reals Fma(Reals a, Reals b, Reals c) { return vfmaq_f32(c, a, b); }
+INLINE Reals Accumulate(Reals a, Reals b, Reals sum) { return vfmaq_f32(sum, a, b); }
 INLINE Reals Max(Reals a, Reals b) { return vmaxnmq_f32(a, b); }
 
 template <typename Vector>

@@ -52,52 +52,60 @@ INLINE void EachSum(Work work) {
 }
 
 // Adds one term to each sum: word `at` of its row's inputs, times its lane of read(vector).
-template <typename Format, int kRows, typename Read>
-INLINE void AddTerms(TileSums<Format, kRows>& sums, Rows<Word> x, int64_t at, Read read) {
+template <typename Format, int kRows, typename Inputs, typename Read>
+INLINE void AddTerms(TileSums<Format, kRows>& sums, const Inputs& x, int64_t at, Read read) {
   Words weights[kTileVectors];
   UNROLLED for (int v = 0; v < kTileVectors; ++v) weights[v] = InRegister(read(v));
   UNROLLED for (int r = 0; r < kRows; ++r) {
     Words inputs = InRegister(x[r][at] - Words{});
     UNROLLED for (int v = 0; v < kTileVectors; ++v) {
-      sums[r][v] = InRegister(Format::Add(sums[r][v], inputs, weights[v]));
+      sums[r][v] = Format::Add(sums[r][v], inputs, weights[v]);
     }
   }
 }
 
-// With `resume`, it goes on from the sums that are in `out`. At each step it asks for a little of
-// what is `coming`, so that memory and arithmetic overlap.
+// `steps` is a multiple of 4. With `resume`, it goes on from the sums that are in `out`. At each
+// step it asks for a little of what is `coming`, so that memory and arithmetic overlap.
 template <typename Format, int kRows>
-NOINLINE void Tile(Rows<Word> x, Panel w, int64_t steps, Rows<float> out, bool resume,
+NOINLINE void Tile(Rows<Word> inputs, Panel w, int64_t steps, Rows<float> out, bool resume,
                    Cursor& coming) {
   using Sums = typename Format::Sums;
   TileSums<Format, kRows> sums;
   Cursor ahead = coming;
   Cursor weights{uintptr_t(w[0]), uintptr_t(w[1]), kStepBytes};
-  auto step = [&]() INLINED {
+  const Word* x[kRows];
+  UNROLLED for (int r = 0; r < kRows; ++r) x[r] = inputs[r];
+  auto advance = [&](int words) INLINED {  // Hidden from the compiler, whose own addresses spill.
+    UNROLLED for (int r = 0; r < kRows; ++r) {
+      x[r] += words;
+      asm("" : "+r"(x[r]));
+    }
+  };
+  auto step = [&](int at) INLINED {
     Prefetch(reinterpret_cast<Word*>(ahead.Step()), kPanelWidth);
     const Word* words = reinterpret_cast<Word*>(weights.Step());
     UNROLLED for (int input = 0; input < Format::kInputsPerStep; ++input) {
-      AddTerms<Format>(sums, x, input, [&](int v) INLINED {
+      AddTerms<Format>(sums, x, at + input, [&](int v) INLINED {
         return Format::Operand(Load<Words>(words + v * kLanes), input);
       });
     }
-    x.data += Format::kInputsPerStep;
   };
-  const Word* end = x.data + Format::InputWords(steps);
+  const Word* end = x[0] + Format::InputWords(steps);
   if constexpr (Format::kRunSteps == 0) {
     EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums{}; });
     if (resume)
       EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Load<Sums>(out[r] + v * kLanes); });
-    while (x.data < end) step();
+    for (constexpr int kWords = 4 * Format::kInputsPerStep; x[0] < end; advance(kWords)) {
+      UNROLLED for (int at = 0; at < kWords; at += Format::kInputsPerStep) step(at);
+    }
     EachSum<kRows>([&](int r, int v) INLINED { Store(out[r] + v * kLanes, sums[r][v]); });
   } else {  // `out` has no gaps between its rows.
     Words* totals = reinterpret_cast<Words*>(out.data);
     if (!resume)
       EachSum<kRows>([&](int r, int v) INLINED { totals[r * kTileVectors + v] = Words{}; });
-    while (x.data < end) {
+    for (; x[0] < end; advance(1 + Format::kRunSteps)) {
       EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums(x[r][0] - Words{}); });
-      ++x.data;
-      UNROLLED for (int count = 0; count < Format::kRunSteps; ++count) step();
+      UNROLLED for (int count = 0; count < Format::kRunSteps; ++count) step(1 + count);
       EachSum<kRows>([&](int r, int v) INLINED {
         totals[r * kTileVectors + v] += AddHalves(Words(sums[r][v]));
       });
