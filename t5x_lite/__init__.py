@@ -1,4 +1,4 @@
-"""Fast prompted prediction for T5 models.
+"""Fast prompted prediction for encoder-decoder models.
 
 The names below are imported on first use, so that `t5x-lite --help` does not wait for JAX.
 """
@@ -10,13 +10,20 @@ from t5x_lite.base.errors import Error
 
 if TYPE_CHECKING:
     from t5x_lite.checkpoints.loading import load
+    from t5x_lite.constraints.terms import Terms
     from t5x_lite.text.predictor import Predictor
-    from t5x_lite.text.results import Result
+    from t5x_lite.text.results import Ranked, Result
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Predictor", "Result", "load"]
+__all__ = ["Error", "Predictor", "Ranked", "Result", "Terms", "load"]
 
-_HOMES = {"load": "checkpoints.loading", "Predictor": "text.predictor", "Result": "text.results"}
+_HOMES = {
+    "load": "checkpoints.loading",
+    "Predictor": "text.predictor",
+    "Ranked": "text.results",
+    "Result": "text.results",
+    "Terms": "constraints.terms",
+}
 _SUBMODULES = ("constraints", "decoding", "models", "network", "vocabulary")
 
 

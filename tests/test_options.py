@@ -17,7 +17,7 @@ def test_a_list_of_labels_is_not_taken_for_one_constraint_for_each_input(num_inp
     ("method", "options", "others"),
     [
         ("from_pretrained", EngineOptions, {"vocabulary"}),
-        ("generate", GenerateOptions, {"prompts", "progress"}),
+        ("generate", GenerateOptions, {"prompts", "progress", "timeout"}),
     ],
 )
 def test_the_keywords_are_the_declared_options(method, options, others):

@@ -211,7 +211,7 @@ def test_a_likely_mistake_gets_a_warning(read, caplog, name, content, warning):
         ("a.jsonl", '{"input": "\\ud83d"}', "line 1: .*surrogate"),
         pytest.param("a.jsonl", "[" * 100_000, "line 1: .*nested", id="deep"),
         ("a.txt", "hello\n".encode("utf-16-le"), "line 1: .*NUL.*utf-16-le"),
-        ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00", r"\.xlsx files are not read.*\.csv"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x06\x00", r"cannot be read as a workbook.*CSV"),
         ("a.jsonl.gz", b"\x1f\x8b\x08\x00", "uncompressed"),
     ],
 )

@@ -16,7 +16,7 @@ def parse(result):
 def test_a_notebook_shows_text_as_text_with_each_tokens_probability():
     pieces = ["<script>", " &amp;'"]
     best = Result("<b>" + "".join(pieces), "".join(pieces), [5, 6], [0.0, -2.3026], -2.3, -2, "eos")
-    result = dataclasses.replace(best, hypotheses=[best, best])._with_pieces(pieces)
+    result = dataclasses.replace(best, hypotheses=[best, best], pieces=pieces)
     tags, texts = parse(result)
     assert {tag for tag, _ in tags} == {"div", "p", "span", "table", "tr", "th", "td"}
     assert texts[:3] == ["<b>", *pieces]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from t5x_lite.backends.quantisation import quantise_weights
+from t5x_lite.base.errors import CheckpointError
 
 _QUANTISED_AT_ONCE = 512
 _ALIGNMENT = 64
@@ -24,6 +25,8 @@ def side_by_side(sizes: Sequence[int], dtype: np.dtype) -> Iterator[np.ndarray]:
 
 def convert(matrix: np.ndarray, out: np.ndarray) -> np.ndarray:
     """Fills `out`, and returns the scales of its rows: none, unless it is int8."""
+    if out.dtype == np.float16 and max(matrix.max(), -matrix.min()) > np.finfo(np.float16).max:
+        raise CheckpointError("A weight is too large for float16. Choose bfloat16 or float32.")
     if out.dtype != np.int8:
         out[...] = matrix
         return np.empty(0, np.float32)

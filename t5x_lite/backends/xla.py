@@ -1,4 +1,4 @@
-"""The back end for any device: plain JAX, arranged as each platform's compiler runs it fastest."""
+"""The back end for any device: plain JAX. Its sizes are those for a CPU."""
 
 import dataclasses
 import functools
@@ -42,6 +42,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 # more than the product, so the weights go on the left and the few rows get repacked instead.
 _FEW_ROWS = 64
 _FEW_QUERIES = 16
+_FLOAT16_PEAK = 2.0**14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +51,12 @@ class XlaBackend(Backend):
 
     @property
     def tuning(self) -> tuning.Tuning:
-        return tuning.CPU if self.platform == "cpu" else tuning.ACCELERATOR
+        return tuning.CPU
 
     @property
     def cache_dtype(self) -> str:
         """XLA on a CPU would only widen a bfloat16 cache again."""
-        return "float32" if self.precision == "float32" or self.platform == "cpu" else "bfloat16"
+        return "float32"
 
     def memory_bytes(self) -> int:
         stats = (self.device or jax.local_devices()[0]).memory_stats() or {}
@@ -114,7 +115,11 @@ class XlaBackend(Backend):
         if self.precision is None:
             return einsum("...i,oi->...o", x.astype(matrix.dtype), matrix)
         rows = x.reshape(-1, x.shape[-1])
-        if weights.scale is None:
+        if matrix.dtype == jnp.float16:
+            # T5's activations overflow float16, so each row is scaled down, and its result back up.
+            size = jnp.maximum(jnp.abs(rows).max(axis=-1, keepdims=True) / _FLOAT16_PEAK, 1.0)
+            y = self._times_transposed((rows / size).astype(matrix.dtype), matrix) * size
+        elif weights.scale is None:
             y = self._times_transposed(rows.astype(matrix.dtype), matrix)
         else:
             quantised, row_scale = quantisation.quantise_activations(rows)

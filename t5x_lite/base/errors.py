@@ -1,5 +1,8 @@
 """The errors that a user can cause."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class Error(Exception):
     """The base of every error that a user can cause."""
@@ -24,6 +27,29 @@ class CheckpointError(Error, ValueError, OSError):
 
 class ConstraintError(InputError):
     """A constraint is malformed, too large, or cannot be written in the vocabulary."""
+
+
+class DeadlineError(Error, TimeoutError):
+    """A call took longer than its timeout."""
+
+
+class ClosedError(Error, RuntimeError):
+    """The predictor has been closed."""
+
+
+class DeviceMemoryError(Error, MemoryError, RuntimeError):
+    """The device has no room for the weights or for a batch."""
+
+    @classmethod
+    @contextlib.contextmanager
+    def explained(cls, advice: str) -> Iterator[None]:
+        """Replaces JAX's own error for this, which is a RuntimeError too."""
+        try:
+            yield
+        except RuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise cls(f"The device is out of memory. {advice}") from error
 
 
 class MissingExtraError(Error, ImportError):

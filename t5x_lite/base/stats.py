@@ -14,6 +14,7 @@ class Stats:
         decode_steps: Decoder calls that gave each running request one token or more.
         admissions: Groups of requests that were started together.
         prefix_cache_tokens: Prompt tokens that did not have to be prefilled.
+        prefix_cache_hits: Inputs that did not have to be encoded.
         grammar_checks: Single tokens put to a grammar.
         grammar_rejections: Times that a sample's token was refused, or a beam ran out of
             candidates.
@@ -33,3 +34,4 @@ class Stats:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     compilation_waits: int = 0
+    prefix_cache_hits: int = 0

@@ -106,3 +106,7 @@ class Constraint(abc.ABC):
         Raises:
             ConstraintError: The vocabulary cannot write any match, or the prompt cannot begin one.
         """
+
+    def guide(self, start: Start, *, beams: bool) -> Automaton | Cursor:
+        """As `start`, but in the form that is quickest for this kind of search."""
+        return self.start(start)

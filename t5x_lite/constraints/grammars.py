@@ -1,11 +1,12 @@
 """The constraints that llguidance follows: regexes, GBNF and Lark."""
 
 import abc
+import dataclasses
 import functools
 import logging
 
 from t5x_lite.base.errors import ConstraintError
-from t5x_lite.constraints.base import Constraint, Cursor, Start
+from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.gbnf import parse_gbnf
 from t5x_lite.constraints.compiler.lark import parse_lark
@@ -15,6 +16,7 @@ from t5x_lite.constraints.compiler.scanner import Scanner
 from t5x_lite.constraints.runtime.matcher import GrammarCursor, check_lark
 from t5x_lite.constraints.runtime.natural import NaturalCursor
 from t5x_lite.constraints.runtime.references import ANY_ID, ReferenceCursor, resolver, with_marks
+from t5x_lite.constraints.runtime.regex_automaton import small_automaton
 from t5x_lite.constraints.spelling import missing_character, require_text, spelling_of
 from t5x_lite.vocabulary import Vocabulary
 
@@ -83,6 +85,15 @@ class Regex(Grammar):
     def __init__(self, pattern: str) -> None:
         super().__init__(pattern)
 
+    def guide(self, start: Start, *, beams: bool) -> Automaton | Cursor:
+        # Only the host can keep each text's best spelling among beams. And an automaton for what
+        # has just been typed would serve only one request.
+        if beams or start.pending or (start.constrain_prompt and start.prompt):
+            return self.start(start)
+        last = start.prompt[-1:]
+        alike = dataclasses.replace(start, prompt="a" if last.strip() else last, max_new_tokens=1)
+        return _automaton(self, alike) or self.start(start)
+
     @classmethod
     def _parse(cls, text: str) -> ex.Node:
         return ex.Lexeme(parse_pattern(text, cls._subject))
@@ -142,6 +153,12 @@ def _parsed(kind: type[Grammar], text: str) -> ex.Node:
         )
     check_lark(kind._as_lark(text, root, live, None), kind._subject)
     return root
+
+
+@functools.lru_cache(maxsize=64)
+def _automaton(regex: Regex, start: Start) -> Automaton | None:
+    plain = GrammarCursor(regex._lark(start), start, regex._subject)
+    return small_automaton(regex._root, NaturalCursor(plain, start), plain.lead_in)
 
 
 @functools.lru_cache(maxsize=128)

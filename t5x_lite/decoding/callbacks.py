@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from t5x_lite.base.buckets import Buckets
 from t5x_lite.base.types import Params, PyTree
+from t5x_lite.constraints.terms import Terms
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
 from t5x_lite.search.base import Search
@@ -65,7 +66,9 @@ class Delegate(abc.ABC):
     best_only: bool = False
 
     @abc.abstractmethod
-    def search(self, search: Search, options: Options, inputs: Any, constraint: Any) -> Hypotheses:
+    def search(
+        self, search: Search, options: Options, inputs: Any, constraint: Any, terms: Terms | None
+    ) -> Hypotheses:
         """`constraint` is a `BatchConstraint`, or None."""
 
     def __call__(self, state: DecodingState) -> tuple[Array, PyTree]:

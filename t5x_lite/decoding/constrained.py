@@ -26,13 +26,14 @@ class BatchConstraint:
     constraint: Constraint
     vocabulary: Vocabulary
     vocab_size: int
+    beams: bool
 
     def open(self, options: Options, width: int, *, mask_first: bool) -> tuple[Options, Rules]:
         prompted = options.prompt_length > 0
         bare = self.start(False, width)
-        if isinstance(bare, Automaton):
-            after_prompt = self.start(True, width)
-            assert isinstance(after_prompt, Automaton)
+        if isinstance(bare, Automaton) and isinstance(
+            after_prompt := self.start(True, width), Automaton
+        ):
             table = automata.for_rows([bare, after_prompt])
             table = replace(table, base=jnp.where(prompted, table.base[1], table.base[0]))
             return replace(options, first_node=jnp.zeros_like(options.first_node)), Rules(table)
@@ -56,15 +57,17 @@ class BatchConstraint:
             io_callback(_close_runs, None, options.grammar, results.length)
 
     def start(self, prompted: bool, max_new_tokens: int) -> Automaton | Cursor:
+        return self.constraint.guide(self._start(prompted, max_new_tokens), beams=self.beams)
+
+    def _start(self, prompted: bool, max_new_tokens: int) -> Start:
         # Only the completion is constrained, so any word can stand for the prompt.
-        start = Start(
+        return Start(
             self.vocabulary.with_spare_characters(self.vocab_size),
             self.vocab_size,
             prompt="a" if prompted else "",
             constrain_prompt=False,
             max_new_tokens=max_new_tokens,
         )
-        return self.constraint.start(start)
 
     def _open_runs(
         self, prompted: Array, budgets: Array, *, mask_first: bool
@@ -72,7 +75,7 @@ class BatchConstraint:
         handles = []
         rows = zip(np.asarray(prompted).tolist(), np.asarray(budgets).tolist(), strict=True)
         for has_prompt, budget in rows:
-            cursor = self.start(has_prompt, max(budget, 1))
+            cursor = self.constraint.start(self._start(has_prompt, max(budget, 1)))
             assert isinstance(cursor, Cursor)
             handles.append(grammar.open_run(cursor, Stats(), mask_first=mask_first))
         return np.array(handles, np.int32)

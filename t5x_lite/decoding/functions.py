@@ -10,11 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite import backends
+from t5x_lite.backends.base import Backend
 from t5x_lite.base.checks import check_int, check_optional_int
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.state import replace
 from t5x_lite.base.types import PyTree
 from t5x_lite.constraints.base import Constraint
+from t5x_lite.constraints.terms import Terms
 from t5x_lite.decoding.callbacks import Delegate, ModelDecoder
 from t5x_lite.decoding.constrained import BatchConstraint
 from t5x_lite.decoding.loops import (
@@ -53,6 +55,7 @@ def beam_search(
     *,
     constraint: Constraint | None = None,
     vocabulary: Vocabulary | None = None,
+    terms: Terms | None = None,
 ) -> Decodes:
     """Finds `num_decodes` hypotheses for each row, the best last.
 
@@ -72,6 +75,7 @@ def beam_search(
             Otherwise the prompts are fed one token at a time.
         constraint: What every completion must match.
         vocabulary: For the constraint, if `tokens_to_logits` is not the model's own.
+        terms: Required, banned and boosted words. Only for a job that predicts in the engine.
     """
     del decode_rng
     inputs = _checked_inputs(inputs, num_decodes)
@@ -98,8 +102,8 @@ def beam_search(
         num_results=num_decodes,
     )
     loop = CallbackLoop(tokens_to_logits, cache_offset, prefilled=initial_index is not None)
-    search = BeamSearch(int(num_decodes), int(eos_id), backends.plain())
-    tokens, scores = _run(search, options, inputs, cache, loop, constraint, vocabulary)
+    search = BeamSearch(int(num_decodes), int(eos_id), _backend_of(tokens_to_logits))
+    tokens, scores = _run(search, options, inputs, cache, loop, constraint, vocabulary, terms)
     return tokens[..., :width], scores
 
 
@@ -123,6 +127,7 @@ def temperature_sample(
     *,
     constraint: Constraint | None = None,
     vocabulary: Vocabulary | None = None,
+    terms: Terms | None = None,
 ) -> Decodes:
     """Draws `num_decodes` samples for each row, the best last.
 
@@ -168,7 +173,7 @@ def temperature_sample(
     search = Sampler(
         int(num_decodes),
         int(eos_id),
-        backends.plain(),
+        _backend_of(tokens_to_logits),
         random=random,
         top_k=random and _may(topk, lambda k: k > 1),
         top_p=random and _may(topp, lambda p: (p > 0) & (p < 1)),
@@ -178,7 +183,11 @@ def temperature_sample(
     loop = CallbackLoop(
         tokens_to_logits, cache_offset, prefilled, logit_callback_fn, state_callback_fn
     )
-    return _run(search, options, inputs, cache, loop, constraint, vocabulary)
+    return _run(search, options, inputs, cache, loop, constraint, vocabulary, terms)
+
+
+def _backend_of(decoder: TokensToLogits) -> Backend:
+    return decoder.module.backend if isinstance(decoder, ModelDecoder) else backends.plain()
 
 
 def _run(
@@ -189,17 +198,27 @@ def _run(
     loop: CallbackLoop,
     constraint: Constraint | None,
     vocabulary: Vocabulary | None,
+    terms: Terms | None,
 ) -> Decodes:
     decoder = loop.tokens_to_logits
-    bound = None if constraint is None else _bind(constraint, vocabulary, loop, inputs, cache)
+    if terms is not None:
+        _check_terms(terms, search, constraint)
+    bound = (
+        None if constraint is None else _bind(constraint, vocabulary, search, loop, inputs, cache)
+    )
     options = replace(options, finished_first=jnp.full(len(inputs), bound is not None))
     padding = 0
     if isinstance(decoder, ModelDecoder | Delegate):
         padding = decoder.module.special_tokens.padding
         search = dataclasses.replace(search, banned_ids=decoder.module.banned_ids)
     if isinstance(decoder, Delegate) and not (loop.logit_callback or loop.state_callback):
-        results = decoder.search(search, options, inputs, bound)
+        results = decoder.search(search, options, inputs, bound, terms)
         return _best_last(results, options.finished_first, padding)
+    if terms is not None:
+        raise InputError(
+            "terms needs the engine: use Predictor.generate, or the infer or eval job in one "
+            "process, with a built-in search and no callbacks."
+        )
     rules = Rules()
     if bound is not None:
         cuts = isinstance(search, Sampler) and (search.top_k or search.top_p)
@@ -215,9 +234,19 @@ def _run(
     return _best_last(results, options.finished_first, padding)
 
 
+def _check_terms(terms: Terms, search: Search, constraint: Constraint | None) -> None:
+    if not isinstance(terms, Terms):
+        raise InputError(f"terms is {terms!r:.40}; give a t5x_lite.Terms.")
+    samples = isinstance(search, Sampler) and (search.random or search.num_lanes > 1)
+    if terms.required and (samples or constraint is not None):
+        other = "sampling" if samples else "a constraint"
+        raise InputError(f"Required terms and {other} do not go together. Leave one out.")
+
+
 def _bind(
     constraint: Constraint,
     vocabulary: Vocabulary | None,
+    search: Search,
     loop: CallbackLoop,
     inputs: Int[Array, "batch width"],
     cache: PyTree,
@@ -229,7 +258,9 @@ def _bind(
         vocabulary = decoder.vocabulary
     if not isinstance(vocabulary, Vocabulary):
         raise InputError("A constraint needs a t5x_lite vocabulary here. Pass vocabulary=.")
-    return BatchConstraint(constraint, vocabulary, loop.vocab_size(inputs, cache))
+    return BatchConstraint(
+        constraint, vocabulary, loop.vocab_size(inputs, cache), isinstance(search, BeamSearch)
+    )
 
 
 @jax.jit

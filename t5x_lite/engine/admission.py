@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from t5x_lite.base import buckets
-from t5x_lite.engine.limits import Limits, Shape
+from t5x_lite.engine.limits import LONG_INPUT, Limits, Shape
 from t5x_lite.engine.plans import Encode, Outcome, Prefill
 from t5x_lite.engine.prefix_cache import Hit
 from t5x_lite.engine.request import Finished, Output, Request
+from t5x_lite.engine.trees import TREE_NODES
 
 
 class Admission:
@@ -17,7 +18,8 @@ class Admission:
     def __init__(
         self, requests: Sequence[Request], hits: Sequence[Hit], rows: int, limits: Limits
     ) -> None:
-        self.requests, self._limits = requests, limits
+        self.requests, self.limits = requests, limits
+        self._encoded, self._hidden = 0.0, None
         self.wanted = set(requests)
         """Those not cancelled. The others keep their rows until the group is done."""
         self.staged: Sequence[Any] = [hit.block.rows[hit.row] for hit in hits]
@@ -34,11 +36,14 @@ class Admission:
         return max(len(r.prompt) - at for r, at in zip(self.requests, self._filled, strict=True))
 
     def encode(self) -> Encode:
-        return Encode(self._shape, [request.input for request in self.requests])
+        inputs, last = [request.input for request in self.requests], 1.0
+        if len(inputs) == 1 and len(inputs[0]) > LONG_INPUT:
+            last = min(self._encoded + self.limits.tuning.admission_tokens / len(inputs[0]), 1.0)
+        return Encode(self._shape, inputs, self._encoded, last, self._hidden)
 
     def next_chunk(self) -> Prefill:
-        size = self._limits.chunk(self.remaining, resumed=self._resumed)
-        capacity = buckets.fit(self._limits.prefill_lengths, max(self._filled_after(size)))
+        size = self.limits.chunk(self.remaining, resumed=self._resumed)
+        capacity = buckets.fit(self.limits.prefill_lengths, max(self._filled_after(size)))
         shape, shared = self._shape._replace(capacity=capacity), not self.staged_bytes
         return Prefill(shape, size, self.requests, self.staged, self._filled, shared)
 
@@ -46,6 +51,8 @@ class Admission:
         self.staged, self.staged_bytes = outcome.staged, outcome.staged_bytes
         if isinstance(plan, Prefill):
             self._filled = self._filled_after(plan.size)
+        else:
+            self._encoded, self._hidden = plan.last, outcome.hidden
         for known, new in zip(self._log_probs, outcome.log_probs, strict=False):
             known += new
 
@@ -59,3 +66,21 @@ class Admission:
     def _filled_after(self, size: int) -> list[int]:
         rows = zip(self.requests, self._filled, strict=True)
         return [min(at + size, len(request.prompt)) for request, at in rows]
+
+
+class TreeAdmission(Admission):
+    """Scores one tree of each request at a time, in place of a chunk of its prompt."""
+
+    @property
+    def remaining(self) -> int:
+        return max(len(r.trees) - at for r, at in zip(self.requests, self._filled, strict=True))
+
+    def next_chunk(self) -> Prefill:
+        rows = zip(self.requests, self._filled, strict=True)
+        trees = [tree for request, at in rows for tree in request.trees[at : at + 1]]
+        needed = max(max(len(tree.tokens), -(-len(tree.edge_nodes) // 2)) for tree in trees)
+        size = buckets.fit(buckets.automatic(max(self.limits.max_length, TREE_NODES)), needed)
+        return Prefill(self._shape, size, self.requests, self.staged, self._filled)
+
+    def _filled_after(self, size: int) -> list[int]:
+        return [at + 1 for at in self._filled]

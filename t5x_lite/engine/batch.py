@@ -7,11 +7,11 @@ from typing import Any
 
 from t5x_lite.base import buckets
 from t5x_lite.base.stats import Stats
-from t5x_lite.engine.admission import Admission
+from t5x_lite.engine.admission import Admission, TreeAdmission
 from t5x_lite.engine.limits import Limits, Shape
-from t5x_lite.engine.plans import Decode, Outcome, Plan, Prefill, Release, Work
+from t5x_lite.engine.plans import BatchKey, Decode, Encode, Outcome, Plan, Prefill, Release, Work
 from t5x_lite.engine.prefix_cache import Block, PrefixCache
-from t5x_lite.engine.request import SCORING, Event, Finished, Kind, Request
+from t5x_lite.engine.request import RANKING, Event, Request, Tokens
 
 # Between dispatches, new requests are admitted and cancelled ones leave.
 _MAX_STEPS = 32
@@ -20,8 +20,11 @@ _LOOKAHEAD = 256
 
 
 class Batch:
-    def __init__(self, kind: Kind, limits: Limits, prefixes: PrefixCache, stats: Stats) -> None:
-        self._kind, self._limits, self._prefixes, self._stats = kind, limits, prefixes, stats
+    def __init__(self, key: BatchKey, limits: Limits, prefixes: PrefixCache, stats: Stats) -> None:
+        self._key, self._kind, self._prefixes, self._stats = key, key.kind, prefixes, stats
+        self._limits = limits
+        self._limits_if_shared = {False: limits, True: limits.for_sharing()}
+        self._callers: dict[Request, Hashable] = {}
         self._queues: dict[Hashable, collections.deque[Request]] = {}
         self._admission: Admission | None = None
         self._shape: Shape | None = None
@@ -40,6 +43,18 @@ class Batch:
         """How much of the device's memory its cache holds."""
         return self._shape.entries if self._shape else 0
 
+    @property
+    def load(self) -> tuple[int, int, int]:
+        """How many requests are waiting, how many have started, and how many slots it holds."""
+        waiting = self._num_waiting()
+        return waiting, len(self._callers) - waiting, self._shape.slots if self._shape else 0
+
+    def has(self, caller: Hashable) -> bool:
+        return caller in self._callers.values()
+
+    def has_others_than(self, caller: Hashable) -> bool:
+        return any(each != caller for each in self._callers.values())
+
     def add(self, caller: Hashable, requests: Iterable[Request]) -> None:
         """Longest first: like lengths share a batch, and the short ones fill the last gaps."""
         lengths = self._limits.input_lengths
@@ -49,25 +64,26 @@ class Batch:
 
         ordered = sorted(requests, key=size, reverse=True)
         self._queues.setdefault(caller, collections.deque()).extend(ordered)
+        self._callers |= dict.fromkeys(ordered, caller)
 
     def cancel(self, caller: Hashable, requests: set[Request]) -> None:
         self._queues.pop(caller, None)
         self._remove(requests)
 
-    def plan(self, max_entries: int) -> Plan:
-        """A bounded piece of work. `max_entries` is this batch's share of the memory."""
-        self._max_entries = max_entries
+    def plan(self, max_entries: int, *, is_shared: bool) -> Plan:
+        """A bounded piece of work, which may be put off. `max_entries` is its share of memory."""
+        self._max_entries, self._limits = max_entries, self._limits_if_shared[is_shared]
         if self._shape and not self._running:
             self._shape = None
-            return Release(self._kind)
+            return Release(self._key)
         while not self._running or (
             not self._decodes_next and (self._admission or self._admissible())
         ):
             admission = self._admission = self._admission or self._admit()
+            admission.limits = self._limits
             if not admission.staged:
                 return admission.encode()
             if admission.remaining:
-                self._stats.prefill_calls += self._kind != SCORING
                 return admission.next_chunk()
             self._insert(admission)
         return self._decode()
@@ -78,9 +94,9 @@ class Batch:
         if admission and not admission.staged:
             if admission.remaining:
                 yield admission.next_chunk()
-            if self._kind != SCORING:
+            if not self._kind.only_scores:
                 present = self._running | dict.fromkeys(admission.requests, 0)
-                yield Decode(self._fitting_shape(present), list(present))
+                yield Decode(self._fitting_shape(present), list(present), batch=self._key)
         elif shape and any(
             request.entries_after(min(count + _MAX_STEPS + 1, request.max_new_tokens))
             > shape.capacity
@@ -88,22 +104,37 @@ class Batch:
             for request, count in self._running.items()
         ):
             larger = self._limits.shape(shape.slots, lanes, shape.input_length, shape.capacity + 1)
-            yield Decode(larger, list(self._running))
+            yield Decode(larger, list(self._running), batch=self._key)
+
+    def cost(self, plan: Plan, outcome: Outcome) -> float:
+        """In tokens."""
+        if isinstance(plan, Decode):
+            lanes = plan.shape.slots * self._kind.lanes
+            return outcome.steps * max(lanes, self._limits.tuning.free_lanes)
+        if isinstance(plan, Encode):
+            return sum(map(len, plan.inputs)) * (plan.last - plan.first)
+        if isinstance(plan, Release):
+            return 0
+        left = (len(r.prompt) - at for r, at in zip(plan.requests, plan.starts, strict=True))
+        return sum(plan.size if self._kind == RANKING else min(each, plan.size) for each in left)
 
     def record(self, plan: Plan, outcome: Outcome) -> Sequence[Event]:
         admission = self._admission
         if isinstance(plan, Decode):
-            self._decodes_next = False
+            self._decodes_next, self._staged = False, {}
             self._stats.decode_steps += outcome.steps
             self._running |= outcome.generated
-            self._remove({each.request for each in outcome.events if isinstance(each, Finished)})
+            self._remove({each.request for each in outcome.events if not isinstance(each, Tokens)})
         elif admission and not isinstance(plan, Release):
             admission.record(plan, outcome)
-            # A long prompt must not stall the requests that are running.
-            self._decodes_next = admission.remaining > 0 and isinstance(plan, Prefill)
-            if self._kind == SCORING and not admission.remaining:
-                self._admission = None
-                return admission.scores()
+            # A long input or prompt must not stall the requests that are running.
+            is_prefill = isinstance(plan, Prefill)
+            self._decodes_next = admission.remaining > 0 if is_prefill else not admission.staged
+            self._stats.prefill_calls += is_prefill and not self._kind.only_scores
+            if self._kind.only_scores and not admission.remaining:
+                scores = admission.scores()
+                self._remove(set(admission.requests))
+                return scores
         return outcome.events
 
     def fail(self, plan: Plan) -> set[Request]:
@@ -115,6 +146,8 @@ class Batch:
         return lost
 
     def _remove(self, requests: set[Request]) -> None:
+        for request in requests:
+            self._callers.pop(request, None)
         self._running = {r: count for r, count in self._running.items() if r not in requests}
         self._staged = {r: row for r, row in self._staged.items() if r not in requests}
         if self._admission:
@@ -158,14 +191,14 @@ class Batch:
         return self._refill_size() if free >= self._refill_size() else 0
 
     def _admit(self) -> Admission:
-        scoring, limits = self._kind == SCORING, self._limits
+        scoring, limits = self._kind.only_scores, self._limits
         waiting = self._waiting(self._admissible())
         hits = {r: None if scoring else self._prefixes.find(r) for _, r in waiting}
         # A group is either all encoded, or all restored from the prefix cache.
         known = hits[waiting[0][1]] is not None
         group = [(c, r) for c, r in waiting if (hits[r] is not None) == known]
         length = buckets.fit(limits.input_lengths, max(len(r.input) for _, r in group))
-        prompt_length = max(len(r.prompt) for _, r in group)
+        prompt_length = max(len(r.trees[0].tokens if r.trees else r.prompt) for _, r in group)
         rows = buckets.power_of_two(len(group), smallest=self._refill_size())
         rows = limits.admission_rows(rows, length, prompt_length, scoring=scoring)
         for caller, request in group[:rows]:
@@ -178,7 +211,9 @@ class Batch:
         for request, hit in found.items():
             self._prefixes.touch(request, hit)
             self._stats.prefix_cache_tokens += hit.reused
-        return Admission(requests, list(found.values()), rows, limits)
+            self._stats.prefix_cache_hits += 1
+        kind = TreeAdmission if self._kind == RANKING else Admission
+        return kind(requests, list(found.values()), rows, limits)
 
     def _insert(self, admission: Admission) -> None:
         """The next `Decode` takes the group's rows along."""
@@ -210,8 +245,8 @@ class Batch:
             until_ended = max(1, self._refill_size() - free)
         elif self._may_shrink(shape):
             until_ended = max(1, until_ended - shape.slots // 4)
-        staged, self._staged = self._staged, {}
-        return Decode(shape, list(self._running), staged, max_steps, until_ended)
+        staged = dict(self._staged)
+        return Decode(shape, list(self._running), staged, max_steps, until_ended, self._key)
 
     def _may_shrink(self, shape: Shape) -> bool:
         lanes = shape.slots * self._kind.lanes

@@ -5,13 +5,13 @@ import collections
 import contextlib
 import functools
 import logging
-import math
 import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.base.stats import Stats
 from t5x_lite.engine.limits import Limits, Shape
 
@@ -34,10 +34,12 @@ class Program(NamedTuple):
     size: int = 0
     """That of a prefill chunk, or of a search's table of automata."""
     features: frozenset[str] = frozenset()
+    term_tables: tuple[int, int, int] = (0, 0, 0)
+    """The nodes of the required terms; the nodes and the tokens of the banned and boosted."""
 
     def holds(self, other: "Program") -> bool:
         """Whether it can do the other's work, if perhaps for fewer rows at a time."""
-        sizes = zip((*self.shape[1:], self.size), (*other.shape[1:], other.size), strict=True)
+        sizes = zip(*((*p.shape[1:], p.size, *p.term_tables) for p in (self, other)), strict=True)
         same_work = self[:2] == other[:2] and self.features >= other.features
         return same_work and all(own >= needed for own, needed in sizes)
 
@@ -49,7 +51,6 @@ class Compilation:
         self.result: Any = None
         self.error: Exception | None = None
         self._claim = threading.Lock()
-        self._thread: threading.Thread | None = None
 
     @property
     def done(self) -> bool:
@@ -62,19 +63,13 @@ class Compilation:
         _threads.add(thread)
         thread.start()
 
-    def wait(self, seconds: float = math.inf) -> bool:
-        while not self.done and seconds > 0:
-            if self._thread is None:
-                _exiting.wait(0.002)
-            else:
-                self._thread.join(0.05)
-                seconds -= 0.05
-        return self.done
+    def wait(self) -> None:
+        while not self.done:
+            time.sleep(0.02)
 
     def _run(self, build: Callable[[], Any], turn: threading.Semaphore) -> None:
         with turn:
             if self._claim.acquire(blocking=False):
-                self._thread = threading.current_thread()
                 try:
                     if _exiting.is_set():
                         raise RuntimeError("The process is ending.")
@@ -104,6 +99,8 @@ class Compiler:
         self._stood_in: collections.Counter[Program] = collections.Counter()
         """For how many seconds others have run in each one's place."""
         self._own: dict[Program, Compilation] = {}
+        self._awaited: dict[Program, tuple[Compilation, float]] = {}
+        """What each wanted program is waiting for, and when that is to be logged."""
         self.prefers_narrow = False
         """Whether a program with too few slots may stand in, for a few rows at a time."""
 
@@ -121,36 +118,61 @@ class Compiler:
 
     def prepare(self, wanted: Program) -> None:
         """Starts on it, unless a program that is nearly as good is there or on its way."""
-        if not any(self._is_near(each, wanted) for each in self._stand_ins(wanted)):
+        near = (self._is_near(each, wanted) for each in self._stand_ins(wanted))
+        if self._has_room and not any(near):
             self.start(wanted)
+
+    def is_ready(self, wanted: Program) -> bool:
+        """Whether it or a stand-in can run now. If not, one is started. Its failure is raised."""
+        if wanted not in self._awaited:
+            if self._is_compiled(wanted) or self._ready_stand_ins(wanted):
+                return True
+            near = (each for each in self._stand_ins(wanted) if self._is_near(each, wanted))
+            if (coming := next(near, wanted)) not in self._own and not self._has_room:
+                raise InputError(
+                    f"These options and sizes need one more compiled program, and the limit is "
+                    f"{self._limits.max_programs}. Use options that have been used before."
+                )
+            self._stats.compilation_waits += 1
+            self._awaited[wanted] = (
+                self.start(coming, urgent=True),
+                time.monotonic() + _QUIET_SECONDS,
+            )
+        compilation, when = self._awaited[wanted]
+        if not compilation.done:
+            if time.monotonic() > when:
+                logger.info("Compiling program %d (%s).", len(self._own), wanted.name)
+                self._awaited[wanted] = compilation, float("inf")
+            return False
+        del self._awaited[wanted]
+        if compilation.error is not None:
+            raise compilation.error
+        return True
 
     @contextlib.contextmanager
     def using(self, wanted: Program) -> Iterator[tuple[Program, Any]]:
-        """The program, or the nearest that is ready and holds it, and its executable."""
-        shared = _compilations.get(self._source.identity(wanted))
-        if shared and shared.result is not None:
+        """Once `is_ready`: the program, or the nearest that holds it, and its executable."""
+        if self._is_compiled(wanted):
             yield wanted, self.start(wanted).result
             return
-        able = self._stand_ins(wanted)
-        if ready := [each for each in able if self._own[each].result is not None]:
-            if self._stood_in[wanted] >= self._patience(ready[0], wanted) - _COMPILE_SECONDS:
-                self.start(wanted)
-            began = time.monotonic()
-            yield ready[0], self._own[ready[0]].result
-            self._stood_in[wanted] += time.monotonic() - began  # type: ignore[assignment]
-        else:
-            coming = next((each for each in able if self._is_near(each, wanted)), wanted)
-            yield coming, self._wait_for(coming)
+        nearest = self._ready_stand_ins(wanted)[0]
+        patience = self._patience(nearest, wanted) - _COMPILE_SECONDS
+        if self._has_room and self._stood_in[wanted] >= patience:
+            self.start(wanted)
+        began = time.monotonic()
+        yield nearest, self._own[nearest].result
+        self._stood_in[wanted] += time.monotonic() - began  # type: ignore[assignment]
 
-    def _wait_for(self, program: Program) -> Any:
-        self._stats.compilation_waits += 1
-        compilation = self.start(program, urgent=True)
-        if not compilation.wait(_QUIET_SECONDS):
-            logger.info("Compiling program %d (%s).", len(self._own), program.name)
-            compilation.wait()
-        if compilation.error is not None:
-            raise compilation.error
-        return compilation.result
+    @property
+    def _has_room(self) -> bool:
+        return self._limits.max_programs is None or len(self._own) < self._limits.max_programs
+
+    def _is_compiled(self, program: Program) -> bool:
+        shared = _compilations.get(self._source.identity(program))
+        return shared is not None and shared.result is not None
+
+    def _ready_stand_ins(self, wanted: Program) -> list[Program]:
+        return [each for each in self._stand_ins(wanted) if self._own[each].result is not None]
 
     def _stand_ins(self, wanted: Program) -> list[Program]:
         """The started programs that can do its work, best first."""

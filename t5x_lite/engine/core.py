@@ -16,13 +16,20 @@ class Engine:
     run: Callable[[Plan], Outcome]
     prepare: Callable[[Work], object] = id
     """Starts to compile for a plan that is likely to come."""
+    is_ready: Callable[[Plan], bool] = lambda plan: True
+    """Whether a plan has a compiled program. If not, one is started."""
 
-    def step(self) -> Sequence[Event]:
-        plan = self.scheduler.plan()
-        try:
-            for upcoming in self.scheduler.upcoming():
-                self.prepare(upcoming)
-            outcome = self.run(plan)
-        except Exception as error:
-            return self.scheduler.fail(plan, error)
-        return self.scheduler.record(plan, outcome)
+    def step(self) -> Sequence[Event] | None:
+        """None if every batch is waiting for a compilation."""
+        for plan in self.scheduler.plans():
+            try:
+                is_ready = self.is_ready(plan)
+                for upcoming in self.scheduler.upcoming():
+                    self.prepare(upcoming)
+                if not is_ready:
+                    continue
+                outcome = self.run(plan)
+            except Exception as error:
+                return self.scheduler.fail(plan, error)
+            return self.scheduler.record(plan, outcome)
+        return None

@@ -9,6 +9,8 @@ from t5x_lite.base.buckets import Buckets
 from t5x_lite.base.tuning import Tuning
 
 _RESUMED_CHUNK = 8
+LONG_INPUT = 256
+"""The encoder pass of a longer one can be run a few layers at a time."""
 
 
 class Shape(NamedTuple):
@@ -33,6 +35,16 @@ class Limits:
     prefix_cache_bytes: int = 0
     max_entries: int = 2**62
     """How many cache entries the device has memory for."""
+    max_programs: int | None = None
+
+    def for_sharing(self) -> "Limits":
+        """With smaller pieces of work, so that no caller has to wait long for its turn."""
+        tuning = dataclasses.replace(
+            self.tuning,
+            admission_tokens=max(self.tuning.admission_tokens // 4, LONG_INPUT),
+            dispatch_tokens=self.tuning.dispatch_tokens // 8,
+        )
+        return dataclasses.replace(self, tuning=tuning)
 
     def within(self, positions: int | None) -> "Limits":
         """Lowered to where a model's table of positions ends."""
@@ -79,6 +91,7 @@ class Limits:
     def chunk(self, remaining: int, *, resumed: bool) -> int:
         """A prompt resumed from the prefix cache often has only a word left."""
         most = self.prefill_chunk_size or self.tuning.prefill_chunk_size
+        most = min(most, self.prefill_chunk_size or self.tuning.admission_tokens)
         if resumed and remaining <= _RESUMED_CHUNK:
             return min(most, _RESUMED_CHUNK)
         return min(most, buckets.fit(self.prefill_lengths, remaining))

@@ -15,16 +15,18 @@ from t5x_lite.base.stats import Stats
 from t5x_lite.base.types import Params
 from t5x_lite.engine import programs, slots
 from t5x_lite.engine.compiler import Program
-from t5x_lite.engine.limits import Shape
+from t5x_lite.engine.limits import LONG_INPUT, Shape
 from t5x_lite.engine.request import Kind, Request
 from t5x_lite.engine.rows import Arrays, Layers
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import KeysValues
+from t5x_lite.network.layers import EncoderPart
 from t5x_lite.search.base import Rules, Search
 from t5x_lite.search.beam import BeamSearch
 from t5x_lite.search.sampling import Sampler
 from t5x_lite.search.state import SearchState
 from t5x_lite.search.stops import Spellings
+from t5x_lite.search.words import Words
 from t5x_lite.vocabulary import Vocabulary
 
 
@@ -49,19 +51,29 @@ class Model:
         pieces = self.vocabulary.with_spare_characters(vocab_size).token_bytes
         return Spellings.of([*pieces, *[b""] * (vocab_size - len(pieces))])
 
+    @functools.cached_property
+    def words(self) -> Words:
+        return Words.of(self.vocabulary, self.network.config.vocab_size)
+
     def search(self, program: Program) -> Search:
-        assert isinstance(program.kind, Kind)
-        (beams, lanes, t5x_scores), used = program.kind, program.features
-        shared = lanes, self.network.special_tokens.end, self.backend
+        kind, used = program.kind, program.features
+        assert isinstance(kind, Kind)
+        shared = kind.lanes, self.network.special_tokens.end, self.backend
         banned = tuple(sorted({*self.network.banned_ids, *self.banned_ids}))
-        if beams:
-            return BeamSearch(*shared, rank_live=not t5x_scores, banned_ids=banned)
-        cuts = "top_k" in used, "top_p" in used
-        return Sampler(*shared, "temperature" in used, *cuts, t5x_scores, banned_ids=banned)
+        if kind.beams:
+            own = not kind.t5x_scores, kind.required_forms
+            return BeamSearch(*shared, *own, banned_ids=banned, top=kind.top)
+        flags = "temperature" in used, "top_k" in used, "top_p" in used, kind.t5x_scores
+        return Sampler(*shared, *flags, banned_ids=banned, top=kind.top)
 
     def rules(self, program: Program, requests: Sequence[Request | None]) -> Rules:
+        spellings, words = self._tables(program)
+        return replace(slots.rules_of(program, requests), spellings=spellings, words=words)
+
+    def _tables(self, program: Program) -> tuple[Spellings | None, Words | None]:
+        reads_words = any(program.term_tables) or "one_word" in program.features
         spellings = self.spellings if "stops" in program.features else None
-        return replace(slots.rules_of(program, requests), spellings=spellings)
+        return spellings, self.words if reads_words else None
 
     def new_layers(self, rows: int, entries: int) -> Layers:
         make = self._allocator(rows, entries)
@@ -76,8 +88,8 @@ class Model:
         return Arrays(shape, inputs, outputs, zeros)
 
     def identity(self, program: Program) -> Hashable:
-        spellings = self.spellings.data.shape if "stops" in program.features else None
-        return self.network, self.banned_ids, spellings, program
+        shapes = tuple(each and each.data.shape for each in self._tables(program))
+        return self.network, self.banned_ids, shapes, program
 
     def compile(self, program: Program) -> Callable[..., Any]:
         """It takes the arguments of its function in `programs`, from `params` on."""
@@ -92,7 +104,13 @@ class Model:
 
         if program.name == "encode":
             encode = jax.jit(programs.encode, static_argnums=0)
-            return encode.lower(*common, ints(rows, length), ints(rows))
+            hidden = jax.ShapeDtypeStruct((rows, length, self.network.config.emb_dim), np.float32)
+            part = EncoderPart(ints(), ints(), hidden) if length > LONG_INPUT else None  # type: ignore[arg-type]
+            return encode.lower(*common, ints(rows, length), ints(rows), part)
+        if program.name == "rank":
+            nodes, edges = ints(3, rows, program.size), ints(2, rows, 2 * program.size)
+            arguments: Any = self._layer_shapes(rows, length), ints(rows), nodes, edges
+            return jax.jit(programs.score_trees, static_argnums=0).lower(*common, *arguments)
         cache = self._layer_shapes(rows, length), self._layer_shapes(rows, capacity)
         if program.name == "prefill":
             each, chunk = ints(rows), ints(rows, program.size)

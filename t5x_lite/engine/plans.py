@@ -3,20 +3,46 @@
 A request's `staged` row holds its encoded input and prefilled prompt. Only the runner reads it.
 """
 
+import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from t5x_lite.engine.limits import Shape
-from t5x_lite.engine.request import Finished, Ids, Kind, Request, Tokens
+from t5x_lite.engine.request import Failed, Finished, Ids, Kind, Request, Tokens
+
+
+class Size(enum.IntEnum):
+    """Of one call."""
+
+    SHORT = 0
+    LONG = 1
+    MANY = 2
+
+
+class BatchKey(NamedTuple):
+    """Calls share a batch if they agree in all of this. So a short call never waits for a slot
+    behind a job, and none waits for the compilation of rules that only another call uses."""
+
+    kind: Kind
+    size: Size
+    features: frozenset[str]
 
 
 class Encode(NamedTuple):
+    """Runs the share of the encoder's layers from `first` up to `last`, on from `hidden`."""
+
     shape: Shape
     inputs: Sequence[Ids] = ()
+    first: float = 0.0
+    last: float = 1.0
+    hidden: Any = None
 
 
 class Prefill(NamedTuple):
-    """Adds up to `size` of each request's tokens to its row, from its place in `starts`."""
+    """Adds up to `size` of each request's tokens to its row, from its place in `starts`.
+
+    For ranking, `starts` says which of each request's trees is scored.
+    """
 
     shape: Shape
     size: int
@@ -36,6 +62,7 @@ class Decode(NamedTuple):
     """The rows of those that are new since the last such plan."""
     max_steps: int = 0
     until_ended: int = 0
+    batch: BatchKey | None = None
 
     @property
     def kind(self) -> Kind:
@@ -43,7 +70,7 @@ class Decode(NamedTuple):
 
 
 class Release(NamedTuple):
-    kind: Kind
+    batch: BatchKey
 
 
 Work = Encode | Prefill | Decode
@@ -58,4 +85,6 @@ class Outcome(NamedTuple):
     steps: int = 0
     generated: Mapping[Request, int] = {}
     """How many new tokens each request that was stepped now has."""
-    events: Sequence[Tokens | Finished] = ()
+    events: Sequence[Tokens | Finished | Failed] = ()
+    hidden: Any = None
+    """Where an encoder pass has got to, if it is not done."""

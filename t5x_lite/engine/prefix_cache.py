@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from t5x_lite.engine.request import Ids, Request
+from t5x_lite.engine.trees import shared_length
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,11 +28,6 @@ class Hit(NamedTuple):
     """How many of the request's prefill tokens the row already holds."""
 
 
-def _shared_length(first: Ids, second: Ids) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
-
-
 class PrefixCache:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -47,7 +43,7 @@ class PrefixCache:
         """The entry for the same input that shares the most of the prompt; the newest, in a tie."""
         wanted = request.prefill_tokens
         hits = [
-            Hit(block, row, prefilled, _shared_length(prefilled, wanted))
+            Hit(block, row, prefilled, shared_length(prefilled, wanted))
             for prefilled, (block, row) in reversed(self._rows.get(request.input, {}).items())
         ]
         return max(hits, key=lambda hit: hit.reused, default=None)

@@ -1,7 +1,9 @@
-"""The engine's three programs, as functions of arrays. Lengths are values, and never compile."""
+"""The engine's programs, as functions of arrays. Lengths are values, and never compile."""
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -13,11 +15,12 @@ from t5x_lite.engine.rows import Layers
 from t5x_lite.models import losses
 from t5x_lite.models.prefill import prefill_chunk
 from t5x_lite.network.base import Network
-from t5x_lite.network.cache import Cache
+from t5x_lite.network.cache import Cache, Placement
+from t5x_lite.network.layers import EncoderPart, Hidden, Pass
 from t5x_lite.search.base import Rules, Search
 from t5x_lite.search.drafts import step_with_drafts
 from t5x_lite.search.state import Hypotheses, Options, SearchState, select
-from t5x_lite.search.step import capacity_needed, next_logits
+from t5x_lite.search.step import capacity_needed, decode_to_logits, next_logits
 
 
 class Slots(NamedTuple):
@@ -54,9 +57,40 @@ def encode(
     params: Params,
     tokens: Int[Array, "rows length"],
     lengths: Int[Array, " rows"],
-) -> Layers:
+    part: EncoderPart | None = None,
+) -> tuple[Layers, Hidden | None]:
+    """A part also gives its last layer's output. Only the last part gives real keys and values."""
     mask, mesh = jnp.arange(tokens.shape[1]) < lengths[:, None], network.backend.mesh
-    return spread(network.bind({"params": params}).encode(spread(tokens, mesh), mask).inputs, mesh)
+    hidden = network.bind({"params": params}).read(spread(tokens, mesh), mask, part=part)
+
+    def finish() -> Layers:
+        return spread(network.bind({"params": params}).cache_inputs(hidden, Pass(mask)), mesh)
+
+    if part is None:
+        return finish(), None
+    nothing = functools.partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(finish))
+    is_last = part.last >= network.config.num_encoder_layers
+    return spread(lax.cond(is_last, finish, nothing), mesh), hidden
+
+
+def score_trees(
+    network: Network,
+    params: Params,
+    inputs: Layers,
+    input_lengths: Int[Array, " rows"],
+    nodes: Int[Array, "3 rows nodes"],
+    edges: Int[Array, "2 rows edges"],
+) -> Float[Array, "rows edges"]:
+    """The log-probability of each edge. The arrays are a `Tree`'s fields, padded with -1."""
+    tokens, depths, last_descendants = jnp.maximum(nodes, 0)
+    node, is_real = jnp.arange(tokens.shape[1]), nodes[0] >= 0
+    visible = (node <= node[:, None]) & (node[:, None] <= last_descendants[:, None])
+    distance = depths[:, None] - depths[..., None]
+    placement = Placement(None, depths, distance, visible, active=is_real)
+    cache = _cache(input_lengths, inputs, inputs).with_capacity(0)
+    logits, _ = decode_to_logits(network, params, tokens, cache, placement)
+    normaliser, rows = network.backend.log_normaliser(logits), jnp.arange(len(tokens))[:, None]
+    return logits[rows, edges[0], edges[1]] - normaliser[rows, edges[0], 0]
 
 
 def prefill(

@@ -1,12 +1,19 @@
 """What goes into the engine: requests. What comes out: events. All of it is token ids."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from t5x_lite.constraints.base import Automaton, Cursor
+from t5x_lite.constraints.runtime.term_tables import BiasTable, RequiredTable
+from t5x_lite.engine.trees import Tree
 
 Ids = tuple[int, ...]
+
+_REPETITION = {"repetition_penalty", "no_repeat_ngram_size"}
+_COSTLY = {"temperature", "top_k", "top_p", "stops", "forced_end", "renormalise", "one_word"}
 
 
 class Kind(NamedTuple):
@@ -16,10 +23,19 @@ class Kind(NamedTuple):
     lanes: int
     t5x_scores: bool = False
     """Beams at the limit never beat finished ones, or samples are scored as they were drawn."""
+    required_forms: int = 0
+    top: int = 0
+    """How many of the likeliest tokens are recorded at each step."""
+
+    @property
+    def only_scores(self) -> bool:
+        return self.lanes == 0
 
 
 SCORING = Kind(beams=False, lanes=0)
 """Asks only for the log-probability of each token of the prompt."""
+RANKING = Kind(beams=True, lanes=0)
+"""Asks only for the log-probability of each edge of the trees."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +51,23 @@ class Request:
     streaming: bool = False
     draft: Ids = ()
     """What the output may copy from. Only for a search of one lane."""
+    biases: BiasTable | None = None
+    required: RequiredTable | None = None
+    trees: tuple[Tree, ...] = ()
+    grammar_seconds: float = math.inf
+    """It fails once its grammar has taken this much of the engine's time."""
+
+    @functools.cached_property
+    def features(self) -> frozenset[str]:
+        """The rules that it uses, of those that a step is otherwise compiled without."""
+        used = {
+            "repetition": _REPETITION & self.options.keys(),
+            "automata": isinstance(self.guide, Automaton),
+            "grammar": isinstance(self.guide, Cursor),
+            "drafts": self.draft,
+            "biases": self.biases,
+        }
+        return frozenset(_COSTLY & self.options.keys() | {name for name in used if used[name]})
 
     @property
     def input_width(self) -> int:
@@ -61,6 +94,7 @@ class Output(NamedTuple):
     score: float
     reason: int = 0
     forced_close: bool = False
+    top: list[list[tuple[int, float]]] | None = None
 
 
 class Tokens(NamedTuple):

@@ -1,13 +1,24 @@
 """Shares the device's time and memory among the batches. It knows nothing of arrays."""
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from t5x_lite.base.stats import Stats
 from t5x_lite.engine.batch import Batch
-from t5x_lite.engine.limits import Limits
-from t5x_lite.engine.plans import Decode, Encode, Outcome, Plan, Prefill, Work
+from t5x_lite.engine.limits import LONG_INPUT, Limits
+from t5x_lite.engine.plans import BatchKey, Outcome, Plan, Size, Work
 from t5x_lite.engine.prefix_cache import PrefixCache
-from t5x_lite.engine.request import Event, Failed, Kind, Request
+from t5x_lite.engine.request import Event, Failed, Request
+
+_FEW_REQUESTS = 4
+_SHORT_CALLS_SHARE = 4  # They get this many times as much of the device as another batch.
+
+
+class Load(NamedTuple):
+    waiting: int = 0
+    running: int = 0
+    slots: int = 0
 
 
 class Scheduler:
@@ -17,20 +28,32 @@ class Scheduler:
 
     def clear(self) -> None:
         self._prefixes = PrefixCache(self._limits.prefix_cache_bytes)
-        self._batches: dict[Kind, Batch] = {}
-        self._work: dict[Kind, int] = {}
+        self._batches: dict[BatchKey, Batch] = {}
+        self._work: dict[BatchKey, float] = {}
         """The tokens that each batch has had computed. The one with the fewest goes next."""
+        self._turn: BatchKey
+        self._is_shared = False
+        """Whether calls have overlapped since the device was last idle."""
 
     @property
     def idle(self) -> bool:
         return all(batch.idle for batch in self._batches.values())
 
+    @property
+    def load(self) -> Load:
+        return Load(*map(sum, zip(*(each.load for each in self._batches.values()), strict=True)))
+
     def add(self, caller: Hashable, requests: Sequence[Request]) -> None:
+        others = (each.has_others_than(caller) for each in self._batches.values())
+        self._is_shared = any(others) or (self._is_shared and not self.idle)
+        size = self._size_of(caller, requests)
         for kind in dict.fromkeys(request.kind for request in requests):
-            if kind not in self._batches:
-                self._batches[kind] = Batch(kind, self._limits, self._prefixes, self._stats)
-                self._work[kind] = min(self._work.values(), default=0)
-            self._batches[kind].add(caller, (r for r in requests if r.kind == kind))
+            own = [request for request in requests if request.kind == kind]
+            features = frozenset(itertools.chain.from_iterable(r.features for r in own))
+            if (key := BatchKey(kind, size, features)) not in self._batches:
+                self._batches[key] = Batch(key, self._limits, self._prefixes, self._stats)
+                self._work[key] = min(self._work.values(), default=0)
+            self._batches[key].add(caller, own)
 
     def cancel(self, caller: Hashable, requests: set[Request]) -> None:
         """`requests` are all that the caller has."""
@@ -38,18 +61,23 @@ class Scheduler:
             batch.cancel(caller, requests)
         self._forget_idle()
 
-    def plan(self) -> Plan:
-        batch, budget = self._batches[self._turn], self._limits.max_entries
-        others = sum(each.entries for each in self._batches.values()) - batch.entries
-        return batch.plan(min(budget - others, budget // len(self._batches)))
+    def plans(self) -> Iterator[Plan]:
+        """Each batch's next plan, in turn. The other methods are about the one given last."""
+        budget = self._limits.max_entries
+        for key in sorted(self._work, key=lambda key: (self._work[key], key.size)):
+            self._turn, batch = key, self._batches[key]
+            others = sum(each.entries for each in self._batches.values()) - batch.entries
+            share = min(budget - others, budget // len(self._batches))
+            yield batch.plan(share, is_shared=self._is_shared)
 
     def upcoming(self) -> Iterator[Work]:
         return self._batches[self._turn].upcoming()
 
     def record(self, plan: Plan, outcome: Outcome) -> Sequence[Event]:
-        kind = self._turn
-        events = self._batches[kind].record(plan, outcome)
-        self._work[kind] += self._cost(plan, outcome)
+        key, batch = self._turn, self._batches[self._turn]
+        share = _SHORT_CALLS_SHARE if key.size == Size.SHORT else 1
+        self._work[key] += batch.cost(plan, outcome) / share
+        events = batch.record(plan, outcome)
         self._forget_idle()
         return events
 
@@ -60,21 +88,13 @@ class Scheduler:
         self._forget_idle()
         return [Failed(request, error) for request in lost]
 
-    @property
-    def _turn(self) -> Kind:
-        return min(self._work, key=self._work.__getitem__)
-
-    def _cost(self, plan: Plan, outcome: Outcome) -> int:
-        if isinstance(plan, Decode):
-            lanes = plan.shape.slots * plan.kind.lanes
-            return outcome.steps * max(lanes, self._limits.tuning.free_lanes)
-        if isinstance(plan, Encode):
-            return sum(map(len, plan.inputs))
-        if isinstance(plan, Prefill):
-            left = (len(r.prompt) - at for r, at in zip(plan.requests, plan.starts, strict=True))
-            return sum(min(count, plan.size) for count in left)
-        return 0
+    def _size_of(self, caller: Hashable, requests: Sequence[Request]) -> Size:
+        jobs = (batch for key, batch in self._batches.items() if key.size == Size.MANY)
+        if len(requests) > _FEW_REQUESTS or any(batch.has(caller) for batch in jobs):
+            return Size.MANY
+        longest = max((max(len(r.input), len(r.prompt)) for r in requests), default=0)
+        return Size.LONG if longest > LONG_INPUT else Size.SHORT
 
     def _forget_idle(self) -> None:
-        self._batches = {kind: batch for kind, batch in self._batches.items() if not batch.idle}
-        self._work = {kind: self._work[kind] for kind in self._batches}
+        self._batches = {key: batch for key, batch in self._batches.items() if not batch.idle}
+        self._work = {key: self._work[key] for key in self._batches}

@@ -5,46 +5,45 @@ from typing import Any
 
 import numpy as np
 
-from t5x_lite.constraints.base import Automaton, Cursor
+from t5x_lite.constraints.base import Automaton
 from t5x_lite.engine.compiler import Program
 from t5x_lite.engine.limits import Shape
 from t5x_lite.engine.plans import Decode
 from t5x_lite.engine.programs import Slots
-from t5x_lite.engine.request import Request
+from t5x_lite.engine.request import Kind, Request
 from t5x_lite.engine.rows import padded_rows
-from t5x_lite.search import automata
+from t5x_lite.search import automata, terms
 from t5x_lite.search.base import Rules
 from t5x_lite.search.state import OPTION_SPECS, Options
 
-_REPETITION = {"repetition_penalty", "no_repeat_ngram_size"}
-# The options that a step is compiled without until a request uses them.
-_COSTLY = {"temperature", "top_k", "top_p", "stops", "forced_end", "renormalise"}
-VOCABULARY_WIDE = {"temperature", "automata", "grammar", "repetition"}
+VOCABULARY_WIDE = {"temperature", "automata", "grammar", "repetition", "biases", "one_word"}
 """The features whose rules pass over the whole vocabulary at each step."""
 
 
-def program_for(plan: Decode, earlier: Program | None) -> Program:
-    """It keeps what the batch's earlier program had, since dropping that would compile again."""
-    features = set(earlier.features if earlier else ())
-    for request in plan.requests:
-        features |= _COSTLY & request.options.keys()
-        used = {
-            "repetition": _REPETITION & request.options.keys(),
-            "automata": isinstance(request.guide, Automaton),
-            "grammar": isinstance(request.guide, Cursor),
-            "drafts": request.draft,
-        }
-        features |= {name for name, is_used in used.items() if is_used}
-    size = automata.table_size(_automata(plan.requests)) if "automata" in features else 0
-    return Program("decode", plan.kind, plan.shape, size, frozenset(features))
+def program_for(plan: Decode) -> Program:
+    """It has the rules of the whole batch, since dropping one would compile again."""
+    requests = plan.requests
+    features = plan.batch.features if plan.batch else requests[0].features
+    size = automata.table_size(_automata(requests)) if "automata" in features else 0
+    required = terms.num_nodes(r.required for r in requests) if plan.kind.required_forms else 0
+    biases = [request.biases for request in requests]
+    biased = (terms.num_nodes(biases), terms.num_tokens(biases)) if "biases" in features else (0, 0)
+    return Program("decode", plan.kind, plan.shape, size, features, (required, *biased))
 
 
 def rules_of(program: Program, requests: Sequence[Request | None]) -> Rules:
     used, (rows, width, _) = program.features, program.shape
     drafts = (() if request is None else request.draft for request in requests)
-    flags = ("repetition", "grammar", "forced_end", "renormalise")
+    flags = ("repetition", "grammar", "forced_end", "renormalise", "one_word")
+    required_nodes, bias_nodes, bias_tokens = program.term_tables
+    biases = tuple(None if request is None else request.biases for request in requests)
+    required = tuple(None if request is None else request.required for request in requests)
+    assert isinstance(program.kind, Kind)
+    forms = program.kind.required_forms
     return Rules(
         automata=automata.for_rows(_automata(requests), program.size) if program.size else None,
+        biases=terms.biases_for(biases, bias_nodes, bias_tokens) if bias_nodes else None,
+        required=terms.requirements_for(required, required_nodes, forms) if forms else None,
         drafts=padded_rows(drafts, rows, width, -1) if "drafts" in used else None,  # type: ignore[arg-type]
         **{name: name in used for name in flags},  # type: ignore[arg-type]
     )

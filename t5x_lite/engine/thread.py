@@ -1,102 +1,97 @@
-"""Runs the engine on a thread of its own, which any number of other threads may use.
+"""Runs the engine on a thread of its own, which any number of threads and event loops may use.
 
 Only queues cross between threads. A caller holds no lock, so Ctrl-C can land at any of its lines.
 """
 
 import atexit
-import contextlib
+import dataclasses
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
+from t5x_lite.base.errors import ClosedError
 from t5x_lite.engine.core import Engine
-from t5x_lite.engine.request import Event, Failed, Finished, Output, Request, Tokens
+from t5x_lite.engine.request import Event, Failed, Request, Tokens
+from t5x_lite.engine.scheduler import Load
 
 Listener = Callable[[Event], None]
 # A caller's new requests, or None to cancel all that it has. A bare None stops the thread.
-Inbox = queue.SimpleQueue[tuple[Listener, Sequence[Request] | None] | None]
+Message = tuple[Listener, Sequence[Request] | None] | None
 
-_running: dict[threading.Thread, Inbox] = {}
+_COMPILATION_POLL_SECONDS = 0.02
+CLOSED = "The predictor has been closed. Load another."
+
+
+@dataclasses.dataclass
+class _Shared:
+    inbox: queue.SimpleQueue[Message] = dataclasses.field(default_factory=queue.SimpleQueue)
+    load: Load = dataclasses.field(default_factory=Load)
+    is_closed: bool = False
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.inbox.put(None)
+
+
+_running: dict[threading.Thread, _Shared] = {}
 
 
 class EngineThread:
     """The thread does not refer to this object, and ends when it is dropped."""
 
     def __init__(self, engine: Engine) -> None:
-        self.inbox: Inbox = queue.SimpleQueue()
-        thread = threading.Thread(
-            None, _serve, "t5x_lite engine", (engine, self.inbox), daemon=True
+        self._shared = shared = _Shared()
+        self._thread = threading.Thread(
+            None, _serve, "t5x_lite engine", (engine, shared), daemon=True
         )
-        weakref.finalize(self, self.inbox.put, None)
-        _running[thread] = self.inbox
-        thread.start()
+        weakref.finalize(self, shared.close)
+        _running[self._thread] = shared
+        self._thread.start()
 
-    @contextlib.contextmanager
-    def connect(self) -> Iterator["Connection"]:
-        """Frees the slots however the block ends: by an error, Ctrl-C or a dropped iterator."""
-        connection = Connection(self.inbox)
-        try:
-            yield connection
-        finally:
-            self.inbox.put((connection.listener, None))
+    @property
+    def load(self) -> Load:
+        return self._shared.load
 
-    def run(
-        self, requests: Sequence[Request], on_finished: Callable[[Request], object] = id
-    ) -> dict[Request, list[Output]]:
-        """Each request's outputs, in order. The first failure is raised."""
-        with self.connect() as connection:
-            connection.submit(requests)
-            for _ in requests:
-                if isinstance(event := connection.next_event(), Failed):
-                    raise event.error
-                on_finished(event.request)
-            return {request: connection.outputs_of(request) for request in requests}
+    def submit(self, listener: Listener, requests: Sequence[Request]) -> None:
+        """`listener` is called with their events, on the engine's thread."""
+        self._shared.inbox.put((listener, requests))
+        if self._shared.is_closed:  # Asked afterwards, so that no message is left unread.
+            raise ClosedError(CLOSED)
+
+    def cancel(self, listener: Listener) -> None:
+        self._shared.inbox.put((listener, None))
+
+    def close(self) -> None:
+        """The requests that are under way fail."""
+        self._shared.close()
+        self._thread.join()
 
 
-class Connection:
-    """One caller's requests, and the events about them."""
-
-    def __init__(self, inbox: Inbox) -> None:
-        self._inbox = inbox
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._ended: dict[Request, Finished | Failed] = {}
-        self.listener: Listener = self._events.put
-
-    def submit(self, requests: Sequence[Request]) -> None:
-        self._inbox.put((self.listener, requests))
-
-    def next_event(self) -> Event:
-        while True:
-            # Not every platform lets Ctrl-C interrupt a wait that has no end.
-            with contextlib.suppress(queue.Empty):
-                event = self._events.get(timeout=0.1)
-                if not isinstance(event, Tokens):
-                    self._ended[event.request] = event
-                return event
-
-    def outputs_of(self, request: Request) -> list[Output]:
-        """Waits for them, and raises the request's error if it failed. Ask only once."""
-        while request not in self._ended:
-            self.next_event()
-        if isinstance(event := self._ended.pop(request), Failed):
-            raise event.error
-        return event.outputs
-
-
-def _serve(engine: Engine, inbox: Inbox) -> None:
+def _serve(engine: Engine, shared: _Shared) -> None:
     listeners: dict[Request, Listener] = {}
-    while _read(inbox, engine, listeners):
-        _step(engine, listeners)
+    patience = 0.0
+    while _read(shared, engine, listeners, patience):
+        patience = 0.0 if _step(engine, listeners) else _COMPILATION_POLL_SECONDS
+    for request, listener in listeners.items():
+        listener(Failed(request, ClosedError(CLOSED)))
+    shared.load = Load()
     del _running[threading.current_thread()]
 
 
-def _read(inbox: Inbox, engine: Engine, listeners: dict[Request, Listener]) -> bool:
+def _read(
+    shared: _Shared, engine: Engine, listeners: dict[Request, Listener], patience: float
+) -> bool:
     """Takes in what has come, waiting if there is nothing to do. False means stop."""
-    while engine.scheduler.idle or not inbox.empty():
-        if (message := inbox.get()) is None:
+    while True:
+        shared.load = engine.scheduler.load
+        try:
+            message = shared.inbox.get(timeout=None if engine.scheduler.idle else patience)
+        except queue.Empty:
+            return True
+        if message is None:
             return False
-        listener, requests = message
+        (listener, requests), patience = message, 0
         if requests is not None:
             listeners.update(dict.fromkeys(requests, listener))
             engine.scheduler.add(listener, requests)
@@ -104,23 +99,24 @@ def _read(inbox: Inbox, engine: Engine, listeners: dict[Request, Listener]) -> b
             engine.scheduler.cancel(listener, cancelled)
             for request in cancelled:
                 del listeners[request]
-    return True
 
 
-def _step(engine: Engine, listeners: dict[Request, Listener]) -> None:
+def _step(engine: Engine, listeners: dict[Request, Listener]) -> bool:
+    """False if nothing could be done yet."""
     try:
         events = engine.step()
     except Exception as error:  # A fault in the scheduler must not leave the callers waiting.
         events = [Failed(request, error) for request in listeners]
         engine.scheduler.clear()
-    for event in events:
+    for event in events or ():
         take = listeners.__getitem__ if isinstance(event, Tokens) else listeners.pop
         take(event.request)(event)
+    return events is not None
 
 
 @atexit.register
 def _stop_all() -> None:
     """A thread that is inside XLA when the interpreter goes would abort the process."""
-    for thread, inbox in list(_running.items()):
-        inbox.put(None)
+    for thread, shared in list(_running.items()):
+        shared.close()
         thread.join()

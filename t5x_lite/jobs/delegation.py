@@ -11,15 +11,18 @@ import numpy as np
 
 from t5x_lite import decoding
 from t5x_lite.base.special_tokens import SpecialTokens
+from t5x_lite.constraints.terms import Terms
 from t5x_lite.data.batches import Rows
 from t5x_lite.decoding.callbacks import Delegate
 from t5x_lite.decoding.constrained import BatchConstraint
+from t5x_lite.engine.connections import run
 from t5x_lite.engine.request import SCORING, Ids, Kind, Request
 from t5x_lite.engine.thread import EngineThread
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.search.base import Search
 from t5x_lite.search.beam import BeamSearch
 from t5x_lite.search.state import OPTION_SPECS, Hypotheses, Options
+from t5x_lite.text.steering import steered
 
 
 def can_delegate(model: EncoderDecoderModel) -> bool:
@@ -38,7 +41,12 @@ class EngineDelegate(Delegate):
     on_finished: Callable[[Request], object]
 
     def search(
-        self, search: Search, options: Options, inputs: Any, constraint: BatchConstraint | None
+        self,
+        search: Search,
+        options: Options,
+        inputs: Any,
+        constraint: BatchConstraint | None,
+        terms: Terms | None,
     ) -> Hypotheses:
         inputs, columns = np.asarray(inputs), jax.device_get(vars(options))
         if self.best_only:  # The others need not be searched for.
@@ -59,11 +67,13 @@ class EngineDelegate(Delegate):
             steps = max(int(columns["max_length"][row] - length), 0)
             guide = constraint.start(bool(prompt), max(steps, 1)) if constraint else None
             own = {name: column[row] for name, column in used.items()}
-            requests.append(Request(source, start, tuple(prompt), kind, steps, own, guide))
+            request = Request(source, start, tuple(prompt), kind, steps, own, guide)
+            vocab_size = self.module.config.vocab_size
+            requests.append(steered(request, terms, (), self.vocabulary, vocab_size))
         shape = len(requests), search.num_lanes
         tokens, scores = np.zeros((*shape, inputs.shape[1]), np.int32), np.full(shape, -np.inf, "f")
         lengths, reasons = np.zeros((2, *shape), np.int32)
-        for row, outputs in enumerate(self.engine.run(requests, self.on_finished).values()):
+        for row, outputs in enumerate(run(self.engine, requests, self.on_finished).values()):
             for lane, output in enumerate(outputs):
                 whole = [*requests[row].prompt, *output.tokens]
                 tokens[row, lane, : len(whole)], lengths[row, lane] = whole, len(whole)
@@ -77,7 +87,7 @@ class EngineDelegate(Delegate):
         starts = rows["decoder_input_tokens"][:, 0].tolist()
         targets = _cut(rows["decoder_target_tokens"], weights != 0)
         requests = [Request(*each, SCORING) for each in zip(sources, starts, targets, strict=True)]
-        found = zip(self.engine.run(requests, self.on_finished).values(), weights, strict=True)
+        found = zip(run(self.engine, requests, self.on_finished).values(), weights, strict=True)
         return np.array([row[: len(out.tokens)] @ out.log_probs for (out,), row in found], "f")
 
 

@@ -103,7 +103,9 @@ class Attention(Block):
     def _attend(
         self, x: Hidden, queries: Heads, memory: KeysValues, bias: Bias, run: Pass
     ) -> Hidden:
-        dropout = functools.partial(drop, self, run=run, rate=self.dropout_rate)
+        dropout = (
+            functools.partial(drop, self, run=run, rate=self.dropout_rate) if run.dropout else None
+        )
         scale = self.head_dim**-0.5 if self.scaled else 1.0
         mixed = self.backend.attend(queries, memory.keys, memory.values, bias, scale, dropout)
         return self.project_out(self.out, mixed.reshape(*x.shape[:2], -1), x, run)

@@ -12,14 +12,14 @@ from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.base.state import replace
 from t5x_lite.network.cache import Cache, KeysValues, Placement
 from t5x_lite.network.config import ModelConfig
-from t5x_lite.network.layers import Hidden, Pass
+from t5x_lite.network.layers import EncoderPart, Hidden, Pass
 
 Tokens = Int[Array, "batch tokens"]
 Logits = Float[Array, "batch tokens vocab"]
 
 
 class Network(nn.Module):
-    """A family fills in `run_encoder`, `run_decoder` and `logits`."""
+    """A family fills in `run_encoder`, `cache_inputs`, `run_decoder` and `logits`."""
 
     config: ModelConfig
     backend: Backend = dataclasses.field(default_factory=backends.plain)
@@ -31,8 +31,12 @@ class Network(nn.Module):
         return ()
 
     def run_encoder(
-        self, tokens: Tokens, placement: Placement, run: Pass
-    ) -> tuple[KeysValues, ...]:
+        self, tokens: Tokens, placement: Placement, run: Pass, part: EncoderPart | None
+    ) -> Hidden:
+        """The last layer's output."""
+        raise NotImplementedError
+
+    def cache_inputs(self, hidden: Hidden, run: Pass) -> tuple[KeysValues, ...]:
         """What each of the decoder's layers attends to."""
         raise NotImplementedError
 
@@ -54,13 +58,26 @@ class Network(nn.Module):
         enable_dropout: bool = False,
     ) -> Cache:
         """Reads the input, and returns a cache that has no room for outputs yet."""
+        hidden = self.read(tokens, mask, segment_ids, enable_dropout=enable_dropout)
+        inputs = self.cache_inputs(hidden, Pass(mask, enable_dropout))
+        return Cache(mask, inputs, outputs=inputs).with_capacity(0)
+
+    def read(
+        self,
+        tokens: Tokens,
+        mask: Bool[Array, "batch tokens"],
+        segment_ids: Tokens | None = None,
+        *,
+        enable_dropout: bool = False,
+        part: EncoderPart | None = None,
+    ) -> Hidden:
+        """Runs the encoder's layers, or a part of them."""
         length = tokens.shape[1]
         visible = mask[:, None, :] & mask[:, :, None]
         placement = replace(Placement.causal(None, length, length), visible=visible)
         if segment_ids is not None:
             placement = _packed(placement, segment_ids)
-        inputs = self.run_encoder(tokens, placement, Pass(mask, enable_dropout))
-        return Cache(mask, inputs, outputs=inputs).with_capacity(0)
+        return self.run_encoder(tokens, placement, Pass(mask, enable_dropout), part)
 
     def decode(
         self, tokens: Tokens, cache: Cache, placement: Placement, *, enable_dropout: bool = False

@@ -64,6 +64,7 @@ class ModelConfig(abc.ABC):
     num_heads: int
     head_dim: int
     mlp_dim: int
+    num_encoder_layers: int
     num_decoder_layers: int
     dropout_rate: float
     layer_norm_epsilon: float

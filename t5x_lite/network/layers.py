@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import flax.linen as nn
 import jax
 from flax import struct
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite.backends.base import Backend, Norm, Rows, Weights
+from t5x_lite.backends.base import Backend, Bias, Norm, Rows, Weights
 from t5x_lite.backends.xla import activate
 from t5x_lite.network.config import ModelConfig
 
@@ -26,6 +27,15 @@ class Pass:
     active: Bool[Array, "batch tokens"] | None
     """The tokens whose results are wanted. A back end may skip the others."""
     dropout: bool = struct.field(pytree_node=False, default=False)
+
+
+class EncoderPart(NamedTuple):
+    """The encoder's layers from `first` up to `last`. The bounds are values, and never compile."""
+
+    first: Int[Array, ""]
+    last: Int[Array, ""]
+    hidden: Hidden
+    """The output of the layer before `first`, if there is one."""
 
 
 class Part(nn.Module):
@@ -157,6 +167,23 @@ def call_layer(layer: Part, *args: Any, method: str = "__call__") -> Any:
         return getattr(layer, method)(*args)
     rngs = {"dropout": layer.make_rng("dropout")} if layer.has_rng("dropout") else {}
     return _apply(type(layer), layer.config, layer.backend, method, layer.variables, rngs, args)
+
+
+def run_encoder_layers(
+    layers: Sequence[Part], biases: Sequence[Bias], x: Hidden, run: Pass, part: EncoderPart | None
+) -> Hidden:
+    if part is not None:
+        x = lax.select(part.first == 0, x, part.hidden)
+    for index, (layer, bias) in enumerate(zip(layers, biases, strict=True)):
+        if part is None:
+            x = call_layer(layer, x, bias, run)
+            continue
+        apply = functools.partial(
+            _apply, type(layer), layer.config, layer.backend, "__call__", layer.variables, {}
+        )
+        is_wanted = (part.first <= index) & (index < part.last)
+        x = lax.cond(is_wanted, apply, lambda args: args[0], (x, bias, run))
+    return x
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

@@ -1,7 +1,8 @@
-"""Users' text, JSON Lines, CSV and TSV files, read one row at a time."""
+"""Users' text, JSON Lines, CSV, TSV and Excel files, read one row at a time."""
 
 from t5x_lite.readers.choices import read_choices
 from t5x_lite.readers.formats import FORMATS, format_of, read_rows
+from t5x_lite.readers.glossaries import read_glossary
 from t5x_lite.readers.lines import STANDARD_INPUT, name_of, path_of, read_text
 from t5x_lite.readers.rows import Row
 
@@ -13,6 +14,7 @@ __all__ = [
     "name_of",
     "path_of",
     "read_choices",
+    "read_glossary",
     "read_rows",
     "read_text",
 ]

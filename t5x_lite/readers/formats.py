@@ -11,6 +11,7 @@ from t5x_lite.readers.json_lines import read_json_lines
 from t5x_lite.readers.lines import Lines, Source, name_of, read_lines, refuse_fence
 from t5x_lite.readers.rows import Row, Wanted
 from t5x_lite.readers.tables import read_table
+from t5x_lite.readers.workbooks import read_sheet
 
 FORMATS = ("text", "jsonl", "csv", "tsv")
 
@@ -21,15 +22,17 @@ _SUFFIXES = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".tab": "tsv",
+    ".xlsx": "xlsx",
 }
-_BINARY_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".gz", ".zip")
+_BINARY_SUFFIXES = (".xls", ".ods", ".parquet", ".gz", ".zip")
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
+_SHEET = [Dialect(",", quotes=True)]
 
 logger = logging.getLogger(__name__)
 
 
 def format_of(path: Source) -> str:
-    """The one of `FORMATS` that a file's extension stands for; "text" if it is unknown."""
+    """The one of `FORMATS` that a file's extension stands for, or "xlsx"; "text" if unknown."""
     suffix = Path(path).suffix.lower()
     if suffix in _BINARY_SUFFIXES:
         raise InputError(
@@ -69,6 +72,10 @@ def read_rows(
     kind = format or format_of(path)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise InputError(f"The delimiter must be one character, such as ';', not {delimiter!r}.")
+    if kind == "xlsx":
+        return _warn_of_empty_cells(
+            read_table(read_sheet(path), name, wanted, _SHEET), name, wanted
+        )
     lines = read_lines(path, encoding=encoding, any_line_end=kind in _DELIMITERS)
     if kind != "text":
         lines = refuse_fence(lines, name)
@@ -83,6 +90,14 @@ def read_rows(
             "are needed. Use a .jsonl, .csv or .tsv file, or pass --input-format."
         )
     return _read_plain_text(lines, name, wanted, guessed=format is None)
+
+
+def table_lines(path: Source) -> tuple[Lines, list[Dialect]]:
+    """For a file that must be a table: its lines, and the dialects that it may have."""
+    if (kind := format_of(path)) == "xlsx":
+        return read_sheet(path), _SHEET
+    lines = refuse_fence(read_lines(path, advice="Save the file as UTF-8 text."), name_of(path))
+    return lines, [Dialect(each, quotes=True) for each in _DELIMITERS.get(kind, _DELIMITERS["tsv"])]
 
 
 def _warn_of_empty_cells(rows: Iterator[Row], name: str, wanted: Wanted) -> Iterator[Row]:

@@ -29,8 +29,8 @@ def read_table(
     if header.line_count == 1:
         next(lines)
     else:  # It is read as a row is, so that a stray quote cannot swallow the rows below it.
-        next(_records(lines, name, dialect, len(names)))
-    for number, cells in _records(lines, name, dialect, len(names)):
+        next(records(lines, name, dialect, len(names)))
+    for number, cells in records(lines, name, dialect, len(names)):
         if not "".join(cells).strip() or _repeats_header(cells, header, f"{name}, line {number}"):
             continue
         if any(cell.strip() for cell in cells[len(names) :]) or any(
@@ -75,7 +75,7 @@ def _distinct(header: Sequence[str]) -> list[str]:
     return names
 
 
-def _records(
+def records(
     lines: Lines, name: str, dialect: Dialect, width: int
 ) -> Iterator[tuple[int, list[str]]]:
     """Yields the first line number and the cells of each record."""

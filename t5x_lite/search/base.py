@@ -14,6 +14,8 @@ from t5x_lite.search.repetition import discourage_repeats
 from t5x_lite.search.selection import apply_mask
 from t5x_lite.search.state import Hypotheses, Lanes, Options, Reason, SearchState, take_lanes
 from t5x_lite.search.stops import Spellings
+from t5x_lite.search.terms import Biases, Requirements
+from t5x_lite.search.words import Words
 
 Logits = Float[Array, "batch lanes vocab"]
 
@@ -26,6 +28,10 @@ class Rules:
     spellings: Spellings | None = None
     drafts: Int[Array, "batch width"] | None = None
     """What each row's output may copy from, padded with -1."""
+    biases: Biases | None = None
+    required: Requirements | None = None
+    words: Words | None = None
+    one_word: bool = struct.field(pytree_node=False, default=False)
     repetition: bool = struct.field(pytree_node=False, default=False)
     grammar: bool = struct.field(pytree_node=False, default=False)
     forced_end: bool = struct.field(pytree_node=False, default=False)
@@ -52,6 +58,8 @@ class Search(abc.ABC):
     eos_id: int
     backend: Backend
     banned_ids: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
+    top: int = dataclasses.field(default=0, kw_only=True)
+    """How many of the likeliest tokens are recorded at each step."""
 
     @abc.abstractmethod
     def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:
@@ -71,6 +79,10 @@ class Search(abc.ABC):
         """The logits after the costly rules that run on the device."""
         if rules.repetition:
             logits = discourage_repeats(state, logits, zero)
+        if rules.biases is not None and rules.words is not None:
+            logits += rules.biases.of_each_token(state, rules.words)
+        if rules.one_word and rules.words is not None:
+            logits = rules.words.after_one_word(state, logits, self.eos_id)
         if rules.automata is not None:
             mask = rules.automata.mask(state.lanes.node, state.active, logits.shape[-1])
             logits = apply_mask(logits, mask)
@@ -86,7 +98,9 @@ class Search(abc.ABC):
         options = state.options
         return (options.forced_end & (state.position + 1 == options.max_length))[:, None]
 
-    def extend(self, state: SearchState, picks: Picks, rules: Rules) -> tuple[Hypotheses, Lanes]:
+    def extend(
+        self, state: SearchState, picks: Picks, logits: Logits, rules: Rules
+    ) -> tuple[Hypotheses, Lanes]:
         """Each pick's parent, one token longer. Its reason says whether that token ended it."""
         parents, lanes = take_lanes((state.live, state.lanes), picks.parent)
         here = jnp.arange(parents.tokens.shape[-1]) == state.position[:, None, None]
@@ -95,6 +109,8 @@ class Search(abc.ABC):
         reason = jnp.zeros_like(parents.reason)
         if rules.automata is not None:
             lanes = replace(lanes, node=rules.automata.follow(lanes.node, picks.token))
+        if rules.words is not None:
+            lanes = _after_terms(lanes, rules.words, rules)
         if rules.spellings is not None:
             lanes, stopped = rules.spellings.append(lanes, state.options.stops)
             stopped &= (state.position + 1 >= state.options.min_stop_length)[:, None]
@@ -111,7 +127,35 @@ class Search(abc.ABC):
             forced_close=picks.forced_close,
             text_id=parents.text_id if picks.text_id is None else picks.text_id,
         )
+        if self.top:
+            assert parents.top_ids is not None and parents.top_log_probs is not None
+            ids, log_probs = take_lanes(self._likeliest(state, logits), picks.parent)
+            here, times = jnp.repeat(here, self.top, axis=-1), here.shape[-1]
+            longer = replace(
+                longer,
+                top_ids=jnp.where(here, jnp.tile(ids, times), parents.top_ids),
+                top_log_probs=jnp.where(here, jnp.tile(log_probs, times), parents.top_log_probs),
+            )
         return longer, lanes
+
+    def _likeliest(self, state: SearchState, logits: Logits) -> tuple[Array, Array]:
+        """Under the model, before any rule."""
+        without_text = Bans(jnp.full((1, 1, 1), -1), state.options.num_ids[:, None, None])
+        values, ids = self.backend.top_k(logits, self.top, without_text)
+        return ids, values - self.backend.log_normaliser(logits)
+
+
+def _after_terms(lanes: Lanes, words: Words, rules: Rules) -> Lanes:
+    if rules.biases is not None:
+        node, _ = rules.biases.read(words, lanes.bias_node, lanes.last_token)
+        lanes = replace(lanes, bias_node=node)
+    if rules.required is not None:
+        assert lanes.term_node is not None and lanes.terms_met is not None
+        node, met, _ = rules.required.follow(
+            words, lanes.term_node, lanes.terms_met, lanes.last_token
+        )
+        lanes = replace(lanes, term_node=node, terms_met=met)
+    return lanes
 
 
 def unfinished_reason(state: SearchState) -> Int[Array, "batch 1"]:

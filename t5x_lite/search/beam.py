@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite.backends.base import Bans
 from t5x_lite.base.state import replace
-from t5x_lite.search import grammar
+from t5x_lite.search import allocation, grammar
 from t5x_lite.search.base import Logits, Picks, Rules, Search, unfinished_reason
 from t5x_lite.search.selection import apply_mask
 from t5x_lite.search.state import (
@@ -54,9 +54,15 @@ def _respelled(hypotheses: Hypotheses, merit: Float[Array, "batch n"]) -> Bool[A
 class BeamSearch(Search):
     rank_live: bool = False
     """At the limit, live beams compete with finished ones. In T5X any finished one wins."""
+    required_forms: int = 0
+    """The width of the table of required terms, if the rows have any."""
 
     def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:
-        state = initial_state(options, decoder_inputs, self.num_lanes)
+        state = initial_state(options, decoder_inputs, self.num_lanes, self.top)
+        if self.required_forms:
+            node = jnp.broadcast_to(options.first_term_node[:, None], state.live.score.shape)
+            met = jnp.zeros((*node.shape, self.required_forms), bool)
+            state = replace(state, lanes=replace(state.lanes, term_node=node, terms_met=met))
         empty = jnp.full_like(state.live.score, -jnp.inf)
         return replace(
             state,
@@ -68,7 +74,7 @@ class BeamSearch(Search):
 
     def step(self, state: SearchState, logits: Logits, rules: Rules) -> SearchState:
         picks = self._best_extensions(state, logits, rules)
-        candidates, lanes = self.extend(state, picks, rules)
+        candidates, lanes = self.extend(state, picks, logits, rules)
         ended = candidates.reason != Reason.RUNNING
         finished, num_ended = self._merge_finished(state, candidates, ended, rules)
         unfinished = replace(candidates, score=jnp.where(ended, -jnp.inf, candidates.score))
@@ -122,6 +128,17 @@ class BeamSearch(Search):
             )
             tokens, scores = propose(apply_mask(allowed, mask))
             scores, text_ids = grammar.best_spellings(state, tokens, scores, backend=self.backend)
+        if rules.required is not None:
+            assert state.lanes.term_node is not None and state.lanes.terms_met is not None
+            planned = rules.required.planned_tokens(state.lanes.term_node, state.lanes.terms_met)
+            # A term must be written even if it repeats something.
+            if rules.repetition:
+                allowed = self.restrict(state, logits, replace(rules, repetition=False))
+            values = bans.apply(jnp.take_along_axis(allowed, planned, axis=-1), planned)
+            more = state.live.score[..., None] + (values - total)
+            tokens, scores = allocation.with_planned(tokens, scores, planned, more)
+            allocated = allocation.allocate(state, tokens, scores, rules, self.eos_id)
+            scores = jnp.where(allocated > -jnp.inf, allocated, -jnp.inf)
         log_probs = jnp.take_along_axis(logits, tokens, axis=-1) - normaliser
         batch, _, proposals = tokens.shape
         if rules.forced_end:
@@ -156,7 +173,7 @@ class BeamSearch(Search):
         assert state.finished is not None and state.num_ended is not None
         options = state.options
         among_best = jnp.arange(ended.shape[1]) < self.num_lanes
-        best_only = options.early_stopping | options.plain_penalty
+        best_only = (options.early_stopping | options.plain_penalty) & (not self.required_forms)
         ended &= (candidates.score > -jnp.inf) & (among_best | ~best_only[:, None])
         both = _concatenate(state.finished, _penalised(candidates, ended, options))
         num_ended = state.num_ended + ended.sum(axis=1, dtype=jnp.int32)

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
+import time
 from collections.abc import Callable, Iterator
 
 import jax
@@ -30,6 +32,7 @@ class _Run:
     counts: Stats
     mask_first: bool
     texts: Texts
+    seconds_left: float
     cursors: dict[int, Cursor] = dataclasses.field(default_factory=dict)
 
     def follow(self, step: int, parents: dict[int, int], tokens: list[int]) -> None:
@@ -101,11 +104,18 @@ _handles = itertools.count()
 _always_mask_first = False
 
 
-def open_run(cursor: Cursor, counts: Stats, *, mask_first: bool) -> int:
-    """`mask_first` is for top-k and top-p, whose cut is only exact after the mask."""
+def open_run(cursor: Cursor, counts: Stats, *, mask_first: bool, seconds: float = math.inf) -> int:
+    """`mask_first` is for top-k and top-p, whose cut is only exact after the mask.
+
+    Once the run has taken `seconds`, nothing more is allowed.
+    """
     handle = next(_handles) % (2**31 - 1) + 1
-    _runs[handle] = _Run(cursor, counts, mask_first or _always_mask_first, Texts(cursor))
+    _runs[handle] = _Run(cursor, counts, mask_first or _always_mask_first, Texts(cursor), seconds)
     return handle
+
+
+def is_over_time(handle: int) -> bool:
+    return _runs[handle].seconds_left < 0
 
 
 def close_run(handle: int) -> None:
@@ -207,8 +217,10 @@ def _review_on_host(
             masks[:] = _ALL
             continue
         living = {lane: parent for lane, parent in enumerate(parents) if parent >= 0}
-        if not living:  # An idle slot may be a copy of a running one, handle and all.
+        # An idle slot may be a copy of a running one, handle and all.
+        if not living or run.seconds_left < 0:
             continue
+        began = time.thread_time()
         run.follow(steps[0], living, last_tokens)
         if competing:
             run.texts.follow(steps[0], living, last_tokens)
@@ -223,6 +235,7 @@ def _review_on_host(
             run.review_samples(tokens[row], masks)
         for lane, cursor in run.cursors.items():
             answer[lane, -1] = cursor.forced_close
+        run.seconds_left -= time.thread_time() - began
     return reply
 
 

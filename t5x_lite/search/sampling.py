@@ -42,11 +42,11 @@ class Sampler(Search):
     """Scores are those of the distribution sampled from, not the model's."""
 
     def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:
-        return initial_state(options, decoder_inputs, self.num_lanes)
+        return initial_state(options, decoder_inputs, self.num_lanes, self.top)
 
     def step(self, state: SearchState, logits: Logits, rules: Rules) -> SearchState:
         picks = self._pick(state, logits, rules)
-        longer, lanes = self.extend(state, picks, rules)
+        longer, lanes = self.extend(state, picks, logits, rules)
         stuck = replace(state.live, reason=jnp.full_like(state.live.reason, Reason.DEAD_END))
         live = select(state.active, select(picks.score > -jnp.inf, longer, stuck), state.live)
         position = state.position + state.running

@@ -66,6 +66,10 @@ class Options:
     repetition_penalty: Float[Array, " batch"] = _option(1.0)
     no_repeat_ngram_size: Int[Array, " batch"] = _option(0)
     first_node: Int[Array, " batch"] = _option(FREE)
+    first_bias_node: Int[Array, " batch"] = _option(0)
+    first_term_node: Int[Array, " batch"] = _option(0)
+    one_word: Bool[Array, " batch"] = _option(False)
+    """A hypothesis ends with its first new word."""
     grammar: Int[Array, " batch"] = _option(0)
     """The handle of the row's grammar on the host, or 0."""
     stops: Int[Array, "batch stops bytes"] = _option(0, (MAX_STOPS, MAX_STOP_BYTES), "int16")
@@ -99,6 +103,9 @@ class Hypotheses:
     forced_close: Bool[Array, "batch lanes"]
     text_id: UInt32[Array, "batch lanes"]
     """The same for the spellings of one text, among beams under a grammar. Otherwise 0."""
+    top_ids: Int[Array, "batch lanes width*top"] | None = None
+    """The likeliest tokens at each position, one position after another."""
+    top_log_probs: Float[Array, "batch lanes width*top"] | None = None
 
 
 @struct.dataclass
@@ -112,6 +119,9 @@ class Lanes:
     node: Int[Array, "batch lanes"]
     tail: UInt8[Array, "batch lanes bytes"]
     unseen_bytes: Int[Array, "batch lanes"]
+    bias_node: Int[Array, "batch lanes"]
+    term_node: Int[Array, "batch lanes"] | None = None
+    terms_met: Bool[Array, "batch lanes forms"] | None = None
 
 
 @struct.dataclass
@@ -143,7 +153,7 @@ class SearchState:
 
 
 def initial_state(
-    options: Options, decoder_inputs: Int[Array, "batch width"], num_lanes: int
+    options: Options, decoder_inputs: Int[Array, "batch width"], num_lanes: int, top: int = 0
 ) -> SearchState:
     """`decoder_inputs` has the start token, then the prompt. Rows with no room left stay idle."""
     batch, width = decoder_inputs.shape
@@ -162,6 +172,8 @@ def initial_state(
         reason=zeros,
         forced_close=zeros.astype(bool),
         text_id=zeros.astype(jnp.uint32),
+        top_ids=jnp.zeros((batch, num_lanes, width * top), jnp.int32) if top else None,
+        top_log_probs=jnp.zeros((batch, num_lanes, width * top), jnp.float32) if top else None,
     )
     lanes = Lanes(
         last_token=for_each_lane(decoder_inputs[jnp.arange(batch), length]),
@@ -170,6 +182,7 @@ def initial_state(
         node=for_each_lane(options.first_node),
         tail=for_each_lane(options.prompt_tail),
         unseen_bytes=for_each_lane(options.unseen_bytes),
+        bias_node=for_each_lane(options.first_bias_node),
     )
     options = replace(options, start_token=decoder_inputs[:, 0])
     return SearchState(options, length < options.max_length, length, live, lanes)

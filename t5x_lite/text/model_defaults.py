@@ -36,6 +36,8 @@ class ModelDefaults:
     renormalises: bool = False
     """Beams are ranked by their probabilities among the ids that are allowed."""
     banned_ids: tuple[int, ...] = ()
+    most_new_tokens: int = 256
+    """Where neither the caller nor `max_length` sets a limit."""
 
     @classmethod
     def read(cls, generation: Mapping[str, Any], eos_id: int) -> "ModelDefaults":
@@ -91,6 +93,8 @@ class ModelDefaults:
         }
         if "constraint" in given:
             dropped |= dict.fromkeys([*_FREE_TEXT, "stop"], True)
+        if any(given.get(name) for name in ("glossary", "placeholders")) or _requires(given):
+            dropped |= dict.fromkeys([*_SAMPLING, "stop"], True)
         kept = {name: value for name, value in filled.items() if not dropped.get(name)}
         return {**kept, **given}
 
@@ -99,6 +103,10 @@ class ModelDefaults:
         if options.constraint is not None:
             return ModelDefaults()
         return dataclasses.replace(self, min_length=0) if "min_new_tokens" in given else self
+
+
+def _requires(given: Mapping[str, Any]) -> bool:
+    return bool(getattr(given.get("terms"), "required", ()))
 
 
 def _warn_of(settings: Mapping[str, Any]) -> None:

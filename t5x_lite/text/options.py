@@ -5,18 +5,21 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from t5x_lite.base.buckets import Buckets
 from t5x_lite.base.checks import check_flag
 from t5x_lite.base.errors import InputError
-from t5x_lite.base.limits import MAX_BEAMS, MAX_STOP_BYTES, MAX_STOPS, PRECISIONS
+from t5x_lite.base.limits import MAX_BEAMS, MAX_STOP_BYTES, MAX_STOPS, MAX_TOP_LOG_PROBS, PRECISIONS
 from t5x_lite.base.options import LENGTHS, SWITCH, Kind, Options, named, one_of, option, real, whole
 from t5x_lite.base.source_options import SourceOptions
 
 if TYPE_CHECKING:
     from t5x_lite.constraints import Constraint
+    from t5x_lite.constraints.terms import Terms
+    from t5x_lite.text.glossary import Glossary
 
 
 def _check_stops(name: str, value: Any) -> tuple[str, ...]:
@@ -38,9 +41,40 @@ def _check_constraint(name: str, value: Any) -> "Constraint":
 
     if not isinstance(value, Constraint):
         raise InputError(
-            f"{name} is {value!r:.40}; wrap it in Choices, Regex, JsonSchema, Gbnf or Lark, from "
-            "t5x_lite.constraints."
+            f"{name} is {value!r:.40}; wrap it in Choices, Regex, JsonSchema, Gbnf, Lark or Span, "
+            "from t5x_lite.constraints."
         )
+    return value
+
+
+def _check_terms(name: str, value: Any) -> "Terms":
+    from t5x_lite.constraints.terms import Terms
+
+    if not isinstance(value, Terms):
+        raise InputError(f"{name} is {value!r:.40}; write t5x_lite.Terms(required=[...]).")
+    return value
+
+
+def _check_glossary(name: str, value: Any) -> "Glossary":
+    from t5x_lite.text.glossary import Glossary
+
+    if not isinstance(value, Glossary | Mapping):
+        raise InputError(f"{name} is {value!r:.40}; give a dict, such as {{'house': 'Haus'}}.")
+    return value if isinstance(value, Glossary) else Glossary.of(value)
+
+
+def _check_pattern(name: str, value: Any) -> str:
+    import regex
+
+    if isinstance(value, re.Pattern) and isinstance(value.pattern, str):
+        flags = "".join(c for c in "aimsx" if value.flags & getattr(re, c.upper()))
+        value = f"(?{flags})" * bool(flags) + value.pattern
+    if not isinstance(value, str):
+        raise InputError(f"{name} is {value!r:.40}; give a regular expression.")
+    try:
+        regex.compile(value)
+    except (regex.error, RecursionError, OverflowError) as error:
+        raise InputError(f"{name} is not a regular expression: {error}.") from None
     return value
 
 
@@ -88,6 +122,9 @@ class EngineOptions(SourceOptions):
     decode_buckets: Buckets | None = option(None, LENGTHS, "The decoding lengths to compile.")
     prefix_cache_bytes: int = option(
         256 * 2**20, whole(0, 2**62), "Memory for inputs and prompts seen before; 0 keeps none."
+    )
+    max_programs: int | None = option(
+        None, whole(1), "A call that needs more compiled programs than this in all is refused."
     )
     num_partitions: int | None = option(
         None, whole(1), "Splits the model this many ways, and the batch over the other devices."
@@ -141,6 +178,20 @@ class GenerateOptions(Options):
     constrain_prompt: bool = option(
         False, SWITCH, "The prompt and the completion together must match the constraint."
     )
+    terms: "Terms | None" = option(
+        None, Kind(_check_terms), "Words that are required, banned or boosted.", per_input=True
+    )
+    glossary: "Glossary | None" = option(
+        None, Kind(_check_glossary), "A dict. The entry of each key in an input is required."
+    )
+    placeholders: str | None = option(
+        None,
+        Kind(_check_pattern, str, "PATTERN"),
+        "A regular expression. Each match in the input comes out unchanged.",
+    )
+    top_log_probs: int | None = option(
+        None, whole(1, MAX_TOP_LOG_PROBS), "Records this many of the likeliest tokens at each step."
+    )
     heal_prompt: bool = option(False, SWITCH, "The prompt may end inside a word.")
     draft: bool | str = option(
         False,
@@ -185,6 +236,24 @@ class GenerateOptions(Options):
         if self.split_sentences and (self.num_return_sequences > 1 or self.constraint):
             other = "a constraint" if self.constraint else named("num_return_sequences")
             raise InputError(f"{named('split_sentences')} does not go with {other}. Leave one out.")
+        self._check_required_terms()
+
+    def _check_required_terms(self) -> None:
+        has_own = bool(self.terms and self.terms.required)
+        sources = {
+            "Required terms": has_own,
+            named("glossary"): self.glossary,
+            named("placeholders"): self.placeholders,
+        }
+        others = {
+            f"sampling ({named('temperature')})": self.temperature > 0,
+            "a constraint": self.constraint,
+            named("stop"): self.stop,
+            named("split_sentences"): self.split_sentences and has_own,
+        }
+        source, other = (next(filter(each.get, each), None) for each in (sources, others))
+        if source and other:
+            raise InputError(f"{source} and {other} do not go together. Leave one out.")
 
     def _states(self, name: str) -> str:
         return f"{named(name)} is {getattr(self, name)}"
@@ -202,6 +271,14 @@ def check_count(name: str, values: Sequence[Any], count: int) -> None:
         )
 
 
+def _known(names: Iterable[str]) -> dict[str, bool]:
+    """Whether each option may differ among the inputs. Refuses any other name."""
+    known = {f.name: f.metadata["per_input"] for f in dataclasses.fields(GenerateOptions)}
+    if unknown := set(names) - known.keys():
+        raise InputError(f"There is no option {min(unknown)!r}. There are: {', '.join(known)}.")
+    return known
+
+
 FillIn = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
@@ -212,9 +289,9 @@ class OptionTable:
         self, values: Mapping[str, Any], count: int | None, fill_in: FillIn = dict
     ) -> None:
         """`count` is None when the number of inputs is not known. `fill_in` adds the model's."""
-        known = {f.name: f.metadata["per_input"] for f in dataclasses.fields(GenerateOptions)}
-        if unknown := values.keys() - known:
-            raise InputError(f"There is no option {min(unknown)!r}. There are: {', '.join(known)}.")
+        known = _known(values)
+        if values.get("glossary") is not None:  # It is indexed once, not for each input.
+            values = {**values, "glossary": _check_glossary(named("glossary"), values["glossary"])}
         self._columns = {n: list(v) for n, v in values.items() if known[n] and is_listed(v)}
         self._shared = {name: value for name, value in values.items() if name not in self._columns}
         # Before the counts, as a list of labels would pass for one constraint for each input.
@@ -240,9 +317,12 @@ class OptionTable:
         given = {k: v for k, v in values.items() if not (v is None is getattr(GenerateOptions, k))}
         return GenerateOptions(**self._fill_in(given))
 
-    def row(self, index: int) -> GenerateOptions:
-        own = {name: column[index] for name, column in self._columns.items()}
-        options = self._common or self._completed(self._shared | own)
+    def row(self, index: int, more: Mapping[str, Any] | None = None) -> GenerateOptions:
+        """`more` holds for this input alone."""
+        if more:
+            _known(more)
+        own = {name: column[index] for name, column in self._columns.items()} | dict(more or {})
+        options = self._completed(self._shared | own) if own or not self._common else self._common
         if options.seed is None or "seed" in own:
             return options
         return dataclasses.replace(options, seed=(int(options.seed) + index) % 2**64)

@@ -1,13 +1,11 @@
 """`Predictor`: text in, results out."""
 
-import collections
+import asyncio
 import contextlib
 import dataclasses
-import itertools
-import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
 from tqdm.auto import tqdm
 
@@ -15,43 +13,38 @@ from t5x_lite import backends
 from t5x_lite.backends import compilation_cache as persistent_cache
 from t5x_lite.backends import meshes
 from t5x_lite.base.checks import check_int
-from t5x_lite.base.errors import InputError
-from t5x_lite.base.options import documents, named, takes
+from t5x_lite.base.errors import ClosedError, DeviceMemoryError
+from t5x_lite.base.options import documents, takes
 from t5x_lite.base.stats import Stats
 from t5x_lite.checkpoints import open_checkpoint
+from t5x_lite.engine import connections
+from t5x_lite.engine.connections import Deadline
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.model import Model
-from t5x_lite.engine.request import Tokens
 from t5x_lite.engine.runner import Runner
+from t5x_lite.engine.thread import CLOSED
 from t5x_lite.engine.warm_up import plans_up_to
 from t5x_lite.network.families import network_for
 from t5x_lite.network.layout import for_prediction
-from t5x_lite.text import sentences
+from t5x_lite.text import delivery
+from t5x_lite.text.calls import Call, Calls
 from t5x_lite.text.model_defaults import ModelDefaults
-from t5x_lite.text.options import (
-    EngineOptions,
-    GenerateOptions,
-    OptionTable,
-    check_count,
-    is_listed,
-)
-from t5x_lite.text.results import Result
-from t5x_lite.text.sentences import Document
-from t5x_lite.text.tasks import Task, TaskMaker, TextOrIds, is_one_item
+from t5x_lite.text.options import EngineOptions, GenerateOptions
+from t5x_lite.text.results import Ranked, Result
+from t5x_lite.text.tasks import TaskMaker, TextOrIds
 from t5x_lite.vocabulary import Vocabulary
 
-# `generate_iter` sorts a window at a time. The first is small, so that results start early.
-_FIRST_WINDOW, _LARGEST_WINDOW = 64, 1024
+Languages = str | Sequence[str | None] | None
 
 
 class Predictor:
-    """Generates and scores text. Make one with `from_pretrained`; threads may share it."""
+    """Generates and scores text. Make one with `from_pretrained`; threads and tasks share it."""
 
     def __init__(self, model: Model, limits: Limits, defaults: ModelDefaults) -> None:
-        self._model, self._defaults = model, defaults
-        self._maker = TaskMaker(model.vocabulary, model.network.config, limits)
-        self._runner = Runner(model, limits)
-        self._engine = self._runner.start_engine()
+        self._stats, self._vocabulary = model.stats, model.vocabulary
+        self.calls = Calls(TaskMaker(model.vocabulary, model.network.config, limits), defaults)
+        self._runner: Runner | None = Runner(model, limits)
+        self.engine = self._runner.start_engine()
 
     @classmethod
     @documents(EngineOptions)
@@ -71,6 +64,7 @@ class Predictor:
         max_input_tokens: int = 2048,
         max_length: int = 2048,
         prefix_cache_bytes: int = 256 * 2**20,
+        max_programs: int | None = None,
         num_partitions: int | None = None,
         compilation_cache: bool | str | os.PathLike[str] = True,
     ) -> "Predictor":
@@ -91,19 +85,20 @@ class Predictor:
             chosen = ModelDefaults.read(checkpoint.generation, vocabulary.eos_id)
         backend = backends.for_prediction(precision, meshes.local_mesh(options.num_partitions))
         network = network_for(config, vocabulary.special_tokens)
-        network, params = for_prediction(network, checkpoint.params, backend)
+        with DeviceMemoryError.explained("Choose a narrower precision, or raise num_partitions."):
+            network, params = for_prediction(network, checkpoint.params, backend)
         limits = Limits(tuning=backend.tuning, **_fields_of(Limits, vars(options)))
         model = Model(network, params, vocabulary, banned_ids=chosen.banned_ids)
         return cls(model, limits.within(config.max_positions), chosen)
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self._model.vocabulary
+        return self._vocabulary
 
     @property
     def stats(self) -> Stats:
         """The running counts, as they are now."""
-        return dataclasses.replace(self._model.stats)
+        return dataclasses.replace(self._stats)
 
     @takes(GenerateOptions)
     def generate(
@@ -112,6 +107,7 @@ class Predictor:
         *,
         prompts: TextOrIds | Sequence[TextOrIds | None] | None = None,
         progress: bool | None = None,
+        timeout: float | None = None,
         **options: Any,
     ) -> Any:
         """A `Result` for a string or a list of ids; a list of them, in order, for a sequence.
@@ -121,21 +117,29 @@ class Predictor:
         Args:
             prompts: Text or ids that the output starts with.
             progress: Shows a progress bar. By default, on a terminal.
+            timeout: Past this many seconds, the work is cancelled and a `TimeoutError` is raised.
         """
-        items = _items("inputs", inputs)
-        table = self._table(options, len(items))
-        rows = enumerate(zip(items, _prompts(prompts, len(items)), strict=True))
-        tasks = [self._task(index, source, prompt, table) for index, (source, prompt) in rows]
-        requests = [request for task in tasks for request in task.requests]
-        last = {request for task in tasks for request in task.requests[-1:]}
-        with _progress_bar(progress, len(tasks)) as bar:
-            found = self._engine.run(requests, lambda request: bar.update(request in last))
-        results = [task.result(found) for task in tasks]
-        return results[0] if is_one_item(inputs) else results
+        deadline = Deadline(timeout)
+        return self._run(self.calls.generate(inputs, prompts, options), progress, deadline)
+
+    async def agenerate(
+        self,
+        inputs: TextOrIds | Iterable[TextOrIds],
+        *,
+        prompts: TextOrIds | Sequence[TextOrIds | None] | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """As `generate`. Cancelling the task frees its slots."""
+        deadline = Deadline(timeout)
+        options.pop("progress", None)
+        call = await asyncio.to_thread(self.calls.generate, inputs, prompts, options)
+        found = await connections.arun(self.engine, call.requests, deadline)
+        return await asyncio.to_thread(call.answer, found)
 
     def generate_iter(
         self,
-        inputs: Iterable[TextOrIds | tuple[TextOrIds, TextOrIds | None]],
+        inputs: Iterable[TextOrIds | tuple[Any, ...]],
         *,
         prompts: TextOrIds | None = None,
         progress: bool | None = None,
@@ -143,66 +147,100 @@ class Predictor:
     ) -> Iterator[Result]:
         """Yields a `Result` for each input in order, reading at most 2,048 ahead.
 
-        An item may be a pair `(input, prompt)`. The options are those of `generate`, with one
-        value each. A bad item raises its error after all the results before it.
+        The options are those of `generate`, with one value each. An item may be a pair
+        `(input, prompt)`, or have a dict of its own options as a third. A bad item raises its error
+        after all the results before it.
         """
-        if isinstance(inputs, str) or not isinstance(inputs, Iterable):
-            raise InputError("generate_iter takes an iterable of inputs. For one, use generate.")
-        table = self._table(options, None)
-        tasks = (
-            self._task(index, *_with_prompt(item, prompts), table)
-            for index, item in enumerate(inputs)
-        )
-        return self._results_in_order(tasks, progress)
+        tasks = self.calls.generate_iter(inputs, prompts, options)
+        return _counted(delivery.results_in_order(self.engine, tasks), progress)
 
     def stream(
-        self, inputs: TextOrIds, *, prompts: TextOrIds | None = None, **options: Any
+        self,
+        inputs: TextOrIds,
+        *,
+        prompts: TextOrIds | None = None,
+        timeout: float | None = None,
+        **options: Any,
     ) -> Iterator[str]:
         """Yields pieces that join to the completion of one input, with `generate`'s options.
 
         Under beam search, a piece comes once all the beams agree on it.
         """
-        if not is_one_item(inputs):
-            raise InputError("stream takes one input. For many, use generate or generate_iter.")
-        options.pop("progress", None)
-        options.setdefault("num_return_sequences", 1)  # Whatever the model's settings say.
-        task = self._task(0, inputs, _prompts(prompts, 1)[0], self._table(options, 1))
-        document = task if isinstance(task, Document) else Document([task], ["", ""])
-        if any(each.num_results > 1 for each in document.tasks):
-            raise InputError("stream gives one sequence. Leave num_return_sequences out.")
-        return self._pieces(document)
+        deadline = Deadline(timeout)
+        return delivery.pieces(self.engine, self.calls.stream(inputs, prompts, options), deadline)
+
+    async def astream(
+        self,
+        inputs: TextOrIds,
+        *,
+        prompts: TextOrIds | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> AsyncGenerator[str, None]:
+        """As `stream`. Closing it, or cancelling the task that reads it, frees its slot."""
+        deadline = Deadline(timeout)
+        document = await asyncio.to_thread(self.calls.stream, inputs, prompts, options)
+        parts = delivery.pieces_and_result(self.engine, document, deadline)
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                if isinstance(part, str):
+                    yield part
 
     def score(
         self,
         inputs: TextOrIds | Iterable[TextOrIds],
         targets: TextOrIds | Iterable[TextOrIds],
         *,
+        per_token: bool = False,
         truncate: bool = False,
-        source_language: str | Sequence[str | None] | None = None,
-        target_language: str | Sequence[str | None] | None = None,
+        source_language: Languages = None,
+        target_language: Languages = None,
     ) -> Any:
         """The log-probability of each target given its input: a float, or a list for sequences.
 
         Text gets an EOS, which is scored too; ids are used as they are. One input may have many
-        targets, and one target many inputs.
+        targets, and one target many inputs. With `per_token`, each float is a list of them.
         """
-        sources, answers = _items("inputs", inputs), _items("targets", targets)
-        if is_one_item(inputs):
-            sources *= len(answers)
-        elif is_one_item(targets):
-            answers *= len(sources)
-        check_count("targets", answers, len(sources))
-        options = {"source_language": source_language, "target_language": target_language}
-        table = OptionTable(options | {"truncate": truncate}, len(sources))
-        requests, forced = [], []
-        for index, (source, target) in enumerate(zip(sources, answers, strict=True)):
-            with _blaming(index):
-                request, count = self._maker.scoring(source, target, table.row(index))
-            requests.append(request)
-            forced.append(count)
-        found = zip(self._engine.run(requests).values(), forced, strict=True)
-        scores = [math.fsum(outputs[0].log_probs[count:]) for outputs, count in found]
-        return scores[0] if is_one_item(inputs) and is_one_item(targets) else scores
+        options = _fields_of(GenerateOptions, locals())
+        return self._run(self.calls.score(inputs, targets, options, per_token=per_token))
+
+    def rank(
+        self,
+        inputs: TextOrIds | Iterable[TextOrIds],
+        choices: Iterable[str],
+        *,
+        top_k: int | None = None,
+        progress: bool | None = None,
+        truncate: bool = False,
+        source_language: Languages = None,
+        target_language: Languages = None,
+    ) -> Any:
+        """The choices as a list of `Ranked`, best first; for a sequence, a list of those lists.
+
+        It is exact: each `log_prob` is that of `score`. The probabilities add up to 1 over all
+        the choices, of which `top_k` are kept.
+        """
+        options = _fields_of(GenerateOptions, locals())
+        del options["top_k"]
+        return self._run(self.calls.rank(inputs, choices, top_k, options), progress)
+
+    def alternatives(
+        self,
+        inputs: TextOrIds,
+        prompt: TextOrIds | None = None,
+        *,
+        count: int = 5,
+        heal_prompt: bool = False,
+        truncate: bool = False,
+        source_language: str | None = None,
+        target_language: str | None = None,
+    ) -> list[Ranked]:
+        """The likeliest distinct words after the prompt, each with its probability, best first.
+
+        With `heal_prompt`, they are whole words that start as the prompt's last one does.
+        """
+        options = _fields_of(GenerateOptions, locals())
+        return self._run(self.calls.alternatives(inputs, prompt, count, options))
 
     def warm_up(
         self,
@@ -224,84 +262,42 @@ class Predictor:
         )
         progress = options.pop("progress", None)
         options |= {"constrain_prompt": False, "split_sentences": False}
+        if (runner := self._runner) is None:
+            raise ClosedError(CLOSED)
         # Healing is another program, and healing a trailing space needs the largest table.
-        table, prompts = self._table(options, 1), ("", "1", "1 ") if prompt_tokens else ("",)
-        examples = [self._task(0, "1", prompt, table).requests[0] for prompt in prompts]
-        plans = (
-            plan for each in examples for plan in plans_up_to(each, self._runner.limits, *sizes)
-        )
-        programs = dict.fromkeys(map(self._runner.program_for, plans))
-        compilations = [self._runner.compiler.start(program) for program in programs]
+        prompts = ("", "1", "1 ") if prompt_tokens else ("",)
+        examples = [self.calls.generate("1", prompt, options).requests[0] for prompt in prompts]
+        plans = (plan for each in examples for plan in plans_up_to(each, runner.limits, *sizes))
+        programs = dict.fromkeys(map(runner.program_for, plans))
+        compilations = [runner.compiler.start(program) for program in programs]
         with _progress_bar(progress, len(compilations), " programs") as bar:
             for compilation in compilations:
                 compilation.wait()
                 if compilation.error is not None:
                     raise compilation.error
                 bar.update()
-        self._runner.compiler.prefers_narrow = True
+        runner.compiler.prefers_narrow = True
 
-    def _table(self, options: Mapping[str, Any], count: int | None) -> OptionTable:
-        return OptionTable(options, count, self._defaults.fill_in)
+    def close(self) -> None:
+        """Frees the model's memory and its thread. Calls under way fail, as do later ones."""
+        self.engine.close()
+        self._runner = None
 
-    def _task(self, index: int, source: Any, prompt: Any, table: OptionTable) -> Task | Document:
-        with _blaming(index, "has a bad option: "):
-            options = table.row(index)
-        defaults = self._defaults.for_options(options, table.names)
-        with _blaming(index):
-            if not options.split_sentences:
-                return self._maker.task(source, prompt, options, defaults)
-            if not isinstance(source, str) or not (prompt is None or len(prompt) == 0):
-                raise InputError(
-                    f"has ids or a prompt, but {named('split_sentences')} takes only text."
-                )
-            found, gaps = sentences.split(source, options.source_language)
-            return Document(
-                [self._maker.task(each, None, options, defaults) for each in found], gaps
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(
+        self, call: Call, progress: bool | None = False, deadline: Deadline | None = None
+    ) -> Any:
+        last = {request for each in call.inputs for request in each[-1:]}
+        with _progress_bar(progress, len(call.inputs)) as bar:
+            found = connections.run(
+                self.engine, call.requests, lambda r: bar.update(r in last), deadline
             )
-
-    def _results_in_order(
-        self, tasks: Iterator[Task | Document], progress: bool | None
-    ) -> Iterator[Result]:
-        ahead: collections.deque[Task | Document] = collections.deque()
-        window, exhausted, failure = _FIRST_WINDOW, False, None
-        with self._engine.connect() as connection, _progress_bar(progress, None) as bar:
-            while ahead or not exhausted:
-                if not exhausted and len(ahead) <= window:
-                    fresh: list[Task | Document] = []
-                    try:
-                        fresh.extend(itertools.islice(tasks, window))
-                    except Exception as error:
-                        failure = error
-                    connection.submit([request for task in fresh for request in task.requests])
-                    ahead += fresh
-                    exhausted, window = len(fresh) < window, min(2 * window, _LARGEST_WINDOW)
-                if ahead:
-                    task = ahead.popleft()
-                    found = {request: connection.outputs_of(request) for request in task.requests}
-                    bar.update()
-                    yield task.result(found)
-        if failure is not None:
-            raise failure
-
-    def _pieces(self, document: Document) -> Iterator[str]:
-        for gap, task in itertools.zip_longest(document.gaps, document.tasks):
-            if gap:
-                yield gap
-            if task is not None:
-                yield from self._stream(task)
-
-    def _stream(self, task: Task) -> Iterator[str]:
-        request = dataclasses.replace(task.requests[0], streaming=True)
-        detokeniser, sent = task.detokeniser(), 0
-        with self._engine.connect() as connection:
-            connection.submit([request])
-            while isinstance(event := connection.next_event(), Tokens):
-                sent += len(event.tokens)
-                if piece := "".join(detokeniser.add(event.tokens, final=False)):
-                    yield piece
-            rest = connection.outputs_of(request)[0].tokens[sent:]
-        if piece := "".join(detokeniser.add(rest, final=True)):
-            yield piece
+        return call.answer(found)
 
 
 def _fields_of(options: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -312,37 +308,11 @@ def _fields_of(options: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-@contextlib.contextmanager
-def _blaming(index: int, link: str = "") -> Iterator[None]:
-    try:
-        yield
-    except InputError as cause:
-        error = type(cause)(f"Input {index} {link}{cause}")
-        error.index, error.problem = index, f"{link}{cause}"
-        raise error from None
-
-
-def _items(name: str, value: Any) -> list[Any]:
-    if is_one_item(value):
-        return [value]
-    if isinstance(value, bytes | Mapping | set | frozenset) or not isinstance(value, Iterable):
-        raise InputError(
-            f"{name} is a {type(value).__name__}; give a string, a list of ids, or a list of those."
-        )
-    return list(value)
-
-
-def _prompts(prompts: Any, count: int) -> list[Any]:
-    if not is_listed(prompts) or is_one_item(prompts) or (count == 1 and len(prompts) == 0):
-        return [prompts] * count
-    check_count("prompts", prompts, count)
-    return list(prompts)
-
-
-def _with_prompt(item: Any, default: TextOrIds | None) -> tuple[Any, Any]:
-    if isinstance(item, tuple) and len(item) == 2 and not is_one_item(item):
-        return item[0], default if item[1] is None else item[1]
-    return item, default
+def _counted(results: Iterator[Result], progress: bool | None) -> Iterator[Result]:
+    with _progress_bar(progress, None) as bar, contextlib.closing(results):  # type: ignore[type-var]
+        for result in results:
+            bar.update()
+            yield result
 
 
 def _progress_bar(progress: bool | None, total: int | None, unit: str = " inputs") -> tqdm:

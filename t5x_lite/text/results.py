@@ -1,12 +1,21 @@
-"""What `Predictor.generate` returns, and how a notebook shows it."""
+"""What `Predictor` returns, and how a notebook shows it."""
 
 import dataclasses
 import html
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 _PROMPT_STYLE = "opacity:0.65;border-bottom:2px solid #888"
 _CELL_STYLE = "padding:0.15em 0.6em;text-align:left"
+
+
+class Ranked(NamedTuple):
+    """A choice of `rank`, or a word of `alternatives`."""
+
+    text: str
+    log_prob: float
+    probability: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +33,9 @@ class Result:
         truncated: The input was cut to the limit.
         forced_close: JSON was closed early, to end within the limit.
         hypotheses: Best first, this one included. Their own `hypotheses` are empty.
+        pieces: The text of each of `tokens`. They join to `completion`.
+        top_log_probs: If asked for, the likeliest `(piece, log_prob)` in each token's place.
+        unknown: The characters of the input and the prompt that the model could not read.
     """
 
     text: str
@@ -36,11 +48,11 @@ class Result:
     truncated: bool = False
     forced_close: bool = False
     hypotheses: list["Result"] = dataclasses.field(default_factory=list, repr=False)
-
-    def _with_pieces(self, pieces: Sequence[str]) -> "Result":
-        """Notes each token's text, for display only; it is no field, and is not saved."""
-        object.__setattr__(self, "_pieces", pieces)
-        return self
+    pieces: list[str] = dataclasses.field(default_factory=list, repr=False)
+    top_log_probs: list[list[tuple[str, float]]] | None = dataclasses.field(
+        default=None, repr=False
+    )
+    unknown: str = ""
 
     def _repr_html_(self) -> str:
         notes = [f"{self.finish_reason}, {len(self.tokens)} tokens"]
@@ -62,10 +74,9 @@ class Result:
     def _shaded_text(self) -> str:
         prompt = self.text[: len(self.text) - len(self.completion)]
         spans = [f"<span style='{_PROMPT_STYLE}' title='prompt'>{html.escape(prompt)}</span>"]
-        pieces = getattr(self, "_pieces", None)
         shaded = [(self.completion, self.log_prob)]
-        if pieces is not None:
-            shaded = list(zip(pieces, self.token_log_probs, strict=True))
+        if self.pieces:
+            shaded = list(zip(self.pieces, self.token_log_probs, strict=True))
         for piece, log_prob in shaded:
             probability = math.exp(log_prob)
             spans.append(

@@ -45,6 +45,13 @@ class Document:
         texts = itertools.zip_longest(self.gaps, (part.text for part in parts), fillvalue="")
         text = "".join(itertools.chain.from_iterable(texts))
         reasons = (part.finish_reason for part in parts if part.finish_reason != "eos")
+        pieces = [
+            gap * (index == 0) + piece
+            for gap, part in zip(self.gaps, parts, strict=False)
+            for index, piece in enumerate(part.pieces)
+        ]
+        if pieces:
+            pieces[-1] += self.gaps[-1]
         whole = Result(
             text=text,
             completion=text,
@@ -54,5 +61,8 @@ class Document:
             score=math.fsum(part.score for part in parts),
             finish_reason=next(reasons, "eos"),
             truncated=any(part.truncated for part in parts),
+            pieces=pieces,
+            top_log_probs=[each for part in parts for each in part.top_log_probs or ()] or None,
+            unknown="".join(dict.fromkeys("".join(part.unknown for part in parts))),
         )
         return dataclasses.replace(whole, hypotheses=[whole])

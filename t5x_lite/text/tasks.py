@@ -10,28 +10,32 @@ import numpy as np
 
 from t5x_lite.base import buckets
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.limits import MAX_TOP_LOG_PROBS
 from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Automaton, Cursor, Start
 from t5x_lite.constraints.runtime.healing import healing_automaton
+from t5x_lite.constraints.runtime.term_tables import Required
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.request import SCORING, Ids, Kind, Output, Request
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.search.state import Reason, best_first
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import GenerateOptions, is_listed
+from t5x_lite.text.placeholders import Placeholders, Restorer
 from t5x_lite.text.prompts import Prompt
 from t5x_lite.text.results import Result
 from t5x_lite.text.search_options import search_options
+from t5x_lite.text.steering import steered
 from t5x_lite.vocabulary import Vocabulary
 from t5x_lite.vocabulary.detokeniser import Detokeniser
 from t5x_lite.vocabulary.languages import Framing
 
 TextOrIds = str | Sequence[int]
 
-DEFAULT_NEW_TOKENS = 256
 _EMPTY = "an empty list of ids. Give at least EOS, or a string."
 # Samples in one request share their prompt's cache, but each attends over all their entries.
 _SAMPLES_PER_REQUEST = 4
+_TOP_SIZES = (5, MAX_TOP_LOG_PROBS)
 
 
 def is_one_item(value: Any) -> bool:
@@ -52,11 +56,17 @@ class Task:
     truncated: bool
     forced: Ids
     """The new tokens that the model's framing gives before the search's."""
+    prompt: str
+    """As the caller gave it."""
+    placeholders: Placeholders | None
+    top: int | None
+    unknown: str
 
-    def detokeniser(self) -> Detokeniser:
+    def detokeniser(self) -> Detokeniser | Restorer:
         start = self.start
         skip = len(start.pending.encode())
-        return Detokeniser(start.vocabulary.token_bytes, skip=skip, drops_space=start.drops_space)
+        plain = Detokeniser(start.vocabulary.token_bytes, skip=skip, drops_space=start.drops_space)
+        return plain if self.placeholders is None else Restorer(self.placeholders, plain)
 
     def result(self, found: Mapping[Request, list[Output]]) -> Result:
         outputs = [each for request in self.requests for each in found[request]][: self.num_results]
@@ -68,7 +78,7 @@ class Task:
         pieces = [""] * len(self.forced) + self.detokeniser().add(output.tokens, final=True)
         completion = "".join(pieces)
         return Result(
-            text=self.start.prompt + completion,
+            text=self.prompt + completion,
             completion=completion,
             tokens=[*self.forced, *output.tokens],
             token_log_probs=[0.0] * len(self.forced) + output.log_probs,
@@ -78,7 +88,20 @@ class Task:
             truncated=self.truncated,
             forced_close=output.forced_close,
             hypotheses=hypotheses,
-        )._with_pieces(pieces)
+            pieces=pieces,
+            top_log_probs=self._top_log_probs(output),
+            unknown=self.unknown,
+        )
+
+    def _top_log_probs(self, output: Output) -> list[list[tuple[str, float]]] | None:
+        if output.top is None:
+            return None
+        texts = self.start.vocabulary.token_bytes
+        steps = [[(token, 0.0)] for token in self.forced] + output.top
+        return [
+            [(texts[token].decode(errors="replace"), value) for token, value in step[: self.top]]
+            for step in steps
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +111,7 @@ class TaskMaker:
     vocabulary: Vocabulary
     config: ModelConfig
     limits: Limits
+    grammar_seconds: float = math.inf
 
     def task(
         self,
@@ -97,6 +121,9 @@ class TaskMaker:
         defaults: ModelDefaults,
     ) -> Task:
         framing, vocab_size = self._framing(options), self.config.vocab_size
+        typed, placeholders = prompt, None
+        if options.placeholders:
+            placeholders, source, prompt = _with_markers(options.placeholders, source, prompt)
         ids, truncated = self._input_ids(source, framing, truncate=options.truncate)
         vocabulary = self.vocabulary
         if options.constraint is not None:
@@ -106,6 +133,8 @@ class TaskMaker:
         forced = () if prefix.ids else framing.forced_first
         given = len(framing.forced_first) + len(prefix.ids) - len(forced)
         new_tokens = max(self._new_tokens(given, options, defaults) - len(forced), 1)
+        unknown = self.vocabulary.source.unknown_in(source, ids)
+        unknown = "".join(dict.fromkeys(unknown + vocabulary.unknown_in(prompt, prefix.ids)))
         if options.heal_prompt:
             prefix = prefix.healed(vocabulary)
         start = Start(
@@ -125,17 +154,46 @@ class TaskMaker:
             lanes = min(buckets.power_of_two(options.num_return_sequences), _SAMPLES_PER_REQUEST)
             kind = Kind(beams=False, lanes=1 if draft else lanes)
             count = math.ceil(options.num_return_sequences / kind.lanes)
-        rows = [{**row, "first_sample": index * kind.lanes} for index in range(count)]
+        kind = kind._replace(top=buckets.fit((0, *_TOP_SIZES), options.top_log_probs or 0))
         common = ids, framing.start, prompt_ids, kind, start.max_new_tokens
-        requests = [Request(*common, each, guide, draft=draft) for each in rows]
-        return Task(requests, start, options.num_return_sequences, truncated, forced)
+        first = Request(*common, row, guide, draft=draft, grammar_seconds=self.grammar_seconds)
+        required = self._required(source, options, placeholders)
+        try:
+            first = steered(
+                first, options.terms, required, self.vocabulary, vocab_size, prefix.held_back
+            )
+        except InputError as error:
+            raise type(error)(f"cannot have its terms. {error}") from None
+        requests = [
+            dataclasses.replace(first, options={**first.options, "first_sample": at * kind.lanes})
+            for at in range(count)
+        ]
+        text = typed if isinstance(typed, str) else prefix.text
+        details = truncated, forced, text, placeholders, options.top_log_probs, unknown
+        return Task(requests, start, options.num_return_sequences, *details)
+
+    def _required(
+        self, source: TextOrIds, options: GenerateOptions, placeholders: Placeholders | None
+    ) -> list[Required]:
+        """Those that come from the input."""
+        markers = placeholders.originals if placeholders else ()
+        required = [Required((marker,), is_marker=True) for marker in markers]
+        if options.glossary is not None:
+            text = source if isinstance(source, str) else self.vocabulary.source.decode(source)
+            required += map(Required, options.glossary.terms_in(text))
+        return required
 
     def scoring(
         self, source: TextOrIds, target: TextOrIds, options: GenerateOptions
     ) -> tuple[Request, int]:
         """The request, and how many of its tokens are forced, which are not to be counted."""
-        framing, subject = self._framing(options), "has a target that is"
+        framing = self._framing(options)
         given, _ = self._input_ids(source, framing, truncate=options.truncate)
+        request = Request(given, framing.start, self.target(target, options), SCORING)
+        return request, len(framing.forced_first)
+
+    def target(self, target: TextOrIds, options: GenerateOptions) -> Ids:
+        framing, subject = self._framing(options), "has a target that is"
         ids = self._ids(target, self.vocabulary, self.config.vocab_size, subject)
         if isinstance(target, str):
             ids += (self.vocabulary.eos_id,)
@@ -146,7 +204,7 @@ class TaskMaker:
             raise InputError(
                 f"has a target of {len(ids):,} tokens; {self._limit('max_length', 'Shorten it')}."
             )
-        return Request(given, framing.start, ids, SCORING), len(framing.forced_first)
+        return ids
 
     def _framing(self, options: GenerateOptions) -> Framing:
         try:
@@ -226,13 +284,24 @@ class TaskMaker:
         if options.max_new_tokens:
             return options.max_new_tokens
         if defaults.max_length is None:
-            return min(max(DEFAULT_NEW_TOKENS, needed), room)
+            return min(max(defaults.most_new_tokens, needed), room)
         if defaults.max_length <= given and not options.min_new_tokens:
             raise InputError(
                 f"has a prompt of {given:,} tokens, but the model's settings end an output at "
                 f"{defaults.max_length:,}. Give {named('max_new_tokens')}."
             )
         return min(max(defaults.max_length - given, needed), room)
+
+
+def _with_markers(pattern: str, source: Any, prompt: Any) -> tuple[Placeholders | None, Any, Any]:
+    if not isinstance(source, str) or not isinstance(prompt, str | None):
+        raise InputError(
+            f"is ids, or has them as its prompt, but {named('placeholders')} needs text."
+        )
+    placeholders, hidden = Placeholders.hide(pattern, source)
+    if not placeholders.originals:
+        return None, source, prompt
+    return placeholders, hidden, prompt and placeholders.hide_in_prompt(prompt)
 
 
 def _without_forced(ids: Ids, framing: Framing) -> Ids:
@@ -245,6 +314,6 @@ def _guide(start: Start, options: GenerateOptions) -> Automaton | Cursor | None:
     if options.constraint is None:
         return healing_automaton(start.vocabulary, start.pending) if start.pending else None
     try:
-        return options.constraint.start(start)
+        return options.constraint.guide(start, beams=options.num_beams > 1)
     except InputError as error:
         raise type(error)(f"cannot meet its constraint. {error}") from None

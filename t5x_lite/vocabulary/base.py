@@ -74,6 +74,12 @@ class Vocabulary(abc.ABC):
         detokeniser = Detokeniser(table, drops_space=self.adds_leading_space)
         return "".join(detokeniser.add(tokens, final=True))
 
+    def unknown_in(self, text: object, ids: Sequence[int]) -> str:
+        """The characters of a text that became the unknown id among its `ids`, each once."""
+        if not isinstance(text, str) or self.unk_id not in ids:
+            return ""
+        return "".join(c for c in dict.fromkeys(text) if self.unk_id in self._encode(c))
+
     @property
     def source(self) -> "Vocabulary":
         """The one for inputs. This one is for outputs and prompts; most models have only one."""

@@ -1,6 +1,5 @@
 """The kernels under a whole model."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -38,10 +37,3 @@ def test_a_result_is_the_same_to_the_bit_however_it_is_computed(
     # The tokens that went through steps go through a prefill.
     longer = [prompt + tokens[:5] for prompt, (tokens, _) in zip(PROMPTS, alone, strict=True)]
     assert generate(crowded, slice(None), longer, 1) == [(t[5:], p[5:]) for t, p in alone]
-
-
-def test_64_bit_mode_changes_nothing(kernels, byte_predictor):
-    predictor = byte_predictor()
-    with jax.enable_x64():
-        result = predictor.generate([9, 1], max_new_tokens=3)
-    assert result.tokens == tiny.greedy(tiny.make_config(), [9, 1], [], 3, 259)

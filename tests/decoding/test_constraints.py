@@ -10,7 +10,7 @@ import pytest
 
 from t5x_lite import decoding
 from t5x_lite.base.errors import ConstraintError
-from t5x_lite.constraints import Choices, JsonSchema, Regex
+from t5x_lite.constraints import Choices, Gbnf, JsonSchema, Regex
 from t5x_lite.search import grammar
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
@@ -19,7 +19,7 @@ from tests.decoding.test_functions import cut
 CONFIG = tiny.make_config()
 SOURCE = [40, 90, 77, 1]
 WORDS = ["a", "ab", "abc", "b", "ba", "bd", "ca", "cb", "d", "ec"]
-SAME_LANGUAGE = [Choices(WORDS), Regex("|".join(WORDS))]
+SAME_LANGUAGE = [Choices(WORDS), Gbnf("root ::= " + " | ".join(f'"{word}"' for word in WORDS))]
 SEQUENCES = [[*(byte + 3 for byte in word.encode()), 1] for word in WORDS]
 each_engine = pytest.mark.parametrize("constraint", SAME_LANGUAGE, ids=["device", "host"])
 
@@ -80,7 +80,7 @@ def test_masks_are_computed_only_on_rejection_and_change_nothing(predictor, sear
     def run():
         before = predictor.stats
         inputs = [[token, 1] for token in range(10, 18)]
-        results = predictor.generate(inputs, constraint=Regex("[ -~é]{4,12}"), **search)
+        results = predictor.generate(inputs, constraint=Gbnf("root ::= [ -~é]{4,12}"), **search)
         after = predictor.stats
         masks = after.grammar_masks - before.grammar_masks
         rejections = after.grammar_rejections - before.grammar_rejections
@@ -91,6 +91,21 @@ def test_masks_are_computed_only_on_rejection_and_change_nothing(predictor, sear
         expected, every_step, _ = run()
     assert tokens == expected
     assert 0 < masks == rejections < 0.9 * every_step
+
+
+def test_a_small_regex_is_sampled_with_no_host_call_and_the_same_tokens(
+    flan_predictor, monkeypatch
+):
+    regexes = [Regex(each) for each in (r"\d{4}-\d\d", "(Das|Ein) Haus( ist){1,2}[.!]?", "[ä-ü]+x")]
+    options = {"temperature": 2.0, "seed": 0, "max_new_tokens": 9, "constraint": regexes * 2}
+    options["prompts"] = [""] * 3 + ["So", "So ", "So"]
+    before = flan_predictor.stats.grammar_checks
+    on_device = flan_predictor.generate(["Hello"] * 6, **options)
+    assert flan_predictor.stats.grammar_checks == before
+    monkeypatch.setattr(Regex, "guide", lambda self, start, beams: self.start(start))
+    on_host = flan_predictor.generate(["Hello"] * 6, **options)
+    assert flan_predictor.stats.grammar_checks > before
+    assert [each.tokens for each in on_device] == [each.tokens for each in on_host]
 
 
 def test_a_model_that_obeys_anyway_costs_no_mask(flan_predictor):
@@ -161,14 +176,14 @@ def sample_evenly(inputs, constraint):
 
 def test_several_processes_refuse_a_grammar_by_name_and_take_choices(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    with pytest.raises(ConstraintError, match=r"Regex .*several processes.*Choices"):
-        sample_evenly(np.zeros((1, 2), int), Regex("a"))
+    with pytest.raises(ConstraintError, match=r"Gbnf .*several processes.*Choices"):
+        sample_evenly(np.zeros((1, 2), int), Gbnf('root ::= "a"'))
     tokens, _ = sample_evenly(np.zeros((1, 2), int), Choices(["a"]))
     assert tokens.tolist() == [[[100, 1]]]
 
 
 def test_exporting_a_grammar_fails_with_the_error_that_the_manual_quotes():
-    search = jax.jit(functools.partial(sample_evenly, constraint=Regex("a")))
+    search = jax.jit(functools.partial(sample_evenly, constraint=Gbnf('root ::= "a"')))
     with pytest.raises(NotImplementedError, match="serialization of host_callbacks"):
         jax.export.export(search)(np.zeros((1, 2), "int32"))
 

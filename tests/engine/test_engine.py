@@ -187,7 +187,7 @@ def test_a_dropped_predictor_takes_its_thread_and_its_weights_with_it(byte_predi
     predictor = byte_predictor()
     predictor.generate("a", max_new_tokens=1, progress=False)
     (thread,) = (each for each in set(threading.enumerate()) - before if "engine" in each.name)
-    model = weakref.ref(predictor._model)
+    model = weakref.ref(predictor._runner._model)
     del predictor
     thread.join(30)
     assert not thread.is_alive() and model() is None
@@ -219,7 +219,7 @@ for precision, options in cases.items():
         )
         for count in (None, 2)
     )
-    for leaf in jax.tree.leaves(split._model.params):
+    for leaf in jax.tree.leaves(split._runner._model.params):
         assert len(leaf.addressable_shards) == 4
         assert leaf.ndim < 2 or leaf.addressable_shards[0].data.size * 2 == leaf.size
     first, second = (

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from t5x_lite.backends.xla import XlaBackend
+from t5x_lite import backends
 from t5x_lite.engine import programs, slots
 from t5x_lite.engine.compiler import Program
 from t5x_lite.engine.limits import Shape
@@ -17,10 +17,11 @@ CONFIG = tiny.make_config(num_decoder_layers=1)
 
 
 @pytest.mark.parametrize(
-    ("precision", "operand"), [("float32", "f32"), ("bfloat16", "bf16"), ("int8", "i8")]
+    ("precision", "operand"),
+    [("float32", "f32"), ("bfloat16", "bf16"), ("float16", "f16"), ("int8", "i8")],
 )
 def test_the_engines_programs_lower_for_accelerators(precision, operand):
-    backend = XlaBackend("gpu", precision)
+    backend = backends.for_platform("tpu", precision)
     network, params = layout.for_prediction(
         Transformer(CONFIG), tiny.random_params(CONFIG), backend
     )
@@ -29,7 +30,7 @@ def test_the_engines_programs_lower_for_accelerators(precision, operand):
     pool = model.new_pool(program)
 
     def request(params, tokens, lengths):
-        inputs = programs.encode(network, params, tokens, lengths)
+        inputs = programs.encode(network, params, tokens, lengths)[0]
         chunk = lengths, tokens, lengths, lengths, None
         outputs, _ = programs.prefill(network, params, inputs, pool.outputs, *chunk)
         known = jax.tree.map(jnp.asarray, slots.empty(program.shape))

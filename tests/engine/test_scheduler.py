@@ -10,6 +10,7 @@ import pytest
 
 from t5x_lite.base import buckets, tuning
 from t5x_lite.base.stats import Stats
+from t5x_lite.engine.connections import Connection, run
 from t5x_lite.engine.core import Engine
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.plans import Outcome
@@ -37,8 +38,11 @@ class ListRunner:
     def staged(self, rows, **more):
         return Outcome(rows, sum(len(source) + len(held) for source, held in rows), **more)
 
-    def encode(self, shape, inputs):
+    def encode(self, shape, inputs, first, last, hidden):
         assert len(inputs) <= shape.slots and max(map(len, inputs)) <= shape.input_length
+        assert hidden == (first or None)
+        if last < 1:
+            return Outcome(hidden=last)
         return self.staged([(tuple(source), ()) for source in inputs])
 
     def prefill(self, shape, size, requests, staged, starts, shared):
@@ -50,8 +54,8 @@ class ListRunner:
             log_probs.append([-token for token in request.prompt[start : start + size]])
         return self.staged(filled, log_probs=log_probs)
 
-    def decode(self, shape, requests, staged, max_steps, until_ended):
-        self.shapes[requests[0].kind] = shape
+    def decode(self, shape, requests, staged, max_steps, until_ended, batch):
+        self.shapes[batch] = shape
         for request, (source, held) in staged.items():
             self.rows[request] = [request, [*source, *held[: len(request.prompt)]], 0]
         rows = [self.rows[request] for request in requests]
@@ -70,15 +74,17 @@ class ListRunner:
         assert steps
         return Outcome(steps=steps, generated={r: done for r, _, done in rows}, events=events)
 
-    def release(self, kind):
-        self.shapes.pop(kind, None)
+    def release(self, batch):
+        self.shapes.pop(batch, None)
         return Outcome()
 
 
 class Rig:
     def __init__(self, cache_bytes=0, chunk_size=64, runner=ListRunner, **limits):
         self.runner, self.stats, self.ended = runner(), Stats(), {}
-        limits = Limits(256, 1024, tuning.CPU, chunk_size, prefix_cache_bytes=cache_bytes, **limits)
+        limits = Limits(
+            2048, 1024, tuning.CPU, chunk_size, prefix_cache_bytes=cache_bytes, **limits
+        )
         self.scheduler = Scheduler(limits, self.stats)
         self.engine = Engine(self.scheduler, self.runner.run)
 
@@ -135,7 +141,7 @@ def test_any_mix_reaches_its_slot_whole(seed):
     for caller in range(6):
         arrivals = [
             request(
-                [rng.randrange(3)] * rng.choice([1, 2, 40, 200]),
+                [rng.randrange(3)] * rng.choice([1, 2, 40, 200, 700]),
                 [rng.choice([7] * 30 + [8]) for _ in range(rng.choice([0, 1, 7, 8, 9, 70]))],
                 rng.choice([1, 5, 50, 300]),
                 rng.choice([GREEDY, BEAMS, SCORING]),
@@ -209,6 +215,63 @@ def test_a_large_job_does_not_starve_a_later_caller():
     assert sum(each in setup.ended for each in job) < 30
 
 
+@pytest.mark.parametrize(
+    "job",
+    [
+        [request([n] * 40, steps=40, kind=BEAMS) for n in range(500)],
+        [request([7] * 2000, [9] * 900, kind=BEAMS)],
+    ],
+    ids=["many", "long"],
+)
+def test_a_keystroke_waits_for_only_a_little_of_another_callers_work(job):
+    setup = Rig(chunk_size=None)
+    setup.scheduler.add("job", job)
+    setup.steps(1)
+    for typed in range(1, 12):
+        setup.run(request([6] * 30, [9] * typed, steps=8, kind=BEAMS))
+        theirs = [plan for _, plan in setup.runner.log if not _is_for(plan, (6,) * 30)]
+        assert sum(map(_tokens, theirs)) <= 512
+        setup.steps(1)
+    setup.steps()
+    assert all(map(setup.is_whole, job))
+
+
+def _is_for(plan, source):
+    return source in [
+        *getattr(plan, "inputs", ()),
+        *(r.input for r in getattr(plan, "requests", ())),
+    ]
+
+
+def _tokens(plan):
+    if hasattr(plan, "inputs"):
+        return sum(map(len, plan.inputs)) * (plan.last - plan.first)
+    if hasattr(plan, "max_steps"):
+        return (
+            len(plan.requests)
+            * plan.kind.lanes
+            * min(plan.max_steps, plan.requests[0].max_new_tokens)
+        )
+    return getattr(plan, "size", 0)
+
+
+def test_a_call_does_not_wait_for_the_compilation_of_anothers_rules():
+    setup, compiled = Rig(), []
+
+    def is_ready(plan):
+        return bool(compiled) or not (hasattr(plan, "max_steps") and plan.batch.features)
+
+    setup.engine = Engine(setup.scheduler, setup.runner.run, is_ready=is_ready)
+    sampled = request(options={"temperature": 1.0})
+    setup.scheduler.add("other", [sampled])
+    setup.steps(1)
+    assert setup.engine.step() is None
+    setup.run(request([6]))
+    compiled.append(True)
+    setup.steps()
+    assert setup.is_whole(sampled) and setup.scheduler.load == (0, 0, 0)
+
+
 def test_attention_reads_the_smallest_bucket_that_holds_the_context():
     setup = Rig(decode_buckets=(8, 20, 600))
     setup.run(request(prompt=[9] * 5, steps=30))
@@ -218,13 +281,13 @@ def test_attention_reads_the_smallest_bucket_that_holds_the_context():
 def test_a_batchs_programs_are_announced_ahead_of_need():
     setup, announced, surprises = Rig(), set(), []
 
-    def run(plan):
+    def carry_out(plan):
         if hasattr(plan, "shape") and (type(plan), plan.shape) not in announced:
             surprises.append(type(plan).__name__)
         return setup.runner.run(plan)
 
     setup.engine = Engine(
-        setup.scheduler, run, lambda plan: announced.add((type(plan), plan.shape))
+        setup.scheduler, carry_out, lambda plan: announced.add((type(plan), plan.shape))
     )
     setup.run(request(prompt=[9] * 5, steps=600))
     assert surprises == ["Encode"] and len(announced) > 3
@@ -292,8 +355,8 @@ def test_a_fault_at_any_call_fails_only_its_own_requests(method):
 def test_a_fault_in_the_scheduler_leaves_nobody_waiting():
     thread = EngineThread(Rig().engine)
     with pytest.raises(TypeError):
-        thread.run([request(steps=None)])
-    assert thread.run([request()])
+        run(thread, [request(steps=None)])
+    assert run(thread, [request()])
 
 
 def test_threads_share_batches():
@@ -308,7 +371,7 @@ def test_threads_share_batches():
     thread, barrier, found = EngineThread(setup.engine), threading.Barrier(8, submitted.set), []
 
     def call(own):
-        with thread.connect() as connection:
+        with Connection(thread) as connection:
             connection.submit([own])
             barrier.wait()
             found.extend(connection.outputs_of(own))
@@ -333,7 +396,7 @@ def test_ctrl_c_at_any_line_of_a_caller_hangs_nobody():
 
         sys.settrace(trace)
         try:
-            thread.run([request(), request()])
+            run(thread, [request(), request()])
         except KeyboardInterrupt:
             return True
         finally:
@@ -342,7 +405,7 @@ def test_ctrl_c_at_any_line_of_a_caller_hangs_nobody():
     lines = 1
     while interrupted_at(lines):
         lines += 1
-        other = threading.Thread(target=thread.run, args=([request()],), daemon=True)
+        other = threading.Thread(target=run, args=(thread, [request()]), daemon=True)
         other.start()
         other.join(30)
         assert not other.is_alive()

@@ -31,6 +31,7 @@ from t5x_lite.network.config import (
 from t5x_lite.network.layers import (
     Dense,
     Embedder,
+    EncoderPart,
     Hidden,
     Mlp,
     Normaliser,
@@ -38,6 +39,7 @@ from t5x_lite.network.layers import (
     Pass,
     call_layer,
     drop,
+    run_encoder_layers,
 )
 
 
@@ -380,16 +382,15 @@ class Bart(Network):
         return (self.special_tokens.padding,) if self.config.model_type == "marian" else ()
 
     def run_encoder(
-        self, tokens: Tokens, placement: Placement, run: Pass
-    ) -> tuple[KeysValues, ...]:
+        self, tokens: Tokens, placement: Placement, run: Pass, part: EncoderPart | None
+    ) -> Hidden:
         embedder = self.input_embedder if self.config.encoder_vocab_size else self.token_embedder
-        x, bias = (
-            self.encoder.enter(embedder(tokens), placement, run),
-            masked_bias(placement.visible),
-        )
-        for layer in self.encoder.layers:
-            x = call_layer(layer, x, bias, run)
-        x = self.encoder.leave(x)
+        x, layers = self.encoder.enter(embedder(tokens), placement, run), self.encoder.layers
+        biases = [masked_bias(placement.visible)] * len(layers)
+        return run_encoder_layers(layers, biases, x, run, part)
+
+    def cache_inputs(self, hidden: Hidden, run: Pass) -> tuple[KeysValues, ...]:
+        x = self.encoder.leave(hidden)
         return tuple(call_layer(layer, x, run, method="cache") for layer in self.decoder.layers)
 
     def run_decoder(

@@ -30,6 +30,7 @@ from t5x_lite.network.config import (
 from t5x_lite.network.layers import (
     Dense,
     Embedder,
+    EncoderPart,
     Hidden,
     Mlp,
     Normaliser,
@@ -38,6 +39,7 @@ from t5x_lite.network.layers import (
     call_layer,
     drop,
     mlp_input_names,
+    run_encoder_layers,
 )
 
 # Each field's key in config.json, and its default there.
@@ -286,14 +288,20 @@ class DecoderLayer(Part):
 
 
 class Encoder(Part):
+    def setup(self) -> None:
+        self.layers = [self.child(EncoderLayer) for _ in range(self.config.num_encoder_layers)]
+        self.encoder_norm = self.child(Normaliser)
+
     @nn.compact
-    def __call__(self, x: Hidden, placement: Placement, run: Pass) -> Hidden:
+    def __call__(
+        self, x: Hidden, placement: Placement, run: Pass, part: EncoderPart | None
+    ) -> Hidden:
         masked = functools.partial(masked_bias, placement.visible)
-        biases = _for_each_layer(self, self.config.num_encoder_layers, masked, placement, True)
-        x = drop(self, x, run)
-        for index, bias in enumerate(biases):
-            x = call_layer(self.child(EncoderLayer, name=f"layers_{index}"), x, bias, run)
-        return drop(self, self.child(Normaliser, name="encoder_norm")(x), run, shared=())
+        biases = _for_each_layer(self, len(self.layers), masked, placement, True)
+        return run_encoder_layers(self.layers, biases, drop(self, x, run), run, part)
+
+    def leave(self, x: Hidden, run: Pass) -> Hidden:
+        return drop(self, self.encoder_norm(x), run, shared=())
 
 
 class Decoder(Part):
@@ -324,9 +332,12 @@ class Transformer(Network):
         self.decoder = Decoder(self.config, self.backend)
 
     def run_encoder(
-        self, tokens: Tokens, placement: Placement, run: Pass
-    ) -> tuple[KeysValues, ...]:
-        encoded = self.encoder(self.token_embedder(tokens), placement, run)
+        self, tokens: Tokens, placement: Placement, run: Pass, part: EncoderPart | None
+    ) -> Hidden:
+        return self.encoder(self.token_embedder(tokens), placement, run, part)
+
+    def cache_inputs(self, hidden: Hidden, run: Pass) -> tuple[KeysValues, ...]:
+        encoded = self.encoder.leave(hidden, run)
         return tuple(call_layer(each, encoded, run, method="cache") for each in self.decoder.layers)
 
     def run_decoder(

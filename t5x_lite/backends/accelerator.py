@@ -1,0 +1,82 @@
+"""XLA on a GPU or a TPU, where a step is bound by its launches and its copies."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from t5x_lite.backends.base import Bans, Bias, Entries, Heads, Scores
+from t5x_lite.backends.xla import XlaBackend
+from t5x_lite.base import tuning
+
+# XLA's own top-k kernel for GPUs takes no more, and no shorter rows.
+_GPU_TOP_K, _GPU_TOP_K_ROW = 16, 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class AcceleratorBackend(XlaBackend):
+    @property
+    def tuning(self) -> tuning.Tuning:
+        return tuning.ACCELERATOR
+
+    @property
+    def cache_dtype(self) -> str:
+        return "float32" if self.precision == "float32" else "bfloat16"
+
+    def _stored(self, dtype: str) -> str:
+        """Keys and values come from normalised rows, so they are within float16's range."""
+        return "float16" if self.precision == "float16" else dtype
+
+    def empty_entries(self, shape: tuple[int, ...], dtype: str) -> Entries:
+        return jnp.zeros(shape, self._stored(dtype))
+
+    def write_entries(
+        self, old: Entries | None, new: Heads, offset: Int[Array, " batch"] | None, dtype: str
+    ) -> Entries:
+        return super().write_entries(old, new, offset, self._stored(dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuBackend(AcceleratorBackend):
+    pallas: str | None = dataclasses.field(default=None, kw_only=True)
+    """How the attention kernel runs: "compiled", "interpreted", or not at all."""
+
+    def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
+        """By default, XLA leaves loops out of its CUDA graphs. And its own products split their
+        sums, which takes a second launch, where cuBLAS's can even add the residual. But only
+        they take in the transposes of an attention that is left to XLA."""
+        kinds = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE"
+        return {
+            "xla_gpu_enable_command_buffer": kinds,
+            "xla_gpu_enable_triton_gemm": not self.pallas,
+        }
+
+    def attend(
+        self,
+        queries: Heads,
+        keys: Entries,
+        values: Entries,
+        bias: Bias,
+        scale: float,
+        dropout: Callable[[Array], Array] | None = None,
+    ) -> Heads:
+        if self.pallas and dropout is None:
+            from t5x_lite.backends import fused_attention
+
+            if fused_attention.suits(queries, keys):
+                interpret = self.pallas == "interpreted"
+                return fused_attention.attend(queries, keys, values, bias, scale, interpret)
+        return super().attend(queries, keys, values, bias, scale, dropout)
+
+    def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]:
+        largest = logits.max(axis=-1, keepdims=True)
+        return largest + jnp.log(jnp.exp(logits - largest).sum(axis=-1, keepdims=True))
+
+    def top_k(self, scores: Scores, count: int, bans: Bans) -> tuple[Array, Array]:
+        if count > _GPU_TOP_K or scores.shape[-1] < _GPU_TOP_K_ROW:
+            return super().top_k(scores, count, bans)
+        values, ids = lax.top_k(bans.apply(scores).reshape(-1, scores.shape[-1]), count)
+        return values.reshape(*scores.shape[:-1], count), ids.reshape(*scores.shape[:-1], count)

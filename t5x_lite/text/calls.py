@@ -1,0 +1,149 @@
+"""Turns the arguments of one call into the engine's requests, and says how to read the answer."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from t5x_lite.base.checks import check_flag, check_int
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.options import named
+from t5x_lite.engine.connections import Found
+from t5x_lite.engine.request import RANKING, Request
+from t5x_lite.engine.trees import as_trees
+from t5x_lite.text import ranking, sentences
+from t5x_lite.text.arguments import blaming, choices_of, items_of, prompts_for, unpacked
+from t5x_lite.text.model_defaults import ModelDefaults
+from t5x_lite.text.options import OptionTable, check_count
+from t5x_lite.text.sentences import Document
+from t5x_lite.text.tasks import Task, TaskMaker, is_one_item
+
+Options = Mapping[str, Any]
+
+
+@dataclasses.dataclass
+class Call:
+    """The requests of each input, and the function from all their outputs to the answer."""
+
+    inputs: list[list[Request]]
+    answer: Callable[[Found], Any]
+
+    @property
+    def requests(self) -> list[Request]:
+        return [request for each in self.inputs for request in each]
+
+
+@dataclasses.dataclass(frozen=True)
+class Calls:
+    """`Predictor` explains the arguments of each method."""
+
+    maker: TaskMaker
+    defaults: ModelDefaults
+
+    def generate(self, inputs: Any, prompts: Any, options: Options) -> Call:
+        items = items_of("inputs", inputs)
+        table = self._table(options, len(items))
+        rows = enumerate(zip(items, prompts_for(prompts, len(items)), strict=True))
+        tasks = [self._task(index, table, source, prompt) for index, (source, prompt) in rows]
+        return Call(
+            [task.requests for task in tasks],
+            lambda found: _one_or_all([task.result(found) for task in tasks], inputs),
+        )
+
+    def generate_iter(
+        self, inputs: Any, prompts: Any, options: Options
+    ) -> Iterator[Task | Document]:
+        if isinstance(inputs, str) or not isinstance(inputs, Iterable):
+            raise InputError("generate_iter takes an iterable of inputs. For one, use generate.")
+        table = self._table(options, None)
+        return (self._task(i, table, *unpacked(item, prompts)) for i, item in enumerate(inputs))
+
+    def stream(self, inputs: Any, prompts: Any, options: Options) -> Document:
+        if not is_one_item(inputs):
+            raise InputError("stream takes one input. For many, use generate or generate_iter.")
+        # One sequence, whatever the model's settings say.
+        own = {"num_return_sequences": 1} | {k: v for k, v in options.items() if k != "progress"}
+        task = self._task(0, self._table(own, 1), inputs, prompts_for(prompts, 1)[0])
+        document = task if isinstance(task, Document) else Document([task], ["", ""])
+        if any(each.num_results > 1 for each in document.tasks):
+            raise InputError("stream gives one sequence. Leave num_return_sequences out.")
+        return document
+
+    def score(self, inputs: Any, targets: Any, options: Options, *, per_token: bool) -> Call:
+        check_flag("per_token", per_token)
+        sources, answers = items_of("inputs", inputs), items_of("targets", targets)
+        if is_one_item(inputs):
+            sources *= len(answers)
+        elif is_one_item(targets):
+            answers *= len(sources)
+        check_count("targets", answers, len(sources))
+        table, pairs = OptionTable(options, len(sources)), []
+        for index, (source, target) in enumerate(zip(sources, answers, strict=True)):
+            with blaming(index):
+                pairs.append(self.maker.scoring(source, target, table.row(index)))
+
+        def answer(found: Found) -> Any:
+            each = [found[request][0].log_probs[forced:] for request, forced in pairs]
+            scores = each if per_token else [math.fsum(tokens) for tokens in each]
+            return _one_or_all(scores, inputs) if is_one_item(targets) else scores
+
+        return Call([[request] for request, _ in pairs], answer)
+
+    def rank(self, inputs: Any, choices: Any, top_k: int | None, options: Options) -> Call:
+        sources, texts = items_of("inputs", inputs), choices_of(choices)
+        top_k = None if top_k is None else check_int(named("top_k"), top_k, minimum=1)
+        table, rankings, forests = OptionTable(options, len(sources)), [], {}
+        for index, source in enumerate(sources):
+            with blaming(index):
+                row = table.row(index)
+                request, forced = self.maker.scoring(source, "", row)
+                if (key := (request.start_token, request.prompt)) not in forests:
+                    targets = [self.maker.target(text, row) for text in texts]
+                    trees, edges = as_trees(request.start_token, targets)
+                    forests[key] = trees, [path[forced:] for path in edges]
+            trees, edges = forests[key]
+            request = dataclasses.replace(request, prompt=(), kind=RANKING, trees=trees)
+            rankings.append(ranking.Ranking(request, texts, edges, top_k))
+        return Call(
+            [[each.request] for each in rankings],
+            lambda found: _one_or_all([each.result(found) for each in rankings], inputs),
+        )
+
+    def alternatives(self, source: Any, prompt: Any, count: int, options: Options) -> Call:
+        count = check_int("count", count, minimum=1, maximum=ranking.MAX_ALTERNATIVES)
+        if not is_one_item(source):
+            raise InputError("alternatives takes one input.")
+        own = {**options, "num_beams": ranking.beams_for(count)}
+        if isinstance(prompt, str) and prompt != prompt.rstrip():  # Its last word is whole.
+            prompt, own["heal_prompt"] = prompt.rstrip(), False
+        defaults = ModelDefaults(most_new_tokens=ranking.MAX_WORD_TOKENS)
+        row = OptionTable(own, 1).row(0)
+        with blaming(0):
+            task = self.maker.task(source, prompt, row, defaults)
+        request = ranking.for_one_word(task)
+        return Call([[request]], lambda found: ranking.next_words(task, found[request], count))
+
+    def _table(self, options: Options, count: int | None) -> OptionTable:
+        return OptionTable(options, count, self.defaults.fill_in)
+
+    def _task(
+        self, index: int, table: OptionTable, source: Any, prompt: Any, own: Options | None = None
+    ) -> Task | Document:
+        with blaming(index, "has a bad option: "):
+            options = table.row(index, own)
+        defaults = self.defaults.for_options(options, {*table.names, *(own or ())})
+        with blaming(index):
+            if not options.split_sentences:
+                return self.maker.task(source, prompt, options, defaults)
+            if not isinstance(source, str) or not (prompt is None or len(prompt) == 0):
+                raise InputError(
+                    f"has ids or a prompt, but {named('split_sentences')} takes only text."
+                )
+            found, gaps = sentences.split(source, options.source_language)
+            return Document(
+                [self.maker.task(each, None, options, defaults) for each in found], gaps
+            )
+
+
+def _one_or_all(answers: list[Any], inputs: Any) -> Any:
+    return answers[0] if is_one_item(inputs) else answers

@@ -1,0 +1,54 @@
+"""Exact ranking of given choices, and the likeliest next words."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from t5x_lite.engine.request import Output, Request
+from t5x_lite.search.state import Reason
+from t5x_lite.text.results import Ranked
+from t5x_lite.text.tasks import Task
+
+MAX_ALTERNATIVES = 50
+MAX_WORD_TOKENS = 48
+_SPARE_BEAMS = 3  # Two spellings of one word take two beams.
+
+
+@dataclasses.dataclass
+class Ranking:
+    """`edges` has, for each choice, the places of its tokens among the request's scores."""
+
+    request: Request
+    choices: Sequence[str]
+    edges: Sequence[Sequence[int]]
+    top_k: int | None
+
+    def result(self, found: Mapping[Request, list[Output]]) -> list[Ranked]:
+        scores = found[self.request][0].log_probs
+        log_probs = [math.fsum(scores[edge] for edge in path) for path in self.edges]
+        total = np.logaddexp.reduce(log_probs)
+        pairs = sorted(zip(self.choices, log_probs, strict=True), key=lambda pair: -pair[1])
+        return [Ranked(text, each, math.exp(each - total)) for text, each in pairs[: self.top_k]]
+
+
+def beams_for(count: int) -> int:
+    return count + _SPARE_BEAMS
+
+
+def for_one_word(task: Task) -> Request:
+    """A beam search that ends each hypothesis with its first word, and ranks by probability."""
+    request = task.requests[0]
+    own = {"one_word": True, "alpha": 0.0, "num_results": request.kind.lanes - _SPARE_BEAMS + 1}
+    return dataclasses.replace(request, options={**request.options, **own})
+
+
+def next_words(task: Task, outputs: Sequence[Output], count: int) -> list[Ranked]:
+    words: dict[str, float] = {}
+    for output in outputs:
+        word = task.start.pending + "".join(task.detokeniser().add(output.tokens, final=True))
+        if output.reason == Reason.EOS and (word := word.strip()):
+            words[word] = float(np.logaddexp(words.get(word, -np.inf), output.score))
+    best = sorted(words, key=words.__getitem__, reverse=True)[:count]
+    return [Ranked(word, words[word], math.exp(words[word])) for word in best]

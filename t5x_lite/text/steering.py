@@ -1,0 +1,52 @@
+"""Gives a request the tables for its terms."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from t5x_lite.base.errors import ConstraintError
+from t5x_lite.base.options import named
+from t5x_lite.constraints.runtime.term_tables import Required, bias_table, required_table
+from t5x_lite.constraints.runtime.term_trie import token_bytes_of
+from t5x_lite.constraints.terms import Terms
+from t5x_lite.engine.request import Request
+from t5x_lite.vocabulary import Vocabulary
+from t5x_lite.vocabulary.words import classified
+
+
+def steered(
+    request: Request,
+    terms: Terms | None,
+    more: Sequence[Required],
+    vocabulary: Vocabulary,
+    vocab_size: int,
+    held_back: int = 0,
+) -> Request:
+    """`more` is required too. `held_back` of the new tokens only spell the prompt's end again."""
+    if not (terms or more):
+        return request
+    terms, options, biases = terms or Terms(), dict(request.options), None
+    texts = token_bytes_of(vocabulary, vocab_size).texts
+    prompt = b"".join(texts[token] for token in request.prompt)
+    if terms.banned or terms.boosted:
+        biases = bias_table(terms.banned, terms.boosted, vocabulary, vocab_size)
+        options["first_bias_node"] = biases.node_after(prompt)
+    if not (required := list(dict.fromkeys([*map(Required, terms.required), *more]))):
+        return dataclasses.replace(request, options=options, biases=biases)
+    for index, term in enumerate(required):
+        forms = tuple(f for f in term.forms if not (biases and biases.bans(classified(f.encode()))))
+        if not forms:
+            raise ConstraintError(f"{term.forms[0]!r} is required and banned. Leave one out.")
+        required[index] = term._replace(forms=forms)
+    table = required_table(required, prompt, vocabulary, vocab_size)
+    room = request.max_new_tokens - held_back - options.get("forced_end", False)
+    if table.tokens_needed > room:
+        raise ConstraintError(
+            f"The required terms take {table.tokens_needed} tokens, and there is room for {room}. "
+            f"Raise {named('max_new_tokens')}."
+        )
+    # Beams that have not paid for their terms yet could hope to win until the very limit.
+    options |= {"first_term_node": table.first_node, "early_stopping": True}
+    if not request.kind.beams:  # Greedy search is then a beam of one.
+        options |= {"alpha": 0.0, "plain_penalty": False}
+    kind = request.kind._replace(beams=True, t5x_scores=False, required_forms=table.width)
+    return dataclasses.replace(request, kind=kind, options=options, biases=biases, required=table)
