@@ -33,12 +33,13 @@ MODULES = (
 JOBS = {"train": "train", "eval": "evaluate", "infer": "infer"}
 # The members that the manual names. A class's other members are internal.
 MEMBERS = {
-    "Predictor": "from_pretrained generate generate_iter stream score warm_up stats vocabulary",
+    "Predictor": "from_pretrained generate generate_iter stream score warm_up stats vocabulary "
+    "agenerate astream rank alternatives close",
     "EncoderDecoderModel": "predict_batch_with_aux predict_batch score_batch loss_fn init_params",
     "Vocabulary": "encode decode with_spare_characters eos_id pad_id unk_id",
 }
 # Users get these, and do not construct them.
-RETURNED = {"Checkpoint", "Constraint", "Error", "Predictor", "Result", "Vocabulary"}
+RETURNED = {"Checkpoint", "Constraint", "Error", "Predictor", "Ranked", "Result", "Vocabulary"}
 # Parameters that only the package passes.
 INTERNAL = {"added_tokens", "mesh", "spare_characters"}
 
@@ -63,6 +64,7 @@ def object_lines(name, value):
     if short_name in ("Transformer", "TightPackingConverter"):  # The rest are Flax's or seqio's.
         yield next(signature_lines(name, value))
     elif short_name in RETURNED:
+        yield from (f"{name}.{field}" for field in getattr(value, "_fields", ()))
         if dataclasses.is_dataclass(value):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
     elif callable(value):
@@ -105,9 +107,18 @@ def gin_lines():
         yield from (f"gin macro {macro}" for macro in re.findall(r"%([A-Z_]+)\b", path.read_text()))
 
 
+def route_lines():
+    from unittest import mock
+
+    from t5x_lite.server.app import make_app
+
+    for path, methods in make_app(mock.Mock(), None).openapi()["paths"].items():
+        yield from (f"route {method.upper()} {path}" for method in methods)
+
+
 @functools.cache
 def present():
-    return {*python_lines(), *flag_lines(), *gin_lines()}
+    return {*python_lines(), *route_lines(), *flag_lines(), *gin_lines()}
 
 
 def pinned():

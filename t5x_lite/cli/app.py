@@ -28,13 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _stop(2, f"error: {error}")
     except BrokenPipeError:
         return _stop(141, "stopped: the program that was reading the output has ended.")
-    except (Error, OSError) as error:
-        return _stop(1, f"error: {error}")
-    except (MemoryError, RuntimeError) as error:
+    except (Error, OSError, MemoryError, RuntimeError) as error:
         # A device that runs out of memory raises JAX's kind of RuntimeError.
-        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            return _stop(
+                1, "error: out of memory. Lower --max-batch-size, or try --precision int8."
+            )
+        if not isinstance(error, Error | OSError):
             raise
-        return _stop(1, "error: out of memory. Lower --max-batch-size, or try --precision int8.")
+        return _stop(1, f"error: {error}")
     except KeyboardInterrupt:
         return _stop(process.INTERRUPTED, interrupted)
     return 0

@@ -1,4 +1,4 @@
-"""What `predict`, `score` and `export` do."""
+"""What each command does."""
 
 import argparse
 import collections
@@ -6,14 +6,14 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import t5x_lite
-from t5x_lite.base.errors import InputError
+from t5x_lite.base.errors import InputError, MissingExtraError
 from t5x_lite.base.limits import MAX_BEAMS
-from t5x_lite.cli import inputs, option_flags, pipeline
-from t5x_lite.cli.constraints import constraint_from, read_constraint_file
+from t5x_lite.cli import inputs, option_flags, pipeline, ranking
+from t5x_lite.cli.constraints import choices_from, read_files, steering_from
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.layouts import Answer
 from t5x_lite.cli.settings import digest, may_have_own_settings
@@ -28,12 +28,13 @@ if TYPE_CHECKING:
 _EMPTY_RESULT: Answer = dataclasses.asdict(Result("", "", [], [], 0, 0, "")) | dict.fromkeys(
     ["log_prob", "score", "finish_reason"]
 )
+_NOT_IN_TABLES = ("top_log_probs", "unknown")
 _CUT_SHORT = {
     "length": "reached the token limit; see --max-new-tokens",
     "dead_end": "could not be completed under the constraint",
     "truncated": "came from an input that was cut; see --max-input-tokens",
 }
-_PAIRS_SCORED_AT_ONCE = 256
+_ROWS_SCORED_AT_ONCE = 256
 
 logger = logging.getLogger(__name__)
 
@@ -41,26 +42,34 @@ logger = logging.getLogger(__name__)
 def predict(args: argparse.Namespace) -> None:
     output_format = pipeline.output_format(args)
     search = option_flags.given(args, option_flags.SEARCH_OPTIONS)
-    contents = read_constraint_file(args)
-    files = {name: f"a file with the digest {digest(text)}" for name, text in contents.items()}
-    manifest = pipeline.begin(args, files)
-    if (constraint := constraint_from(args, contents)) is not None:
-        search["constraint"] = constraint
-    _check_options(args, search)
+    contents = read_files(args)
+    manifest = pipeline.begin(args, _digests(contents))
+    search |= steering_from(args, contents)
     input_column = args.input_column or "input"
+    span_column = args.span_column or (args.span and input_column)
+    _check_options(
+        args, search | ({"constraint": t5x_lite.constraints.Span("a")} if span_column else {})
+    )
     prompt_column = _prompt_column(args, input_column)
     source = _predict_input(args, input_column, prompt_column)
-    runners_up = [f"text_{rank}" for rank in range(2, (args.num_return_sequences or 1) + 1)]
+    places = range(2, (args.num_return_sequences or 1) + 1)
+    runners_up = [f"text_{place}" for place in places]
     if runners_up and output_format == "text":
         logger.warning("Plain text has only the best hypothesis. See --output-format.")
     predictor = functools.cache(lambda: _load(args))
     endings: collections.Counter[str] = collections.Counter()
+    unknown: list[str] = []
+
+    def item(row: Row) -> tuple[str, str, dict[str, Any]]:
+        own = {}
+        if span_column:
+            if not row[span_column].strip():
+                raise InputError(f"{source.place(row)}: there is no text to take a span from.")
+            own["constraint"] = t5x_lite.constraints.Span(row[span_column])
+        return args.prefix + row[input_column], row.values.get(prompt_column) or args.prompt, own
 
     def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:
-        items = (
-            (args.prefix + row[input_column], row.values.get(prompt_column) or args.prompt)
-            for row in rows
-        )
+        items = map(item, rows)
         if (first := next(items, None)) is None:
             return
         seed = {} if args.seed is None else {"seed": args.seed + answered}
@@ -69,22 +78,35 @@ def predict(args: argparse.Namespace) -> None:
         ):
             fields = dataclasses.asdict(result)
             if output_format != "jsonl":
-                others = (each.text for each in result.hypotheses[1:])
-                fields.update(zip(runners_up, others, strict=False))
+                for place, other in enumerate(result.hypotheses[1:], 2):
+                    fields |= {f"text_{place}": other.text, f"score_{place}": other.score}
+            if result.unknown:
+                endings["unknown"] += 1
+                unknown[:] = list(dict.fromkeys([*unknown, *result.unknown]))[:10]
             yield fields
 
     def count(fields: Answer) -> None:
         endings[fields.get("finish_reason", "")] += 1
         endings["truncated"] += fields.get("truncated", False)
 
-    scalars = [name for name, value in _EMPTY_RESULT.items() if value != []]
+    scalars = [
+        name for name, value in _EMPTY_RESULT.items() if value != [] and name not in _NOT_IN_TABLES
+    ]
     # Releases differ in the tokens with which they spell a constraint's text.
-    is_repeatable = constraint is None and (args.seed is not None or not args.temperature)
-    work = pipeline.Work(answer, _EMPTY_RESULT, scalars + runners_up, is_repeatable, count)
+    is_repeatable = "constraint" not in search and (args.seed is not None or not args.temperature)
+    columns = [*scalars, *runners_up, *(f"score_{place}" for place in places)]
+    work = pipeline.Work(answer, _EMPTY_RESULT, columns, is_repeatable, count, scalars + runners_up)
     pipeline.run(args, source, work, manifest)
     for ending, remark in _CUT_SHORT.items():
         if endings[ending]:
             logger.warning("%s answer(s) %s.", f"{endings[ending]:,}", remark)
+    if unknown:
+        logger.warning(
+            "%s input(s) had characters that the model cannot read, such as %s. They were lost; "
+            "see --placeholders.",
+            f"{endings['unknown']:,}",
+            ", ".join(map(repr, unknown)),
+        )
 
 
 def score(args: argparse.Namespace) -> None:
@@ -102,18 +124,47 @@ def score(args: argparse.Namespace) -> None:
         scores = predictor().score(texts, targets, **options)
         return ({"log_prob": float(each)} for each in scores)
 
-    def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:
-        for start in itertools.count(0, _PAIRS_SCORED_AT_ONCE):
-            if not (batch := list(itertools.islice(rows, _PAIRS_SCORED_AT_ONCE))):
-                return
-            try:
-                yield from log_probs(batch)
-            except InputError as error:
-                if error.index is not None:
-                    error.index += start
-                raise
+    work = pipeline.Work(_in_batches(log_probs), {"log_prob": None}, ["log_prob"])
+    pipeline.run(args, source, work, manifest)
 
-    pipeline.run(args, source, pipeline.Work(answer, {"log_prob": None}, ["log_prob"]), manifest)
+
+def rank(args: argparse.Namespace) -> None:
+    options = option_flags.given(args, option_flags.SCORE_OPTIONS)
+    _check_options(args, options)
+    output_format, contents = pipeline.output_format(args), read_files(args)
+    if args.top_k < 1 or not (choices := list(dict.fromkeys(choices_from(args, contents)))):
+        raise UsageError("Give at least one choice, and a --top-k from 1 up.")
+    manifest = pipeline.begin(args, _digests(contents))
+    column = args.input_column or "input"
+    if args.texts:
+        source = inputs.from_arguments(args, [{"input": text} for text in args.texts])
+    else:
+        source = inputs.from_file(args, {column: "--input-column"})
+    predictor = functools.cache(lambda: _load(args))
+
+    def rankings(rows: Sequence[Row]) -> Iterator[Answer]:
+        texts = [args.prefix + row[column] for row in rows]
+        found = predictor().rank(texts, choices, top_k=args.top_k, progress=False, **options)
+        return (ranking.answer_of(each, output_format) for each in found)
+
+    fields = ranking.table_fields(min(args.top_k, len(choices)))
+    work = pipeline.Work(_in_batches(rankings, 16), ranking.empty_answer(output_format), fields)
+    pipeline.run(args, source, work, manifest)
+
+
+def serve(args: argparse.Namespace) -> None:
+    from t5x_lite.server.options import DEFAULT_MAX_PROGRAMS, ServerOptions
+
+    args.max_programs = DEFAULT_MAX_PROGRAMS if args.max_programs is None else args.max_programs
+    _check_options(args, {})
+    options = ServerOptions(**option_flags.given(args, option_flags.SERVER_OPTIONS))
+    try:
+        from t5x_lite.server import app
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f'Serving needs {error.name}. Install the extra: pip install "t5x-lite[serve]".'
+        ) from error
+    app.serve(functools.partial(_load, args), args.model, options)
 
 
 def export(args: argparse.Namespace) -> None:
@@ -122,6 +173,27 @@ def export(args: argparse.Namespace) -> None:
     where = option_flags.given(args, option_flags.SOURCE_OPTIONS)
     write_folder(args.source, args.folder, vocabulary=_vocabulary(args), **where)
     logger.info("Wrote %s.", args.folder)
+
+
+def _in_batches(
+    answer_batch: Callable[[Sequence[Row]], Iterator[Answer]], size: int = _ROWS_SCORED_AT_ONCE
+) -> Callable[[Iterator[Row], int], Iterator[Answer]]:
+    def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:
+        for start in itertools.count(0, size):
+            if not (batch := list(itertools.islice(rows, size))):
+                return
+            try:
+                yield from answer_batch(batch)
+            except InputError as error:
+                if error.index is not None:
+                    error.index += start
+                raise
+
+    return answer
+
+
+def _digests(contents: dict[str, Any]) -> dict[str, str]:
+    return {name: f"a file with the digest {digest(text)}" for name, text in contents.items()}
 
 
 def _check_options(args: argparse.Namespace, search: dict[str, Any]) -> None:
@@ -144,11 +216,15 @@ def _prompt_column(args: argparse.Namespace, input_column: str) -> str:
 
 
 def _predict_input(args: argparse.Namespace, input_column: str, prompt_column: str) -> inputs.Input:
+    if args.texts and args.span_column:
+        raise UsageError("--span-column goes with --input. For texts as arguments, pass --span.")
     if args.texts:
         source = inputs.from_arguments(args, [{"input": text} for text in args.texts])
     else:
-        optional = [prompt_column] if prompt_column else []
-        source = inputs.from_file(args, {input_column: "--input-column"}, optional)
+        required = {input_column: "--input-column"}
+        if args.span_column:
+            required.setdefault(args.span_column, "--span-column")
+        source = inputs.from_file(args, required, [prompt_column] if prompt_column else [])
     if args.prompt_column and prompt_column not in source.columns and source.total != 0:
         raise InputError(
             f"--prompt-column: the input has no separate column named {args.prompt_column!r}; "

@@ -1,7 +1,7 @@
 """The commands and their flags."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from t5x_lite import __version__
@@ -11,6 +11,7 @@ from t5x_lite.cli.option_flags import (
     ENGINE_OPTIONS,
     SCORE_OPTIONS,
     SEARCH_OPTIONS,
+    SERVER_OPTIONS,
     SOURCE_OPTIONS,
     add_flags,
 )
@@ -50,6 +51,8 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     for name, summary, usage, add_arguments in (
         ("predict", "Generate an answer for each input.", "[TEXT ...]", _add_predict),
         ("score", "Give each target's log-probability.", "[TEXT ...]", _add_score),
+        ("rank", "Give the likeliest choices, with probabilities.", "[TEXT ...]", _add_rank),
+        ("serve", "Answer requests over HTTP.", "--model MODEL", _add_serve),
         ("export", "Write a model as a Hugging Face folder.", "SOURCE FOLDER", _add_export),
     ):
         commands[name] = command = subparsers.add_parser(
@@ -74,6 +77,10 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     _add_output(parser)
     add_flags(parser.add_argument_group("search"), SEARCH_OPTIONS.values())
     _add_constraint(parser)
+    add = parser.add_argument_group("terms").add_argument
+    add("--glossary", metavar="FILE", help="a table of terms and the translations to use for them")
+    add("--ban", type=values.text, metavar="TEXT", action="append",
+        help="a word or phrase that no answer may have; repeat it for more")  # fmt: skip
     _add_model(parser)
 
 
@@ -86,6 +93,23 @@ def _add_score(parser: argparse.ArgumentParser) -> None:
     add_flags(group, (SEARCH_OPTIONS[name] for name in SCORE_OPTIONS))
     _add_input(parser)
     _add_output(parser)
+    _add_model(parser)
+
+
+def _add_rank(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("choices")
+    _add_choices(group.add_mutually_exclusive_group(required=True).add_argument)
+    group.add_argument(
+        "--top-k", type=int, metavar="N", default=1, help="how many to write (default: 1)"
+    )
+    add_flags(group, (SEARCH_OPTIONS[name] for name in SCORE_OPTIONS))
+    _add_input(parser)
+    _add_output(parser)
+    _add_model(parser)
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser.add_argument_group("server"), SERVER_OPTIONS.values())
     _add_model(parser)
 
 
@@ -123,11 +147,17 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace an output file that exists")
 
 
-def _add_constraint(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("constraint").add_mutually_exclusive_group().add_argument
+def _add_choices(add: Callable[..., object]) -> None:
     add("--choices", nargs="+", type=values.text, metavar="CHOICE",
         help="the answers allowed: separate words, or one with commas")  # fmt: skip
     add("--choices-file", metavar="FILE", help="one choice on each line, or a .json array")
+
+
+def _add_constraint(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("constraint").add_mutually_exclusive_group().add_argument
+    _add_choices(add)
+    add("--span", action="store_true", default=None, help="the answer is a stretch of the input")
+    add("--span-column", type=values.text, metavar="NAME", help="or of the text in this column")
     add("--regex", type=values.text, metavar="PATTERN", help="the whole answer must match it")
     add("--json-schema", metavar="FILE", help="the answer is JSON that fits this schema")
     add("--grammar", metavar="FILE", help="a GBNF or Lark grammar")

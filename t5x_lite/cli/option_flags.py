@@ -8,12 +8,16 @@ from typing import Any
 from t5x_lite.base.options import flag
 from t5x_lite.base.source_options import SourceOptions
 from t5x_lite.cli import values
+from t5x_lite.server.options import ServerOptions
 from t5x_lite.text.options import EngineOptions, GenerateOptions
 
 SOURCE_OPTIONS = {field.name: field for field in dataclasses.fields(SourceOptions)}
 ENGINE_OPTIONS = {field.name: field for field in dataclasses.fields(EngineOptions)}
-# Each kind of constraint has a flag of its own.
-SEARCH_OPTIONS = {f.name: f for f in dataclasses.fields(GenerateOptions) if f.name != "constraint"}
+SERVER_OPTIONS = {field.name: field for field in dataclasses.fields(ServerOptions)}
+_WITH_OWN_FLAGS = ("constraint", "terms", "glossary")
+SEARCH_OPTIONS = {
+    f.name: f for f in dataclasses.fields(GenerateOptions) if f.name not in _WITH_OWN_FLAGS
+}
 SCORE_OPTIONS = ("truncate", "source_language", "target_language")
 
 

@@ -33,6 +33,7 @@ class Work:
         table_fields: The fields that a table has.
         is_repeatable: Whether any release gives a row the same answer each time.
         count: Is given each answer that is written.
+        former_table_fields: Those of a table that an earlier release began, if they differ.
     """
 
     answer: Callable[[Iterator[Row], int], Iterator[Answer]]
@@ -40,6 +41,7 @@ class Work:
     table_fields: Sequence[str]
     is_repeatable: bool = True
     count: Callable[[Answer], None] = lambda answer: None
+    former_table_fields: Sequence[str] = ()
 
 
 def output_format(args: argparse.Namespace) -> str:
@@ -51,6 +53,8 @@ def output_format(args: argparse.Namespace) -> str:
         raise UsageError("--resume needs the --output file that it should finish.")
     if path and path.suffix.lower() == ".json" and not args.output_format:
         raise UsageError("The output has one object on each line. Name it .jsonl, not .json.")
+    if path and path.suffix.lower() == ".xlsx":
+        raise UsageError("Workbooks are not written. Name the output .csv, which Excel opens.")
     return args.output_format or (format_of(path) if path else "text")
 
 
@@ -135,6 +139,12 @@ def _layout(args: argparse.Namespace, source: Input, work: Work) -> Layout:
     if kind == "jsonl":
         return JsonLinesLayout(work.empty_answer)
     delimiter, guarded = "," if kind == "csv" else "\t", not args.no_formula_guard
+    path = _output_path(args)
+    if work.former_table_fields and args.resume and path and path.is_file():
+        former = TableLayout(source.columns, work.former_table_fields, delimiter, guarded=guarded)
+        with path.open("rb") as file:
+            if file.read(len(header := former.header.encode())) == header:
+                return former
     return TableLayout(source.columns, work.table_fields, delimiter, guarded=guarded)
 
 

@@ -24,7 +24,7 @@ _NOT_DECISIVE = {
     *("output", "resume", "overwrite", "progress", "quiet"),
     # Speed and memory.
     *("max_batch_size", "prefill_chunk_size", "prefill_buckets", "decode_buckets"),
-    *("prefix_cache_bytes", "num_partitions", "compilation_cache", "draft"),
+    *("prefix_cache_bytes", "max_programs", "num_partitions", "compilation_cache", "draft"),
     # A run that has stopped at a limit goes on once that is raised.
     *("truncate", "max_input_tokens", "max_length"),
 }

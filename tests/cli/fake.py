@@ -18,7 +18,7 @@ LIMIT = 200
 
 class FakePredictor:
     def __init__(self):
-        self.loads, self.options, self.inputs = [], [], []
+        self.loads, self.options, self.inputs, self.own = [], [], [], []
 
     def from_pretrained(self, source, **keywords):
         self.loads.append((source, keywords))
@@ -28,7 +28,8 @@ class FakePredictor:
         self.options.append(options)
         numbered = enumerate(items)
         while window := list(itertools.islice(numbered, WINDOW)):
-            for index, (text, prompt) in window:
+            for index, (text, prompt, own) in window:
+                self.own.append(own)
                 self._admit(index, text, options.get("truncate"))
                 seed = f" #{options['seed'] + index}" if "seed" in options else ""
                 completion = text.upper() + seed

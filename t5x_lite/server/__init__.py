@@ -1,0 +1,1 @@
+"""`t5x-lite serve`: a predictor behind HTTP."""

@@ -1,0 +1,122 @@
+"""Puts the routes together, and runs them until a signal."""
+
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import prometheus_client
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from t5x_lite import __version__
+from t5x_lite.base.errors import Error, InputError
+from t5x_lite.base.options import flag
+from t5x_lite.readers import read_text
+from t5x_lite.server import openai_routes, own_routes
+from t5x_lite.server.errors import response_to
+from t5x_lite.server.gate import Gate, is_local
+from t5x_lite.server.options import ServerOptions
+from t5x_lite.server.service import Service
+from t5x_lite.text.predictor import Predictor
+
+logger = logging.getLogger(__name__)
+
+
+def make_app(service: Service, key: str | None) -> FastAPI:
+    app = FastAPI(title="t5x-lite", version=__version__, redoc_url=None)
+    app.include_router(own_routes.routes(service))
+    app.include_router(openai_routes.routes(service))
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ready"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus_client.generate_latest(service.metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return response_to(error)
+
+    for kind in (HTTPException, RequestValidationError, Error):
+        app.add_exception_handler(kind, refuse)
+    app.add_middleware(
+        Gate, service.options, key, lambda s: service.metrics.requests.labels(s).inc()
+    )
+    return app
+
+
+def serve(load: Callable[[], Predictor], model: str, options: ServerOptions) -> None:
+    """The port is taken first, so that a clash does not wait for the model. It opens last."""
+    key = _key(options)
+    with _bound(options) as listener, load() as predictor, contextlib.ExitStack() as stack:
+        # Clients see the name, so a folder's has no path.
+        service = Service(
+            predictor, Path(model).resolve().name if Path(model).is_dir() else model, options
+        )
+        stack.callback(service.grammars.close)
+        service.grammars.open()
+        _warm_up(predictor, options)
+        config = uvicorn.Config(
+            make_app(service, key),
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            server_header=False,
+        )
+        server = uvicorn.Server(config)
+        # uvicorn finishes what it has accepted, and then passes the signal on to this handler.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            stack.callback(signal.signal, number, signal.signal(number, server.handle_exit))
+        listener.listen(config.backlog)
+        host = f"[{options.host}]" if ":" in options.host else options.host
+        logger.info("Ready at http://%s:%d", host, listener.getsockname()[1])
+        server.run([listener])
+
+
+def _key(options: ServerOptions) -> str | None:
+    if options.api_key_file is None:
+        if not (is_local(options.host) or options.no_api_key):
+            raise InputError(
+                f"Other machines could reach {options.host}. Pass {flag('api_key_file')}, or "
+                f"{flag('no_api_key')} if anyone who can reach it may use it."
+            )
+        return None
+    if options.no_api_key:
+        raise InputError(f"Pass {flag('api_key_file')} or {flag('no_api_key')}, not both.")
+    key = read_text(options.api_key_file).strip()
+    if len(key.split()) != 1 or not key.isascii():
+        raise InputError(f"{options.api_key_file} must hold only the key, as one ASCII word.")
+    return key
+
+
+def _bound(options: ServerOptions) -> socket.socket:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((options.host, options.port))
+    except OSError as error:
+        listener.close()
+        raise InputError(
+            f"Cannot listen on {options.host}, port {options.port}: {error.strerror}. Choose "
+            f"another {flag('port')} or {flag('host')}."
+        ) from error
+    return listener
+
+
+def _warm_up(predictor: Predictor, options: ServerOptions) -> None:
+    logger.info("Compiling.")
+    # Where a model needs a language, any of them compiles the same programs.
+    codes = predictor.vocabulary.source.languages
+    wanted = {"source_language": codes.source_place, "target_language": codes.codes}
+    languages: dict[str, Any] = {name: next(iter(codes.codes)) for name in wanted if wanted[name]}
+    for search in ({}, {"num_beams": 1}, {"num_beams": options.warm_up_beams}):
+        predictor.warm_up(input_tokens=32, max_new_tokens=16, **search, **languages)

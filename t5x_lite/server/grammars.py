@@ -1,0 +1,92 @@
+"""Builds a client's constraint, after a trial in a process that can be stopped if it takes long."""
+
+import asyncio
+import collections
+import contextlib
+import json
+import multiprocessing
+import signal
+from typing import Any
+
+import pebble
+
+from t5x_lite import constraints
+from t5x_lite.base.errors import ConstraintError, InputError
+from t5x_lite.base.options import flag
+from t5x_lite.constraints.base import Start
+from t5x_lite.server.options import ServerOptions
+from t5x_lite.vocabulary import ByteVocabulary
+
+KINDS: dict[str, Any] = {
+    "choices": constraints.Choices,
+    "regex": constraints.Regex,
+    "json_schema": constraints.JsonSchema,
+    "gbnf": constraints.Gbnf,
+    "lark": constraints.Lark,
+    "span": constraints.Span,
+}
+_LINEAR = ("choices", "span")  # The limit on the body bounds their time too.
+_REMEMBERED = 256
+
+
+class Grammars:
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+        self._pool: pebble.ProcessPool | None = None
+        self._passed: collections.deque[tuple[str, str]] = collections.deque(maxlen=_REMEMBERED)
+
+    def open(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pool = pebble.ProcessPool(2, max_tasks=500, initializer=_prepare, context=context)
+        self._pool.schedule(int).result()
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.stop()
+            self._pool.join()
+
+    async def build(self, kind: str, source: Any) -> constraints.Constraint:
+        if kind not in _LINEAR:
+            source = source if isinstance(source, str) else json.dumps(source)
+            await self._try(kind, source)
+        return await asyncio.to_thread(KINDS[kind], source)
+
+    async def _try(self, kind: str, source: str) -> None:
+        seconds, size = self._options.max_grammar_seconds, self._options.max_grammar_characters
+        if len(source) > size:
+            raise ConstraintError(
+                f"The {kind} has {len(source):,} characters; the limit is {size:,} "
+                f"({flag('max_grammar_characters')})."
+            )
+        if (kind, source) in self._passed:
+            return
+        assert self._pool is not None
+        try:
+            problem = await asyncio.wrap_future(
+                self._pool.schedule(_trial, [kind, source], timeout=seconds)
+            )
+        except (TimeoutError, pebble.ProcessExpired):
+            problem = (
+                f"The {kind} takes over {seconds:g} s to compile ({flag('max_grammar_seconds')}). "
+                "Simplify it."
+            )
+        if problem:
+            raise ConstraintError(problem)
+        self._passed.append((kind, source))
+
+
+def _prepare() -> None:
+    """So that no client's time goes on imports. Ctrl-C is the server's to handle."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _trial("json_schema", "{}")
+
+
+def _trial(kind: str, source: str) -> str | None:
+    try:
+        constraint = KINDS[kind](source)
+    except InputError as error:
+        return str(error)
+    vocabulary = ByteVocabulary()
+    with contextlib.suppress(InputError):  # It may suit only the model's own vocabulary.
+        constraint.start(Start(vocabulary, vocabulary.vocab_size, "", False, 2**20))
+    return None

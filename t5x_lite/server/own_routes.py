@@ -1,0 +1,103 @@
+"""`/generate`, `/score` and `/rank`: the predictor's own arguments and results, as JSON."""
+
+import functools
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import pydantic_core
+from fastapi import APIRouter, Response
+
+from t5x_lite.server.bodies import (
+    Body,
+    Languages,
+    OptionsBody,
+    TextOrIds,
+    Texts,
+    Timeout,
+    options_in,
+)
+from t5x_lite.server.events import EventStream
+from t5x_lite.server.service import Service
+from t5x_lite.text.arguments import items_of
+from t5x_lite.text.results import Ranked, Result
+
+
+class GenerateBody(OptionsBody):
+    inputs: Texts
+    prompts: TextOrIds | list[TextOrIds | None] | None = None
+    stream: bool = False
+    timeout: Timeout = None
+
+
+class _ScoringBody(Body):
+    inputs: Texts
+    truncate: bool = False
+    source_language: Languages = None
+    target_language: Languages = None
+    timeout: Timeout = None
+
+
+class ScoreBody(_ScoringBody):
+    targets: Texts
+    per_token: bool = False
+
+
+class RankBody(_ScoringBody):
+    choices: list[str]
+    top_k: int | None = None
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no infinity, which is the score of a dead end."""
+    return pydantic_core.from_json(pydantic_core.to_json(value, inf_nan_mode="null"))
+
+
+def _named(ranking: Any) -> Any:
+    return ranking._asdict() if isinstance(ranking, Ranked) else [_named(each) for each in ranking]
+
+
+def routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    async def pieces(body: GenerateBody) -> AsyncGenerator[dict[str, Any], None]:
+        with service.admit(1, body.timeout) as job:
+            options = await service.as_python(options_in(body))
+            async for part in service.stream(job, body.inputs, body.prompts, options):
+                yield {"piece": part} if isinstance(part, str) else {"result": _plain(part)}
+
+    @router.post("/generate", responses={200: {"model": Result | list[Result]}})
+    async def generate(body: GenerateBody) -> Response:
+        """A result, or a list of them. A stream has events with a `piece`, then the `result`."""
+        if body.stream:
+            return EventStream(pieces(body))
+        given = options_in(body)
+        samples = given.get("num_return_sequences", 1) if given.get("temperature") else 1
+        with service.admit(
+            len(items_of("inputs", body.inputs)) * max(samples, 1), body.timeout
+        ) as job:
+            options = await service.as_python(given)
+            found = await service.answer(
+                job, service.calls.generate, body.inputs, body.prompts, options
+            )
+        return Response(
+            pydantic_core.to_json(found, inf_nan_mode="null"), media_type="application/json"
+        )
+
+    @router.post("/score")
+    async def score(body: ScoreBody) -> Any:
+        """The log-probability of each target."""
+        count = max(len(items_of("inputs", body.inputs)), len(items_of("targets", body.targets)))
+        make = functools.partial(service.calls.score, per_token=body.per_token)
+        with service.admit(count, body.timeout) as job:
+            return await service.answer(job, make, body.inputs, body.targets, options_in(body))
+
+    @router.post("/rank")
+    async def rank(body: RankBody) -> Any:
+        """The choices with their probabilities, best first."""
+        service.check("The length of choices", len(body.choices), "max_choices")
+        options = options_in(body)
+        arguments = body.inputs, body.choices, options.pop("top_k", None), options
+        with service.admit(len(items_of("inputs", body.inputs)), body.timeout) as job:
+            return _named(await service.answer(job, service.calls.rank, *arguments))
+
+    return router

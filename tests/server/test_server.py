@@ -1,0 +1,248 @@
+"""The real server on a free local port, driven by OpenAI's client and by plain HTTP."""
+
+import concurrent.futures
+import dataclasses
+import http.client
+import json
+import random
+import re
+import socket
+import time
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from t5x_lite import Terms
+from t5x_lite.cli import main
+from tests.server.conftest import KEY, serving
+
+LONG = {"inputs": ["a"] * 600, "min_new_tokens": 30, "max_new_tokens": 30}
+
+
+@pytest.fixture(scope="module")
+def library(byte_predictor):
+    return byte_predictor(max_input_tokens=32, max_length=32, max_batch_size=2)
+
+
+@pytest.fixture
+def client(server):
+    # With this flag, the client checks each response against its types, which are the spec's.
+    options = {"max_retries": 0, "_strict_response_validation": True}
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, **options) as opened:
+        yield opened
+
+
+def send(server, path, body=None, **headers):
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+    data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"} | headers
+    connection.request("GET" if body is None else "POST", path, data, headers)
+    return connection
+
+
+def call(server, path, body=None, **headers):
+    connection = send(server, path, body, **headers)
+    with connection.getresponse() as response:
+        text = response.read().decode()
+    connection.close()
+    return response.status, json.loads(text) if "json" in response.headers["Content-Type"] else text
+
+
+def metric(server, name):
+    return float(re.search(rf"^{re.escape(name)} (\S+)", call(server, "/metrics")[1], re.M)[1])
+
+
+def wait_for(condition):
+    for _ in range(3000):
+        if condition():
+            return
+        time.sleep(0.01)
+    raise AssertionError("It never came true.")
+
+
+def is_idle(server):
+    return not any(metric(server, f"t5x_lite_{name}") for name in ("waiting", "running", "slots"))
+
+
+def test_completions_are_the_librarys(server, client, library):
+    expected = library.generate(["one", "two"], max_new_tokens=6, top_log_probs=2)
+    ask = {"model": server.model, "max_tokens": 6}
+    reply = client.completions.create(prompt=["one", "two"], logprobs=2, **ask)
+    assert [each.text for each in reply.choices] == [each.completion for each in expected]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        8,
+        sum(len(r.tokens) for r in expected),
+    )
+    found = reply.choices[0].logprobs
+    assert found.token_logprobs == pytest.approx(
+        expected[0].token_log_probs[: len(found.tokens)], abs=1e-4
+    )
+    assert reply.choices[0].finish_reason == {"eos": "stop"}.get(
+        expected[0].finish_reason, "length"
+    )
+    assert [each.id for each in client.models.list()] == [server.model]
+    with client.completions.with_streaming_response.create(prompt="one", stream=True, **ask) as raw:
+        *events, last = filter(None, raw.iter_lines())
+    chunks = [json.loads(each.removeprefix("data: ")) for each in events]
+    assert "".join(each["choices"][0]["text"] for each in chunks) == expected[0].completion
+    assert last == "data: [DONE]"
+
+
+def test_chat_takes_a_prompt_a_stop_and_samples_streamed_or_not(server, client, library):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "So"}]
+    ask = {"model": server.model, "messages": messages, "max_completion_tokens": 20}
+    own = {"constraint": {"choices": ["me words; more"]}}
+    reply = client.chat.completions.create(**ask, stop="; m", extra_body=own).choices[0]
+    assert (reply.message.content, reply.finish_reason) == ("me words", "stop")
+    *chunks, last = client.chat.completions.create(
+        **ask, stop=["; m"], extra_body=own, stream=True, stream_options={"include_usage": True}
+    )
+    assert "".join(each.choices[0].delta.content for each in chunks) == "me words"
+    assert len(chunks) > 3 and last.usage.total_tokens == 5 + 11
+    samples = client.chat.completions.create(**ask, n=2, seed=3, temperature=0.9, logprobs=True)
+    options = {"max_new_tokens": 20, "num_return_sequences": 2, "seed": 3, "temperature": 0.9}
+    expected = library.generate("Hi", prompts="So", **options).hypotheses
+    assert [each.message.content for each in samples.choices] == [e.completion for e in expected]
+    assert (
+        "".join(each.token for each in samples.choices[0].logprobs.content)
+        == expected[0].completion
+    )
+
+
+def test_pydantic_parses_the_answer(server, client):
+    class Answer(pydantic.BaseModel):
+        ok: bool
+        n: Literal[1, 2]
+
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    reply = client.chat.completions.parse(
+        model=server.model, messages=messages, response_format=Answer
+    )
+    assert isinstance(reply.choices[0].message.parsed, Answer)
+
+
+def test_our_own_routes_give_the_librarys_results(server, library):
+    body = {"inputs": "one", "prompts": "a", "max_new_tokens": 8, "terms": {"required": ["ok"]}}
+    expected = library.generate("one", prompts="a", max_new_tokens=8, terms=Terms(["ok"]))
+    status, result = call(server, "/generate", body)
+    assert status == 200 and result["tokens"] == expected.tokens
+    assert result.keys() == dataclasses.asdict(expected).keys()
+    events = re.findall("^data: (.*)", call(server, "/generate", body | {"stream": True})[1], re.M)
+    *pieces, whole = map(json.loads, events[:-1])
+    assert (
+        "".join(each["piece"] for each in pieces)
+        == whole["result"]["completion"]
+        == expected.completion
+    )
+    scores = call(server, "/score", {"inputs": "one", "targets": ["x", "y"]})[1]
+    ranking = call(server, "/rank", {"inputs": "one", "choices": ["x", "y"], "top_k": 1})[1]
+    assert scores == pytest.approx(library.score("one", ["x", "y"]), abs=1e-4)
+    assert [each["log_prob"] for each in ranking] == pytest.approx([max(scores)], abs=1e-4)
+    schemas = call(server, "/openapi.json")[1]["components"]["schemas"]
+    assert {"glossary", "num_beams", "constraint"} <= schemas["GenerateBody"]["properties"].keys()
+    assert metric(server, 't5x_lite_tokens_total{kind="generated"}') >= 2 * len(expected.tokens)
+
+
+CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
+REFUSALS = [
+    ("/generate", b"{", 400, "JSON object"),
+    ("/generate", b"[" * 20_000, 400, "pars|JSON"),
+    ("/generate", {"inputs": "a" * 60_000}, 413, "--max-body-bytes"),
+    ("/generate", {"inputs": "a" * 99}, 400, "100 tokens; the limit is 32"),
+    ("/generate", {"inputs": "\ud800"}, 400, "surrogate|unicode"),
+    ("/generate", {"inputs": [999]}, 400, "ids run from"),
+    ("/generate", {"inputs": ["a"] * 601}, 400, "--max-inputs"),
+    ("/generate", {"inputs": "a", "num_beams": 17, "stream": True}, 400, "--max-beams"),
+    ("/generate", {"inputs": "a", "max_new_tokens": [2000]}, 400, "--max-tokens"),
+    ("/generate", {"inputs": "a", "num_beams": "2"}, 400, "num_beams"),
+    ("/generate", {"inputs": "a", "glossary": "terms.csv"}, 400, "glossary"),
+    (
+        "/generate",
+        {"inputs": "a", "constraint": {"regex": "a" * 30_000}},
+        400,
+        "--max-grammar-char",
+    ),
+    ("/generate", {"inputs": "a", "constraint": {"regex": "("}}, 400, "malformed"),
+    ("/generate", {"inputs": "a", "constraint": {}}, 400, "exactly one"),
+    (
+        "/generate",
+        {"inputs": "a", "constraint": {"json_schema": {"$ref": "other.json"}}},
+        400,
+        "other",
+    ),
+    ("/generate", LONG | {"timeout": 1e-3}, 408, "timeout"),
+    ("/v1/completions", {"prompt": "a", "echo": True}, 400, "echo is not supported"),
+    ("/v1/completions", {"prompt": "a", "model": "another"}, 404, "only the model"),
+    ("/v1/chat/completions", CHAT | {"presence_penalty": 1}, 400, "presence_penalty"),
+    ("/v1/chat/completions", CHAT | {"audio": {}}, 400, "audio is not supported"),
+    ("/nowhere", {}, 404, "Not Found"),
+]
+
+
+def test_among_bad_and_dropped_requests_the_good_ones_are_answered(server, library):
+    texts = [f"text {number}" for number in range(8)]
+    expected = [each.tokens for each in library.generate(texts, max_new_tokens=6)]
+
+    def one(number):
+        if number % 6 == 0:
+            path, body, status, message = REFUSALS[number // 6 % len(REFUSALS)]
+            found, reply = call(server, path, body)
+            assert found == status and re.search(message, reply["error"]["message"]), reply
+        elif number % 6 == 1:
+            body = {"inputs": "a", "min_new_tokens": 30, "stream": number % 12 == 1}
+            connection = send(server, "/generate", body)
+            time.sleep(random.Random(number).random() / 100)
+            connection.close()
+        else:
+            reply = call(server, "/generate", {"inputs": texts[number % 8], "max_new_tokens": 6})
+            assert reply[1]["tokens"] == expected[number % 8]
+
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        list(threads.map(one, range(12 * len(REFUSALS))))
+    wait_for(lambda: is_idle(server))
+    assert 'status="500"' not in call(server, "/metrics")[1]
+
+
+def test_a_full_queue_gives_429_and_a_dropped_connection_empties_it(server):
+    first = send(server, "/generate", LONG)
+    wait_for(lambda: metric(server, "t5x_lite_waiting"))
+    second = send(server, "/generate", LONG)
+    response = second.getresponse()
+    steps = metric(server, "t5x_lite_decode_steps_total")
+    first.close()
+    second.close()
+    assert (response.status, response.headers["Retry-After"]) == (429, "1")
+    wait_for(lambda: is_idle(server))
+    assert metric(server, "t5x_lite_decode_steps_total") - steps < 300 * 30 / 2
+
+
+def test_only_health_needs_no_key(server):
+    assert call(server, "/health", Authorization="")[0] == 200
+    for given in ("", "Bearer wrong", f"Basic {KEY}", "Bearer é"):
+        assert call(server, "/v1/models", Authorization=given)[0] == 401
+
+
+def test_a_slow_grammar_is_stopped_and_sigterm_finishes_what_was_accepted(byte_folder):
+    with serving(byte_folder, "--max-grammar-seconds=0.01") as server:
+        bounded = {
+            f"n{n}": {"type": "number", "minimum": -n, "maximum": 1e9 + n} for n in range(250)
+        }
+        body = {"inputs": "a", "constraint": {"json_schema": {"properties": bounded}}}
+        assert "--max-grammar-seconds" in call(server, "/generate", body)[1]["error"]["message"]
+        assert call(server, "/health", Host="elsewhere.example")[0] == 403
+        connection = send(server, "/generate", LONG)
+        wait_for(lambda: metric(server, "t5x_lite_waiting"))
+        server.process.terminate()
+        assert len(json.load(connection.getresponse())) == 600
+        connection.close()
+        assert server.process.wait(60) == 0
+
+
+def test_an_open_address_needs_a_key_and_a_taken_port_is_named(capsys):
+    assert main(["serve", "--model=none", "--host=0.0.0.0"]) == 1
+    assert "--api-key-file" in capsys.readouterr().err
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "--model=none", f"--port={taken.getsockname()[1]}"]) == 1
+    assert "another --port" in capsys.readouterr().err
