@@ -1,0 +1,100 @@
+"""The back ends of GPUs and TPUs: their numbers on any machine, and what their compilers make."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import t5x_lite
+from t5x_lite import backends
+from t5x_lite.backends.accelerator import GpuBackend
+from t5x_lite.backends.base import HIDDEN, Weights
+from t5x_lite.backends.xla import XlaBackend
+from t5x_lite.engine.runner import Runner
+from tests import tiny
+
+ROOT = Path(__file__).parents[2]
+COMPILERS = ROOT / ".venv-compilers"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads_in_bias", "entries"), [(1, 3, 16), (4, 1, 96), (6, 3, 192)]
+)
+def test_the_fused_attention_is_xlas(tokens, heads_in_bias, entries):
+    rng = np.random.default_rng(tokens)
+    queries, keys, values, bias = (
+        rng.normal(size=shape).astype("float32")
+        for shape in [
+            (2, tokens, 3, 8),
+            *[(2, 3, entries, 8)] * 2,
+            (2, heads_in_bias, tokens, entries),
+        ]
+    )
+    visible = (rng.random((2, 1, tokens, entries)) < 0.5) & (
+        np.arange(entries) < [[[[9]]], [[[150]]]]
+    )
+    visible[..., 0] = True
+    arguments = queries, keys, values, np.where(visible, bias, np.float32(HIDDEN)), 0.5
+    fused = GpuBackend("gpu", pallas="interpreted").attend(*arguments)
+    np.testing.assert_allclose(fused, XlaBackend("cpu").attend(*arguments), atol=1e-5)
+
+
+def test_float16_products_take_activations_that_float16_cannot_hold():
+    x, matrix = np.float32([[3e6, -1e6], [0.5, 0.25]]), np.float16([[1, 2], [0.5, 0]])
+    (y,) = GpuBackend("gpu", "float16").project(x, Weights(matrix))
+    np.testing.assert_allclose(y, x @ matrix.T.astype("float32"), rtol=2e-3)
+
+
+def test_the_engine_on_an_accelerators_back_end_gives_the_references_results(
+    tiny_folder, monkeypatch
+):
+    """On a real device if there is one. Each dispatch is queued before the last is read."""
+    if jax.default_backend() == "cpu":
+        chosen = GpuBackend("gpu", "float32", pallas="interpreted")
+        monkeypatch.setattr(backends, "for_prediction", lambda *_: chosen)
+    config, sources = tiny.make_config(32128), [[n, 9, 1] for n in range(5, 10)]
+    limits = {"max_batch_size": 2, "max_input_tokens": 16, "decode_buckets": [8], "max_length": 16}
+    predictor = t5x_lite.Predictor.from_pretrained(tiny_folder, **limits)
+    lengths = [12, 2, 7, 1, 10]
+    results = predictor.generate(sources, max_new_tokens=lengths)
+    expected = [tiny.greedy(config, s, [], n, 32100) for s, n in zip(sources, lengths, strict=True)]
+    assert [each.tokens for each in results] == expected
+    assert "".join(predictor.stream(sources[0], max_new_tokens=12)) == results[0].completion
+    for source, result in zip(
+        sources, predictor.generate(sources, num_beams=2, max_new_tokens=4), strict=True
+    ):
+        exact = tiny.token_log_probs(config, source, [], result.tokens)
+        np.testing.assert_allclose(result.token_log_probs, exact, atol=1e-4)
+
+
+def test_running_out_of_memory_names_the_option_to_lower(byte_predictor, monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+    monkeypatch.setattr(Runner, "_encode", exhausted)
+    with pytest.raises(t5x_lite.Error, match=r"out of memory\. Lower max_batch_size"):
+        byte_predictor().generate([5], max_new_tokens=2)
+
+
+def report(*arguments):
+    command = [
+        COMPILERS / "bin/python",
+        ROOT / "scripts/accelerator_report.py",
+        "--json",
+        *arguments,
+    ]
+    output = subprocess.run(
+        command, capture_output=True, text=True, check=True, env={"PATH": "/usr/bin:/bin"}
+    ).stdout
+    return {row["program"]: row for row in map(json.loads, output.splitlines())}
+
+
+@pytest.mark.skipif(not COMPILERS.exists(), reason="scripts/setup-compilers has not been run.")
+def test_an_h100s_step_keeps_its_counts():
+    rows = report("--chips=h100", "--programs", "beam", "choices", "regex", "schema")
+    assert rows["beam"]["launches"] <= 170
+    assert not any(row["cache copies"] or row["vocabulary sorts"] for row in rows.values())
+    assert [bool(row["host callbacks"]) for row in rows.values()] == [False, False, False, True]
