@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 # The tools that are t5x_lite. "baseline" is that of another checkout.
-OURS = ("t5x_lite", "baseline", "replay", "predict", "infer")
+OURS = ("t5x_lite", "baseline", "replay", "predict", "infer", "server")
 PRECISIONS = {
-    **dict.fromkeys(OURS, ("float32", "bfloat16", "int8")),
+    **dict.fromkeys(OURS, ("float32", "bfloat16", "float16", "int8")),
     "transformers": ("float32", "bfloat16"),
-    "ctranslate2": ("float32", "int8"),
+    "ctranslate2": ("float32", "bfloat16", "float16", "int8"),
     "ctranslate2-parallel": ("float32", "int8"),
 }
 
@@ -59,6 +59,11 @@ class Job:
     schema: dict[str, Any] | None = None
     texts: list[str] | None = None  # The inputs as text, for a command.
     targets: Tokens | None = None  # To score, in place of a search.
+    ranks: bool = False  # Scores every choice, in place of a search. The scores come as JSON text.
+    required: list[list[str]] | None = None
+    alternatives: int | None = None
+    clients: int | None = None  # Each asks for one input at a time.
+    background: Tokens | None = None  # A job that runs while the inputs are typed.
 
     @property
     def limits(self) -> list[int]:
@@ -90,3 +95,4 @@ class Outcome:
     run_peak_bytes: int
     process_peak_bytes: int
     device_peak_bytes: int | None
+    latencies: list[float] = dataclasses.field(default_factory=list)  # Only with several callers.

@@ -40,6 +40,14 @@ SHAPES = {
     "base": _flan(768, 12, 12, 2048),
     "large": _flan(1024, 16, 24, 2816),
     "xl": _flan(2048, 32, 24, 5120),
+    "bart-large": _translator(
+        *(1024, 16, 12),
+        model_type="bart",
+        vocab_size=50265,
+        scale_embedding=False,
+        forced_eos_token_id=None,
+        **_ids(start=2, end=2, padding=1),
+    ),
     "opus-mt": _translator(
         *(512, 8, 6),
         model_type="marian",

@@ -138,7 +138,36 @@ def _overheads() -> Iterator[Goal]:
     yield Goal("prompt8", "speed over replay", _speed_up, _ours(), {"family": "replay"})
 
 
-GOALS = (*_start(), *_drafts(), *_quality(), *_memory(), *_overheads())
+def _steering() -> Iterator[Goal]:
+    held, free = (_ours("int8", case=case) for case in ("beam4, terms", "beam4"))
+    yield Goal("terms", "int8: results that lack a term", _texts_apart, held, free, _at_most(0))
+    yield Goal("terms", "int8: sacreBLEU over the free search's", _bleu_lost, free, held, Bound(2))
+    yield Goal("terms", "int8: time over the free search's", time_ratio, held, free, _at_most(1.5))
+    pair = _ours(case="alternatives"), _ours(case="")
+    yield Goal("typing", "`alternatives`: time over a keystroke's", time_ratio, *pair, _at_most(2))
+
+
+def _serving() -> Iterator[Goal]:
+    server, peer = {"family": "server"}, {"family": CTRANSLATE2}
+    pair = server, _ours("int8")
+    yield Goal("serve", "int8: throughput over one `generate`'s", _speed_up, *pair, Bound(0.8))
+    yield Goal("serve", "int8: texts that differ from it", _texts_apart, *pair, _at_most(0))
+    yield Goal("serve", "int8: throughput over CTranslate2's", _speed_up, server, peer, Bound(2))
+    for name, percent in (("median", 50), ("99th percentile", 99)):
+        latency = _own(f"latency_{percent}")
+        yield Goal("serve", f"int8: {name} of the latency, in seconds", latency, *pair)
+    pair = server | {"case": "typing, beside a job"}, server | {"case": "typing"}
+    text = "95th percentile of keystrokes over their idle median"
+    yield Goal("contention", text, _slow_keystrokes, *pair, _at_most(5))
+    text = "seconds from cancelling to idle"
+    yield Goal("contention", text, _own("seconds_to_idle"), *pair, _at_most(1))
+
+
+def _slow_keystrokes(busy: Record, idle: Record) -> float:
+    return busy["latency_95"] / idle["latency_50"]
+
+
+GOALS = (*_start(), *_drafts(), *_steering(), *_serving(), *_quality(), *_memory(), *_overheads())
 
 
 def goals_table(records: list[Record]) -> str:

@@ -86,6 +86,7 @@ class Line(NamedTuple):
 
 def lines(records: list[Record]) -> Iterator[Line]:
     compared = [name for name, each in WORKLOADS.items() if "ctranslate2" in each.families]
+    compared.remove("serve")  # There the peer is compared with our server, among the goals.
     for ours in grouped(select(records, family="t5x_lite", workload=tuple(compared)), "case"):
         same = {field: ours[0][field] for field in ("model", "workload", "variant", "case")}
         if same["case"] == "default-rule":  # The peers have only the other rule.

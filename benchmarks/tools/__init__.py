@@ -1,7 +1,9 @@
 """One adapter for each tool. A worker imports only its own, so it pays for no other."""
 
 import abc
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from benchmarks.protocol import OURS, BenchmarkError, Job, Setup, Tokens
@@ -14,6 +16,7 @@ class Answer(NamedTuple):
     longest: int = 0
     text: str = ""
     log_prob: float = 0.0
+    latency: float = 0.0
 
 
 Call = Callable[[], list[Answer]]
@@ -39,6 +42,10 @@ def load_tool(setup: Setup) -> Tool:
         from benchmarks.tools.commands import Command
 
         return Command(setup)
+    if setup.family == "server":
+        from benchmarks.tools.serving import Serving
+
+        return Serving(setup)
     if setup.family in OURS:
         from benchmarks.tools.ours import Ours
 
@@ -50,6 +57,17 @@ def load_tool(setup: Setup) -> Tool:
     from benchmarks.tools.ctranslate import CTranslate2
 
     return CTranslate2(setup)
+
+
+def from_clients(job: Job, ask: Callable[[int], list[int]]) -> list[Answer]:
+    """Each client takes the next input as soon as it has the answer to its last."""
+
+    def timed(row: int) -> Answer:
+        began = time.monotonic()
+        return Answer(ask(row), latency=time.monotonic() - began)
+
+    with ThreadPoolExecutor(job.clients) as clients:
+        return list(clients.map(timed, range(len(job.inputs))))
 
 
 def decoder_prefixes(job: Job, setup: Setup) -> tuple[Tokens, int]:

@@ -7,9 +7,10 @@ so it has a process of its own and is no part of a worker's time or memory.
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.protocol import Job, Setup, Tokens
-from benchmarks.tools import Answer, Call, Tool, decoder_prefixes
+from benchmarks.tools import Answer, Call, Tool, decoder_prefixes, from_clients
 
 
 class CTranslate2(Tool):
@@ -36,21 +37,35 @@ class CTranslate2(Tool):
         prefixes = self._pieces(ids) if ids[0] else None
         limit = given + job.limits[0]  # CTranslate2 counts the prefix in its limits.
 
-        def call() -> list[Answer]:
-            results = self.translator.translate_batch(
-                source,
-                prefixes,
-                max_batch_size=job.batch_size or 0,
-                beam_size=job.num_beams,
-                max_input_length=0,
-                min_decoding_length=limit if job.forced else 0,
-                max_decoding_length=limit,
-                return_end_token=True,
-            )
-            completions = (result.hypotheses[0][given:] for result in results)
-            return [Answer([self.ids[piece] for piece in pieces]) for pieces in completions]
+        if job.ranks:
+            return lambda: [
+                self._scores(row, self._pieces(job.choice_tokens or [])) for row in source
+            ]
+        options = {
+            "max_batch_size": job.batch_size or 0,
+            "beam_size": job.num_beams,
+            "max_input_length": 0,
+            "min_decoding_length": limit if job.forced else 0,
+            "max_decoding_length": limit,
+            "return_end_token": True,
+        }
 
-        return call
+        def new_tokens(result: Any) -> list[int]:
+            return [self.ids[piece] for piece in result.hypotheses[0][given:]]
+
+        def ask(row: int) -> list[int]:
+            (coming,) = self.translator.translate_batch([source[row]], asynchronous=True, **options)
+            return new_tokens(coming.result())
+
+        if job.clients:
+            return lambda: from_clients(job, ask)
+        translate = self.translator.translate_batch
+        return lambda: [Answer(new_tokens(each)) for each in translate(source, prefixes, **options)]
+
+    def _scores(self, source: list[str], targets: list[list[str]]) -> Answer:
+        """CTranslate2 adds the EOS."""
+        results = self.translator.score_batch([source] * len(targets), [t[:-1] for t in targets])
+        return Answer([], text=json.dumps([sum(result.log_probs) for result in results]))
 
     def _pieces(self, rows: Tokens) -> list[list[str]]:
         return [[self.pieces[token] for token in row] for row in rows]

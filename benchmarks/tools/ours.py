@@ -48,6 +48,10 @@ class Ours(Tool):
         options = self._options(job)
         if job.copies:
             return lambda: self._stream(job.inputs, job.copies or 1, options)
+        if job.ranks:
+            return lambda: [Answer([], text=json.dumps(each)) for each in self._rank(job)]
+        if job.alternatives:
+            return lambda: self._alternatives(job)
         if job.targets:
             return lambda: self._score(job.inputs, job.targets or [])
 
@@ -73,6 +77,8 @@ class Ours(Tool):
             options["min_new_tokens"] = job.max_new_tokens
         if job.num_beams > 1:
             options.update(num_beams=job.num_beams, early_stopping=job.early_stopping)
+        if job.required:
+            options["terms"] = [t5x_lite.Terms(required=each) for each in job.required]
         if job.draft:
             options["draft"] = True
         if job.temperature:
@@ -93,6 +99,18 @@ class Ours(Tool):
 
     def _score(self, inputs: Tokens, targets: Tokens) -> list[Answer]:
         return [Answer([], log_prob=float(each)) for each in self.predictor.score(inputs, targets)]
+
+    def _rank(self, job: Job) -> list[list[float]]:
+        choices = job.choices or []
+        if not hasattr(self.predictor, "rank"):  # An earlier release scores every pair.
+            return [list(map(float, self.predictor.score(row, choices))) for row in job.inputs]
+        rankings = self.predictor.rank(job.inputs, choices, progress=False)
+        by_text = ({each.text: each.log_prob for each in ranking} for ranking in rankings)
+        return [[scores[choice] for choice in choices] for scores in by_text]
+
+    def _alternatives(self, job: Job) -> list[Answer]:
+        ((source,), (prompt,)), count = (job.inputs, job.prompts or []), job.alternatives or 0
+        return [Answer([], text=repr(self.predictor.alternatives(source, prompt, count=count)))]
 
     def _stream(self, inputs: Tokens, copies: int, options: dict[str, Any]) -> list[Answer]:
         """Keeps only the first copy's results, so that any growth in memory is the engine's."""

@@ -13,7 +13,9 @@ from benchmarks.workloads import (
     engine,
     forced,
     infer,
+    serving,
     startup,
+    steering,
     summarise,
 )
 
@@ -25,6 +27,7 @@ ACCELERATOR_TOOLS = (
     "replay:float32",
     "transformers:float32",
     "transformers:bfloat16",
+    "ctranslate2:float16",
 )
 BOTH_CHECKOUTS = ("t5x_lite", "baseline")
 OURS_AND_PEERS = (*BOTH_CHECKOUTS, "transformers", "ctranslate2")
@@ -102,6 +105,27 @@ WORKLOADS = {
         repeats=1,
         model="google-t5/t5-small",
         files=corpus.FILES,
+    ),
+    "terms": Workload(
+        steering.run_terms, OUR_MODES[2:], ("t5x_lite",), 1, "google-t5/t5-small", corpus.FILES
+    ),
+    "rank": Workload(
+        steering.run_rank,
+        ("t5x_lite:float32", "ctranslate2:float32"),
+        (*BOTH_CHECKOUTS, "ctranslate2"),
+        repeats=3,
+        files=constraints.FILES,
+    ),
+    "serve": Workload(
+        serving.run_serve,
+        ("t5x_lite:int8", "server:int8", "ctranslate2-parallel:int8"),
+        ("t5x_lite", "server", "ctranslate2", "ctranslate2-parallel"),
+        repeats=1,
+        model="google-t5/t5-small",
+        files=corpus.FILES,
+    ),
+    "contention": Workload(
+        serving.run_contention, ("server:float32",), ("server",), 1, files=corpus.FILES
     ),
     "ceilings": Workload(ceilings.run, OUR_MODES[:1], ("t5x_lite",), needs_text=False),
     "startup": Workload(

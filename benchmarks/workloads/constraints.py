@@ -58,11 +58,11 @@ def make_jobs(bench: Bench) -> dict[str, Job]:
         "json-sampling": ask("Describe this request as JSON.", schema=SCHEMA, temperature=1.0),
         "json-beam4": ask("Describe this request as JSON.", schema=SCHEMA, num_beams=4),
     }
-    return {case: job for case, job in jobs.items() if bench.wants(case)}
+    return jobs
 
 
 def run(bench: Bench) -> None:
-    jobs = make_jobs(bench)
+    jobs = {case: job for case, job in make_jobs(bench).items() if bench.wants(case)}
     workers = bench.start_workers()
     trials = []
     for case, job in jobs.items():

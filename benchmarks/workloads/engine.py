@@ -27,7 +27,16 @@ def run_typing(bench: Bench) -> None:
     if len(jobs) < bench.repeats:
         raise BenchmarkError(f"The data has text for only {len(jobs)} repeats.")
     workers = bench.start_workers(prefix_cache=True)
-    bench.measure([Trial(worker, jobs, warm_up_job=warm_up) for worker in workers])
+    trials = [Trial(worker, jobs, warm_up_job=warm_up) for worker in workers]
+    # A shorter input, so that these do not find the others' prompts in the cache either.
+    first, *others = (
+        dataclasses.replace(
+            job, inputs=[row[1:] for row in job.inputs], forced=False, alternatives=5
+        )
+        for job in (warm_up, *jobs)
+    )
+    ours = [worker for worker in workers if worker.setup.family == "t5x_lite"]
+    bench.measure(trials + [Trial(worker, others, "alternatives", first) for worker in ours])
 
 
 def typing_sessions(model: Model, pairs: list[tuple[str, str]]) -> Iterator[Job]:

@@ -126,7 +126,7 @@ def test_tools_take_turns_and_a_slow_one_stops_at_the_budget():
     ("arguments", "words"),
     [
         ("beam9", "unknown workload"),
-        ("--tools ctranslate2:bfloat16", "unknown tool"),
+        ("--tools transformers:int8", "unknown tool"),
         ("corpus", "needs --data"),
         ("startup --random base", "needs a real model"),
         ("beam8 --tools replay", "add one to --tools"),
