@@ -11,7 +11,7 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NAMES = ("prompting", "constraints", "fine-tuning")
+NAMES = ("prompting", "constraints", "fine-tuning", "translating")
 
 
 def read(name):
@@ -51,6 +51,16 @@ assert predictor.stats.prefix_cache_tokens > 0
     assert shown >= {"text/html", "image/png", "application/vnd.jupyter.widget-view+json"}
 
 
+def test_the_translating_notebook_offers_words_and_holds_the_glossary_and_tags(execute):
+    check = """
+assert "Gebäude" in completion.value and "&lt;b&gt;" in completion.value, completion.value
+word = words.children[0].description
+words.children[0].click()
+assert typed.value == f"Das {word} ", typed.value
+"""
+    assert "application/vnd.jupyter.widget-view+json" in execute("translating", check)
+
+
 def test_the_constraints_notebook_gives_labels_and_whole_queries(execute):
     check = """
 assert {each.text for each in results} <= {"positive", "negative"}
@@ -59,6 +69,7 @@ assert result.finish_reason == "eos" and "WHERE age " in result.text
     assert "text/html" in execute("constraints", check)
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_notebook_lowers_the_loss_and_exports(execute):
     check = """
 assert losses[20] < losses[4], losses

@@ -54,7 +54,12 @@ def byte_peer(byte_folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["google-t5/t5-small", "google/flan-t5-small", "google/flan-t5-base"]
+    "name",
+    [
+        "google-t5/t5-small",
+        "google/flan-t5-small",
+        pytest.param("google/flan-t5-base", marks=pytest.mark.slow),
+    ],
 )
 def test_greedy_output_equals_that_of_transformers(name):
     import transformers

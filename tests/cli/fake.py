@@ -10,7 +10,7 @@ import t5x_lite
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import named
 from t5x_lite.cli import main
-from t5x_lite.text.results import Result
+from t5x_lite.text.results import Ranked, Result
 
 WINDOW = 4
 LIMIT = 200
@@ -43,6 +43,9 @@ class FakePredictor:
         for index, text in enumerate(inputs):
             self._admit(index, text, truncate)
         return [-len(text) - len(target) / 10 for text, target in zip(inputs, targets, strict=True)]
+
+    def rank(self, inputs, choices, *, top_k, progress):
+        return [[Ranked(each, -1.0, 1 / len(choices)) for each in choices[:top_k]] for _ in inputs]
 
     def _admit(self, index, text, truncate):
         if text == "ctrl-c":

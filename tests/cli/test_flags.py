@@ -125,7 +125,7 @@ def test_a_malformed_constraint_names_its_file(cli, fake, flag, name, content):
 
 
 def test_the_manual_names_every_flag():
-    manual = (ROOT / "docs" / "command-line.md").read_text()
+    manual = "".join((ROOT / "docs" / f"{n}.md").read_text() for n in ("command-line", "serving"))
     words = {word.strip("[],") for each in build_parsers()[1].values() for word in help_of(each)}
     flags = {word for word in words if word.startswith("--")}
     assert len(flags) > 40

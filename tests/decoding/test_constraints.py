@@ -65,7 +65,7 @@ def test_constrained_beams_equal_a_plain_search_that_masks_every_step(
         SOURCE, prompts=prompt, constraint=constraint, num_beams=3, num_return_sequences=3
     )
     # After a prompt, a grammar allows one space that it does not see.
-    spaced = [[35, *each] for each in SEQUENCES] if prompt and isinstance(constraint, Regex) else []
+    spaced = [[35, *each] for each in SEQUENCES] if prompt and isinstance(constraint, Gbnf) else []
 
     def next_ids(tokens):
         return {s[len(tokens)] for s in SEQUENCES + spaced if s[: len(tokens)] == tokens}

@@ -98,6 +98,21 @@ def test_steering_streams_and_scores_work(name):
     assert "".join(predictor.stream(TEXTS[0], **options)) == whole.completion
 
 
+def test_terms_and_ranking_work(name):
+    predictor, languages = load(name), saved(name).languages
+    terms = [t5x_lite.Terms(["Haus", ("Kinder", "steht")]), t5x_lite.Terms(["kleine"])]
+    limits = [14, 12]
+    results = predictor.generate(
+        TEXTS, prompts=["", "Das"], terms=terms, max_new_tokens=limits, **languages
+    )
+    first, second = (set(re.findall(r"\w+", each.text)) for each in results)
+    assert "Haus" in first and first & {"Kinder", "steht"} and "kleine" in second
+    choices = ["Das Haus", "Das Haus steht", "Kinder"]
+    ranked = {each.text: each.log_prob for each in predictor.rank(TEXTS[0], choices, **languages)}
+    scores = predictor.score(TEXTS[0], choices, **languages)
+    assert ranked == pytest.approx(dict(zip(choices, scores, strict=True)), abs=1e-4)
+
+
 @pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.02), ("int8", 0.05)])
 def test_reduced_precision_stays_close(name, precision, error):
     targets, languages = ["Das kleine Haus steht", "Kinder gehen"], saved(name).languages
@@ -128,7 +143,7 @@ def test_an_input_past_the_table_of_positions_is_refused_with_both_numbers(name)
     model = saved(name)
     predictor = t5x_lite.Predictor.from_pretrained(model.folder)
     if model.peer.config.model_type in ("m2m_100", "t5", "umt5"):
-        assert predictor._maker.limits.max_input_tokens == 2048
+        assert predictor.calls.maker.limits.max_input_tokens == 2048
         return
     with pytest.raises(t5x_lite.Error, match=f"has 41 tokens; the limit is {POSITIONS}, where"):
         predictor.generate([5] * 41, **model.languages)

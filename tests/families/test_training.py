@@ -38,7 +38,9 @@ def peer_loss(model):
     return torch.nn.functional.cross_entropy(logits[0, -len(labels) :], labels).item()
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize(
+    "name", [TRAINED[0], *(pytest.param(n, marks=pytest.mark.slow) for n in TRAINED[1:])]
+)
 def test_a_model_is_fine_tuned_and_goes_back_to_transformers(name, tmp_path):
     import transformers
 

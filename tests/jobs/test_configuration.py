@@ -107,6 +107,7 @@ T5Config:
 """
 
 
+@pytest.mark.slow
 def test_a_t5x_style_file_runs_with_its_tasks_beside_it(jobs, tmp_path):
     (tmp_path / "project").mkdir()
     for name, text in {"tasks.py": TASKS, "run.gin": T5X_STYLE, "model.gin": MODEL}.items():
@@ -123,6 +124,7 @@ def test_a_t5x_style_file_runs_with_its_tasks_beside_it(jobs, tmp_path):
     assert metrics[0]["mean_score"] < metrics[1]["mean_score"]
 
 
+@pytest.mark.slow
 def test_mixtures_run_with_seqios_vocabulary_and_with_ours(jobs, tmp_path):
     (tmp_path / "mixed_tasks.py").write_text(TASKS)
     module = {"MIXTURE_OR_TASK_MODULE": "mixed_tasks"}

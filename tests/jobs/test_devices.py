@@ -63,6 +63,7 @@ def assert_same_predictions(folder, expected):
         assert line["aux"] == pytest.approx(wanted["aux"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_two_by_two_devices_match_one_and_each_holds_half(jobs, on_one_device, tmp_path):
     ((shares,),) = finish(fork(run_jobs, *train_then_infer(jobs, tmp_path, 2), devices=4))
     assert shares == pytest.approx([0.5, 0.5], abs=0.02)
@@ -70,6 +71,7 @@ def test_two_by_two_devices_match_one_and_each_holds_half(jobs, on_one_device, t
     assert_same_predictions(tmp_path, on_one_device)
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_device(jobs, on_one_device, tmp_path):
     """They first read a shard of the data each, and then hold half of the model each."""
     with socket.socket() as probe:

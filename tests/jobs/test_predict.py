@@ -143,6 +143,9 @@ def test_constraints_are_set_from_gin(jobs, tmp_path):
     }
     lines = infer(jobs, tmp_path / "regex", regex)
     assert [bool(re.fullmatch("[0-9]{3}", line["prediction"])) for line in lines] == [True] * 2
+    terms = {"TEST_FILE": texts, "TERMS": "@constraints.Terms()", "Terms.required": "['Haus']"}
+    lines = infer(jobs, tmp_path / "terms", BEAMS | terms)
+    assert [bool(re.search(r"\bHaus\b", line["prediction"])) for line in lines] == [True] * 2
 
 
 def test_eval_of_all_checkpoints_agrees_with_eval_in_training(jobs, trained, tmp_path):

@@ -81,6 +81,7 @@ def test_divergence_keeps_the_last_good_checkpoint(jobs, trained, tmp_path, peri
     np.testing.assert_array_equal(weights(tmp_path), weights(trained / "checkpoint_2"))
 
 
+@pytest.mark.slow
 def test_a_model_trained_from_nothing_with_adamw_learns_its_data(jobs, tmp_path):
     bindings = {
         "TRAIN_FILE": jobs.data,
@@ -99,6 +100,7 @@ def test_a_model_trained_from_nothing_with_adamw_learns_its_data(jobs, tmp_path)
     assert run(jobs.eval(tmp_path / "eval", bindings))[150]["files"]["exact_match"] == 100
 
 
+@pytest.mark.slow
 def test_a_checkpoint_keeps_the_spare_characters_it_was_taught(jobs, tiny_folder, tmp_path):
     data = write_rows(tmp_path / "json.jsonl", [{"input": "a", "target": '{"a": 1}'}])
     bindings = {"INITIAL_CHECKPOINT_PATH": tiny_folder, "VOCABULARY": ..., "TRAIN_FILE": data}
