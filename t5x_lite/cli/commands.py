@@ -17,6 +17,7 @@ from t5x_lite.cli.constraints import choices_from, read_files, steering_from
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.layouts import Answer
 from t5x_lite.cli.settings import digest, may_have_own_settings
+from t5x_lite.cli.unknown import UnknownCharacters, unknown_in
 from t5x_lite.readers import Row
 from t5x_lite.text.options import EngineOptions, OptionTable
 from t5x_lite.text.results import Result
@@ -58,10 +59,11 @@ def predict(args: argparse.Namespace) -> None:
         logger.warning("Plain text has only the best hypothesis. See --output-format.")
     predictor = functools.cache(lambda: _load(args))
     endings: collections.Counter[str] = collections.Counter()
-    unknown: list[str] = []
+    unknown = UnknownCharacters()
+    with_span = {"constrain_prompt": search.pop("constrain_prompt", False)} if span_column else {}
 
     def item(row: Row) -> tuple[str, str, dict[str, Any]]:
-        own = {}
+        own: dict[str, Any] = dict(with_span)
         if span_column:
             if not row[span_column].strip():
                 raise InputError(f"{source.place(row)}: there is no text to take a span from.")
@@ -80,9 +82,7 @@ def predict(args: argparse.Namespace) -> None:
             if output_format != "jsonl":
                 for place, other in enumerate(result.hypotheses[1:], 2):
                     fields |= {f"text_{place}": other.text, f"score_{place}": other.score}
-            if result.unknown:
-                endings["unknown"] += 1
-                unknown[:] = list(dict.fromkeys([*unknown, *result.unknown]))[:10]
+            unknown.add(result.unknown)
             yield fields
 
     def count(fields: Answer) -> None:
@@ -100,13 +100,7 @@ def predict(args: argparse.Namespace) -> None:
     for ending, remark in _CUT_SHORT.items():
         if endings[ending]:
             logger.warning("%s answer(s) %s.", f"{endings[ending]:,}", remark)
-    if unknown:
-        logger.warning(
-            "%s input(s) had characters that the model cannot read, such as %s. They were lost; "
-            "see --placeholders.",
-            f"{endings['unknown']:,}",
-            ", ".join(map(repr, unknown)),
-        )
+    unknown.report()
 
 
 def score(args: argparse.Namespace) -> None:
@@ -115,17 +109,20 @@ def score(args: argparse.Namespace) -> None:
     manifest = pipeline.begin(args, {})
     input_column, target_column = args.input_column or "input", args.target_column or "target"
     source = _score_input(args, input_column, target_column)
-    shared = None if args.texts else args.target
+    shared, unknown = None if args.texts else args.target, UnknownCharacters()
     predictor = functools.cache(lambda: _load(args))
 
     def log_probs(rows: Sequence[Row]) -> Iterator[Answer]:
         texts = [args.prefix + row[input_column] for row in rows]
         targets = [shared[0] if shared else row[target_column] for row in rows]
-        scores = predictor().score(texts, targets, **options)
+        scores, vocabulary = predictor().score(texts, targets, **options), predictor().vocabulary
+        for text, target in zip(texts, targets, strict=True):
+            unknown.add(unknown_in(vocabulary.source, [text]) + unknown_in(vocabulary, [target]))
         return ({"log_prob": float(each)} for each in scores)
 
     work = pipeline.Work(_in_batches(log_probs), {"log_prob": None}, ["log_prob"])
     pipeline.run(args, source, work, manifest)
+    unknown.report()
 
 
 def rank(args: argparse.Namespace) -> None:
@@ -135,7 +132,7 @@ def rank(args: argparse.Namespace) -> None:
     if args.top_k < 1 or not (choices := list(dict.fromkeys(choices_from(args, contents)))):
         raise UsageError("Give at least one choice, and a --top-k from 1 up.")
     manifest = pipeline.begin(args, _digests(contents))
-    column = args.input_column or "input"
+    column, unknown = args.input_column or "input", UnknownCharacters()
     if args.texts:
         source = inputs.from_arguments(args, [{"input": text} for text in args.texts])
     else:
@@ -145,11 +142,15 @@ def rank(args: argparse.Namespace) -> None:
     def rankings(rows: Sequence[Row]) -> Iterator[Answer]:
         texts = [args.prefix + row[column] for row in rows]
         found = predictor().rank(texts, choices, top_k=args.top_k, progress=False, **options)
+        in_choices = unknown_in(predictor().vocabulary, choices)
+        for text in texts:
+            unknown.add(unknown_in(predictor().vocabulary.source, [text]) + in_choices)
         return (ranking.answer_of(each, output_format) for each in found)
 
     fields = ranking.table_fields(min(args.top_k, len(choices)))
     work = pipeline.Work(_in_batches(rankings, 16), ranking.empty_answer(output_format), fields)
     pipeline.run(args, source, work, manifest)
+    unknown.report()
 
 
 def serve(args: argparse.Namespace) -> None:

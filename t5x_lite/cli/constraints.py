@@ -61,4 +61,8 @@ def steering_from(args: argparse.Namespace, contents: Mapping[str, Any]) -> dict
         "glossary": contents.get("glossary"),
         "terms": args.ban and t5x_lite.Terms(banned=args.ban),
     }
+    if args.glossary and args.prefix:
+        from t5x_lite.text.glossary import Glossary
+
+        options["glossary"] = Glossary(contents["glossary"], args.prefix)
     return {name: value for name, value in options.items() if value is not None}

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -46,6 +46,11 @@ class Choices(Constraint):
         else:
             gaps = (start.vocabulary.word_gap,)
         return _automaton(self, start.vocabulary, typed, start.pending, gaps)
+
+    def without(self, is_banned: Callable[[str], bool]) -> "Choices":
+        if not (kept := [each for each in self._strings if not is_banned(each)]):
+            raise ConstraintError("Every choice has a banned word. Ban fewer.")
+        return Choices(kept)
 
     def _starting_with(self, typed: str) -> Sequence[str]:
         def head(string: str) -> str:

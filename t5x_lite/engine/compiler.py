@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from t5x_lite.base.errors import InputError
 from t5x_lite.base.stats import Stats
 from t5x_lite.engine.limits import Limits, Shape
 
@@ -19,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 # How many compile at once. Each takes a core and some 100 MB.
 _turns = threading.Semaphore(min(os.cpu_count() or 1, 4))
+_urgent_turns = threading.Semaphore(3)
 _exiting = threading.Event()
 _threads: set[threading.Thread] = set()
 _QUIET_SECONDS = 1.0  # A longer wait is logged.
@@ -57,8 +57,8 @@ class Compilation:
         return self.result is not None or self.error is not None
 
     def start(self, build: Callable[[], Any], *, urgent: bool) -> None:
-        """One that is urgent does not wait for its turn."""
-        turn = threading.Semaphore() if urgent else _turns
+        """One that is urgent waits only for other urgent ones."""
+        turn = _urgent_turns if urgent else _turns
         thread = threading.Thread(None, self._run, "t5x_lite compiler", (build, turn), daemon=True)
         _threads.add(thread)
         thread.start()
@@ -84,6 +84,9 @@ class Source(Protocol):
 
     def compile(self, program: Program) -> Any: ...
 
+    def forget(self) -> None:
+        """Lets go of what else refers to the programs that have been dropped."""
+
     def identity(self, program: Program) -> Hashable:
         """A program holds no weights, so models whose identities are equal share it."""
 
@@ -99,6 +102,7 @@ class Compiler:
         self._stood_in: collections.Counter[Program] = collections.Counter()
         """For how many seconds others have run in each one's place."""
         self._own: dict[Program, Compilation] = {}
+        """The one that was used last comes last."""
         self._awaited: dict[Program, tuple[Compilation, float]] = {}
         """What each wanted program is waiting for, and when that is to be logged."""
         self.prefers_narrow = False
@@ -112,27 +116,36 @@ class Compiler:
         assert compilation is not None
         if is_new or (urgent and not compilation.done):
             compilation.start(functools.partial(self._source.compile, program), urgent=urgent)
+        self._stats.compilations += self._own.pop(program, None) is None
         self._own[program] = compilation
-        self._stats.compilations = len(self._own)
         return compilation
+
+    def _drop_oldest(self) -> None:
+        """Those that were used longest ago go, a quarter of the limit at a time."""
+        if (most := self._limits.max_programs) is None or len(self._own) <= most:
+            return
+        for program, compilation in list(self._own.items())[: len(self._own) - most * 3 // 4]:
+            if compilation.done:
+                del self._own[program]
+                _compilations.pop(self._source.identity(program), None)
+        self._awaited.clear()
+        self._stood_in.clear()
+        self._source.forget()
 
     def prepare(self, wanted: Program) -> None:
         """Starts on it, unless a program that is nearly as good is there or on its way."""
         near = (self._is_near(each, wanted) for each in self._stand_ins(wanted))
-        if self._has_room and not any(near):
+        if not any(near):
             self.start(wanted)
 
     def is_ready(self, wanted: Program) -> bool:
         """Whether it or a stand-in can run now. If not, one is started. Its failure is raised."""
+        self._drop_oldest()
         if wanted not in self._awaited:
             if self._is_compiled(wanted) or self._ready_stand_ins(wanted):
                 return True
             near = (each for each in self._stand_ins(wanted) if self._is_near(each, wanted))
-            if (coming := next(near, wanted)) not in self._own and not self._has_room:
-                raise InputError(
-                    f"These options and sizes need one more compiled program, and the limit is "
-                    f"{self._limits.max_programs}. Use options that have been used before."
-                )
+            coming = next(near, wanted)
             self._stats.compilation_waits += 1
             self._awaited[wanted] = (
                 self.start(coming, urgent=True),
@@ -147,7 +160,7 @@ class Compiler:
         del self._awaited[wanted]
         if compilation.error is not None:
             raise compilation.error
-        return True
+        return self.is_ready(wanted)
 
     @contextlib.contextmanager
     def using(self, wanted: Program) -> Iterator[tuple[Program, Any]]:
@@ -157,22 +170,18 @@ class Compiler:
             return
         nearest = self._ready_stand_ins(wanted)[0]
         patience = self._patience(nearest, wanted) - _COMPILE_SECONDS
-        if self._has_room and self._stood_in[wanted] >= patience:
+        if self._stood_in[wanted] >= patience:
             self.start(wanted)
         began = time.monotonic()
-        yield nearest, self._own[nearest].result
+        yield nearest, self.start(nearest).result
         self._stood_in[wanted] += time.monotonic() - began  # type: ignore[assignment]
-
-    @property
-    def _has_room(self) -> bool:
-        return self._limits.max_programs is None or len(self._own) < self._limits.max_programs
 
     def _is_compiled(self, program: Program) -> bool:
         shared = _compilations.get(self._source.identity(program))
         return shared is not None and shared.result is not None
 
     def _ready_stand_ins(self, wanted: Program) -> list[Program]:
-        return [each for each in self._stand_ins(wanted) if self._own[each].result is not None]
+        return [each for each in self._stand_ins(wanted) if self._is_compiled(each)]
 
     def _stand_ins(self, wanted: Program) -> list[Program]:
         """The started programs that can do its work, best first."""

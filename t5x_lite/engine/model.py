@@ -96,6 +96,9 @@ class Model:
         with jax.default_device(self.backend.device):
             return self.lower(program).compile()
 
+    def forget(self) -> None:
+        jax.clear_caches()
+
     def lower(self, program: Program) -> jax.stages.Lowered:
         (rows, length, capacity), common = program.shape, (self.network, self.params)
 

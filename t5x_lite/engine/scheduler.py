@@ -1,6 +1,7 @@
 """Shares the device's time and memory among the batches. It knows nothing of arrays."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from t5x_lite.engine.request import Event, Failed, Request
 
 _FEW_REQUESTS = 4
 _SHORT_CALLS_SHARE = 4  # They get this many times as much of the device as another batch.
+_HEAD_START = 64  # With this, a keystroke is done in one turn.
 
 
 class Load(NamedTuple):
@@ -31,6 +33,8 @@ class Scheduler:
         self._batches: dict[BatchKey, Batch] = {}
         self._work: dict[BatchKey, float] = {}
         """The tokens that each batch has had computed. The one with the fewest goes next."""
+        self._short_work = -math.inf
+        """That of the short batch that ran last, so that head starts cannot starve a job."""
         self._turn: BatchKey
         self._is_shared = False
         """Whether calls have overlapped since the device was last idle."""
@@ -52,7 +56,7 @@ class Scheduler:
             features = frozenset(itertools.chain.from_iterable(r.features for r in own))
             if (key := BatchKey(kind, size, features)) not in self._batches:
                 self._batches[key] = Batch(key, self._limits, self._prefixes, self._stats)
-                self._work[key] = min(self._work.values(), default=0)
+                self._work[key] = self._starting_work(size)
             self._batches[key].add(caller, own)
 
     def cancel(self, caller: Hashable, requests: set[Request]) -> None:
@@ -77,6 +81,8 @@ class Scheduler:
         key, batch = self._turn, self._batches[self._turn]
         share = _SHORT_CALLS_SHARE if key.size == Size.SHORT else 1
         self._work[key] += batch.cost(plan, outcome) / share
+        if key.size == Size.SHORT:
+            self._short_work = self._work[key]
         events = batch.record(plan, outcome)
         self._forget_idle()
         return events
@@ -87,6 +93,12 @@ class Scheduler:
         lost = self._batches[self._turn].fail(plan)
         self._forget_idle()
         return [Failed(request, error) for request in lost]
+
+    def _starting_work(self, size: Size) -> float:
+        if not self._work:
+            self._short_work = -math.inf
+        least = min(self._work.values(), default=0)
+        return max(least - _HEAD_START, self._short_work) if size == Size.SHORT else least
 
     def _size_of(self, caller: Hashable, requests: Sequence[Request]) -> Size:
         jobs = (batch for key, batch in self._batches.items() if key.size == Size.MANY)

@@ -34,15 +34,26 @@ def read_glossary(path: Source) -> dict[str, tuple[str, ...]]:
         top = (dialect.reader(iter([text]), strict=False) for _, text in kept[:MAX_HEADER_LINE])
         return sum(len(trimmed(next(each, []))) > 1 for each in top)
 
-    found = records(iter(kept), name, max(dialects, key=wide_lines), 2)
+    found = records(
+        iter(kept),
+        name,
+        max(dialects, key=lambda each: (wide_lines(each), each.delimiter in "\t;")),
+        2,
+    )
     rows = [(number, cells) for number, each in found if (cells := trimmed(each))]
     header, columns = None, (0, 1)
     for index, (number, cells) in enumerate(rows[:MAX_HEADER_LINE]):
         if named := _named_columns(cells):
-            logger.info("%s: line %d is taken for the header.", name, number)
+            logger.warning("%s, line %d: %s is taken for the header.", name, number, cells[:4])
             header, columns, rows = cells, named, rows[index + 1 :]
         if named or sum(map(bool, cells)) > 1:
             break
+    if header is None and rows and len(rows[0][1]) > 2:
+        logger.warning(
+            "%s: terms are read from the first two columns. To choose others, head them source and "
+            "target.",
+            name,
+        )
     entries: dict[str, dict[str, None]] = {}
     for number, cells in rows:
         term, translation = ("".join(cells[at : at + 1]) for at in columns)

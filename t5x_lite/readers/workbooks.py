@@ -43,6 +43,10 @@ def read_sheet(source: Source) -> Lines:
 
 
 def _as_text(value: Any) -> str:
+    from openpyxl.utils.escape import unescape
+
+    if isinstance(value, str):
+        return unescape(value).replace("\r\n", "\n")
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
     return "" if value is None else f"{value:.15g}" if isinstance(value, float) else str(value)

@@ -13,6 +13,7 @@ from t5x_lite.vocabulary import Vocabulary
 from t5x_lite.vocabulary.words import BREAKS
 
 _JOINERS = tuple(each.encode() for each in "-'’")
+_OPENERS = _JOINERS + tuple(each.encode() for each in '([{/"„“‘«»¿¡')
 
 
 @struct.dataclass
@@ -27,6 +28,8 @@ class Words:
     """It starts with a hyphen or an apostrophe."""
     is_silent: Bool[Array, " vocab"]
     is_blank: Bool[Array, " vocab"]
+    opens: Bool[Array, " vocab"]
+    """It ends with an opening quote or bracket, a hyphen or an apostrophe: a word may follow."""
 
     @classmethod
     def of(cls, vocabulary: Vocabulary, vocab_size: int) -> "Words":
@@ -36,8 +39,9 @@ class Words:
             np.where(length > 0, BREAKS[data[:, 0]], is_eos),
             (length == 0) & ~is_eos,
         )
-        joins, is_blank = np.array([(t.startswith(_JOINERS), not t.strip()) for t in texts]).T
-        return jax.device_put(cls(data, length, breaks, joins, is_silent, is_blank))  # type: ignore[arg-type]
+        flags = [(t.startswith(_JOINERS), not t.strip(), t.endswith(_OPENERS)) for t in texts]
+        joins, is_blank, opens = np.array(flags).T
+        return jax.device_put(cls(data, length, breaks, joins, is_silent, is_blank, opens))  # type: ignore[arg-type]
 
     def after_one_word(
         self, state: SearchState, logits: Float[Array, "batch lanes vocab"], eos_id: int
@@ -50,6 +54,8 @@ class Words:
         ending = jax.nn.logsumexp(logits, axis=-1, keepdims=True, where=ends)
         going_on = jnp.where(is_eos, ending, jnp.where(ends, -jnp.inf, logits))
         # The prompt's own last word is not to be made longer.
-        starting = jnp.where(is_eos | (in_word & ~ends), -jnp.inf, logits)
+        starting = jnp.where(
+            is_eos | (in_word & ~ends & ~self.opens[lanes.last_token, None]), -jnp.inf, logits
+        )
         ruled = jnp.where(in_word & ~is_first, going_on, starting)
         return jnp.where(options.one_word[:, None, None] & ~self.is_silent, ruled, logits)

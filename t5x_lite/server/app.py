@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import signal
 import socket
 from collections.abc import Callable
@@ -70,6 +71,7 @@ def serve(load: Callable[[], Predictor], model: str, options: ServerOptions) -> 
             lifespan="off",
             ws="none",
             server_header=False,
+            timeout_graceful_shutdown=math.ceil(options.max_seconds),  # A client may never read.
         )
         server = uvicorn.Server(config)
         # uvicorn finishes what it has accepted, and then passes the signal on to this handler.

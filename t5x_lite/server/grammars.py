@@ -25,7 +25,7 @@ KINDS: dict[str, Any] = {
     "lark": constraints.Lark,
     "span": constraints.Span,
 }
-_LINEAR = ("choices", "span")  # The limit on the body bounds their time too.
+_LINEAR = ("choices", "span")  # Their size bounds their time.
 _REMEMBERED = 256
 
 
@@ -46,18 +46,19 @@ class Grammars:
             self._pool.join()
 
     async def build(self, kind: str, source: Any) -> constraints.Constraint:
+        source = json.dumps(source) if isinstance(source, dict) else source
+        size = max(map(len, source), default=0) if kind == "choices" else len(source)
+        if size > (most := self._options.max_grammar_characters):
+            raise ConstraintError(
+                f"The {kind} has {size:,} characters; the limit is {most:,} "
+                f"({flag('max_grammar_characters')})."
+            )
         if kind not in _LINEAR:
-            source = source if isinstance(source, str) else json.dumps(source)
             await self._try(kind, source)
         return await asyncio.to_thread(KINDS[kind], source)
 
     async def _try(self, kind: str, source: str) -> None:
-        seconds, size = self._options.max_grammar_seconds, self._options.max_grammar_characters
-        if len(source) > size:
-            raise ConstraintError(
-                f"The {kind} has {len(source):,} characters; the limit is {size:,} "
-                f"({flag('max_grammar_characters')})."
-            )
+        seconds = self._options.max_grammar_seconds
         if (kind, source) in self._passed:
             return
         assert self._pool is not None

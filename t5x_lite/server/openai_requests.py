@@ -124,6 +124,7 @@ class Message(Body):
     content: str | list[TextPart]
     name: str | None = None
     # A client may send back a message as it got it.
+    parsed: Any = None
     refusal: None = None
     annotations: list[None] | None = None
     audio: None = None

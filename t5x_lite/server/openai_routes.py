@@ -14,6 +14,7 @@ from t5x_lite.server.errors import Refusal
 from t5x_lite.server.events import EventStream
 from t5x_lite.server.openai_requests import ChatBody, CompletionBody, Query
 from t5x_lite.server.service import Job, Service
+from t5x_lite.text.calls import Calls
 from t5x_lite.text.results import Result
 
 Json = dict[str, Any]
@@ -29,6 +30,7 @@ class Reply:
     model: str
     id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     created: int = dataclasses.field(default_factory=lambda: int(time.time()))
+    _begun: set[int] = dataclasses.field(default_factory=set)
 
     def envelope(self, choices: list[Json], *, is_chunk: bool, usage: Json | None = None) -> Json:
         kind = "chat.completion" + ".chunk" * is_chunk if self.is_chat else "text_completion"
@@ -46,6 +48,9 @@ class Reply:
         if not self.is_chat:
             return choice | {"text": text}
         message = {"role": "assistant", "content": text, "refusal": None}
+        if index in self._begun:  # A client joins the chunks' strings, the role too.
+            del message["role"]
+        self._begun.add(index)
         return choice | {"delta" if is_chunk else "message": message}
 
     def before_stop(self, text: str, *, final: bool) -> str:
@@ -105,9 +110,7 @@ def routes(service: Service) -> APIRouter:
             raise Refusal(404, f"This server has only the model {service.name}.", "model")
 
     async def every_result(job: Job, query: Query, options: Json) -> list[Result]:
-        found = await service.answer(
-            job, service.calls.generate, query.inputs, query.prompt, options
-        )
+        found = await service.answer(job, Calls.generate, query.inputs, query.prompt, options)
         return [each for result in found for each in result.hypotheses]
 
     async def chunks(
@@ -115,7 +118,7 @@ def routes(service: Service) -> APIRouter:
     ) -> AsyncGenerator[Json, None]:
         query, sent = reply.query, ""
         with service.admit(count, body.timeout) as job:
-            options, text, results = await service.as_python(query.options), "", []
+            options, text, results = await service.as_python(job, query.options), "", []
             if count > 1:  # Several sequences come whole, a chunk each.
                 results = await every_result(job, query, options)
             else:
@@ -143,7 +146,7 @@ def routes(service: Service) -> APIRouter:
         if body.stream:
             return EventStream(chunks(body, reply, count))
         with service.admit(count, body.timeout) as job:
-            results = await every_result(job, query, await service.as_python(query.options))
+            results = await every_result(job, query, await service.as_python(job, query.options))
         choices = [
             reply.choice(
                 index, reply.before_stop(each.completion, final=True), each, is_chunk=False

@@ -7,6 +7,7 @@ from typing import Any
 import pydantic_core
 from fastapi import APIRouter, Response
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.server.bodies import (
     Body,
     Languages,
@@ -19,7 +20,10 @@ from t5x_lite.server.bodies import (
 from t5x_lite.server.events import EventStream
 from t5x_lite.server.service import Service
 from t5x_lite.text.arguments import items_of
+from t5x_lite.text.calls import Calls
 from t5x_lite.text.results import Ranked, Result
+
+MAX_PAIRS = 100_000
 
 
 class GenerateBody(OptionsBody):
@@ -61,7 +65,7 @@ def routes(service: Service) -> APIRouter:
 
     async def pieces(body: GenerateBody) -> AsyncGenerator[dict[str, Any], None]:
         with service.admit(1, body.timeout) as job:
-            options = await service.as_python(options_in(body))
+            options = await service.as_python(job, options_in(body))
             async for part in service.stream(job, body.inputs, body.prompts, options):
                 yield {"piece": part} if isinstance(part, str) else {"result": _plain(part)}
 
@@ -75,10 +79,8 @@ def routes(service: Service) -> APIRouter:
         with service.admit(
             len(items_of("inputs", body.inputs)) * max(samples, 1), body.timeout
         ) as job:
-            options = await service.as_python(given)
-            found = await service.answer(
-                job, service.calls.generate, body.inputs, body.prompts, options
-            )
+            options = await service.as_python(job, given)
+            found = await service.answer(job, Calls.generate, body.inputs, body.prompts, options)
         return Response(
             pydantic_core.to_json(found, inf_nan_mode="null"), media_type="application/json"
         )
@@ -87,7 +89,7 @@ def routes(service: Service) -> APIRouter:
     async def score(body: ScoreBody) -> Any:
         """The log-probability of each target."""
         count = max(len(items_of("inputs", body.inputs)), len(items_of("targets", body.targets)))
-        make = functools.partial(service.calls.score, per_token=body.per_token)
+        make = functools.partial(Calls.score, per_token=body.per_token)
         with service.admit(count, body.timeout) as job:
             return await service.answer(job, make, body.inputs, body.targets, options_in(body))
 
@@ -95,9 +97,14 @@ def routes(service: Service) -> APIRouter:
     async def rank(body: RankBody) -> Any:
         """The choices with their probabilities, best first."""
         service.check("The length of choices", len(body.choices), "max_choices")
+        count = len(items_of("inputs", body.inputs))
+        if count * len(body.choices) > MAX_PAIRS:
+            raise InputError(
+                f"The inputs times the choices are over {MAX_PAIRS:,}. Split the request."
+            )
         options = options_in(body)
         arguments = body.inputs, body.choices, options.pop("top_k", None), options
-        with service.admit(len(items_of("inputs", body.inputs)), body.timeout) as job:
-            return _named(await service.answer(job, service.calls.rank, *arguments))
+        with service.admit(count, body.timeout) as job:
+            return _named(await service.answer(job, Calls.rank, *arguments))
 
     return router

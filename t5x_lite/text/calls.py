@@ -139,7 +139,7 @@ class Calls:
                 raise InputError(
                     f"has ids or a prompt, but {named('split_sentences')} takes only text."
                 )
-            found, gaps = sentences.split(source, options.source_language)
+            found, gaps = sentences.split(source, options.source_language, options.placeholders)
             return Document(
                 [self.maker.task(each, None, options, defaults) for each in found], gaps
             )

@@ -73,7 +73,7 @@ def _check_pattern(name: str, value: Any) -> str:
         raise InputError(f"{name} is {value!r:.40}; give a regular expression.")
     try:
         regex.compile(value)
-    except (regex.error, RecursionError, OverflowError) as error:
+    except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
         raise InputError(f"{name} is not a regular expression: {error}.") from None
     return value
 
@@ -124,7 +124,7 @@ class EngineOptions(SourceOptions):
         256 * 2**20, whole(0, 2**62), "Memory for inputs and prompts seen before; 0 keeps none."
     )
     max_programs: int | None = option(
-        None, whole(1), "A call that needs more compiled programs than this in all is refused."
+        None, whole(4), "Past this many compiled programs, the least recently used are dropped."
     )
     num_partitions: int | None = option(
         None, whole(1), "Splits the model this many ways, and the batch over the other devices."
@@ -313,7 +313,7 @@ class OptionTable:
         self._common = None if self._columns else self._completed(self._shared)
 
     def _completed(self, values: Mapping[str, Any]) -> GenerateOptions:
-        """None leaves an option out, where that is its default."""
+        """None leaves an option out, where that is its default or it is one input's."""
         given = {k: v for k, v in values.items() if not (v is None is getattr(GenerateOptions, k))}
         return GenerateOptions(**self._fill_in(given))
 
@@ -322,6 +322,7 @@ class OptionTable:
         if more:
             _known(more)
         own = {name: column[index] for name, column in self._columns.items()} | dict(more or {})
+        own = {name: value for name, value in own.items() if value is not None or name == "seed"}
         options = self._completed(self._shared | own) if own or not self._common else self._common
         if options.seed is None or "seed" in own:
             return options

@@ -34,10 +34,10 @@ class Placeholders:
     """By their markers, which have one letter and the same number of digits."""
 
     @classmethod
-    def hide(cls, pattern: str, text: str) -> tuple["Placeholders", str]:
-        """Also gives the text with its markers."""
+    def hide(cls, pattern: str, text: str, others: str = "") -> tuple["Placeholders", str]:
+        """Also gives the text with its markers, which neither it nor `others` had."""
         found = list(_matches(pattern, text))
-        free = (each for each in _MARKER_LETTERS if not re.search(rf"{each}\d", text))
+        free = (each for each in _MARKER_LETTERS if not re.search(rf"{each}\d", f"{text} {others}"))
         if (letter := next(free, None)) is None and found:
             raise InputError(f"has codes such as X1 for each of {_MARKER_LETTERS}. Split it.")
         digits = len(str(len(found)))
@@ -83,6 +83,13 @@ class Restorer:
             restored.append(whole[self._sent :])
             self._sent = len(whole)
         return restored
+
+
+def blanked(pattern: str, text: str) -> str:
+    """The text with letters in place of each placeholder, so that no sentence ends in one."""
+    for start, original in _matches(pattern, text):
+        text = text[:start] + "X" * len(original.text) + text[start + len(original.text) :]
+    return text
 
 
 def _matches(pattern: str, text: str) -> Iterator[tuple[int, _Original]]:

@@ -6,11 +6,14 @@ import math
 from collections.abc import Mapping, Sequence
 
 from t5x_lite.engine.request import Output, Request
+from t5x_lite.text.placeholders import blanked
 from t5x_lite.text.results import Result
 from t5x_lite.text.tasks import Task
 
 
-def split(text: str, language: str | None) -> tuple[list[str], list[str]]:
+def split(
+    text: str, language: str | None, placeholders: str | None = None
+) -> tuple[list[str], list[str]]:
     """The sentences, and the white space before each and after the last. A line ends one too."""
     import langcodes  # Both are slow to import.
     import sentencex
@@ -18,10 +21,11 @@ def split(text: str, language: str | None) -> tuple[list[str], list[str]]:
     tag = (language or "en").replace("-", "_").partition("_")[0]
     rules = langcodes.Language.get(tag).language if langcodes.tag_is_valid(tag) else None
     sentences, gaps, position = [], [], 0
-    for line in text.splitlines():
+    plain = blanked(placeholders, text) if placeholders else text
+    for line in plain.splitlines():
         for sentence in filter(None, map(str.strip, sentencex.segment(rules or "en", line))):
-            start = text.index(sentence, position)
-            sentences.append(sentence)
+            start = plain.index(sentence, position)
+            sentences.append(text[start : start + len(sentence)])
             gaps.append(text[position:start])
             position = start + len(sentence)
     return sentences, [*gaps, text[position:]]

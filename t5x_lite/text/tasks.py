@@ -1,8 +1,9 @@
 """Turns one input and its options into the engine's requests, and their outputs into a `Result`."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -25,7 +26,7 @@ from t5x_lite.text.placeholders import Placeholders, Restorer
 from t5x_lite.text.prompts import Prompt
 from t5x_lite.text.results import Result
 from t5x_lite.text.search_options import search_options
-from t5x_lite.text.steering import steered
+from t5x_lite.text.steering import guide_of, has_ended_ban, steered
 from t5x_lite.vocabulary import Vocabulary
 from t5x_lite.vocabulary.detokeniser import Detokeniser
 from t5x_lite.vocabulary.languages import Framing
@@ -112,6 +113,9 @@ class TaskMaker:
     config: ModelConfig
     limits: Limits
     grammar_seconds: float = math.inf
+    most_new_tokens: int = 2**31
+    on_made: Callable[[Sequence[Request]], None] = lambda requests: None
+    """May refuse them."""
 
     def task(
         self,
@@ -123,7 +127,7 @@ class TaskMaker:
         framing, vocab_size = self._framing(options), self.config.vocab_size
         typed, placeholders = prompt, None
         if options.placeholders:
-            placeholders, source, prompt = _with_markers(options.placeholders, source, prompt)
+            placeholders, source, prompt = _with_markers(options, source, prompt)
         ids, truncated = self._input_ids(source, framing, truncate=options.truncate)
         vocabulary = self.vocabulary
         if options.constraint is not None:
@@ -132,11 +136,13 @@ class TaskMaker:
         # As in transformers, the forced tokens belong to the prompt if there is one, or are new.
         forced = () if prefix.ids else framing.forced_first
         given = len(framing.forced_first) + len(prefix.ids) - len(forced)
-        new_tokens = max(self._new_tokens(given, options, defaults) - len(forced), 1)
+        new_tokens = max(
+            min(self._new_tokens(given, options, defaults), self.most_new_tokens) - len(forced), 1
+        )
         unknown = self.vocabulary.source.unknown_in(source, ids)
         unknown = "".join(dict.fromkeys(unknown + vocabulary.unknown_in(prompt, prefix.ids)))
-        if options.heal_prompt:
-            prefix = prefix.healed(vocabulary)
+        healed = prefix.healed(vocabulary) if options.heal_prompt else prefix
+        prefix = prefix if has_ended_ban(healed.pending, options.terms) else healed
         start = Start(
             vocabulary,
             vocab_size,
@@ -160,7 +166,13 @@ class TaskMaker:
         required = self._required(source, options, placeholders)
         try:
             first = steered(
-                first, options.terms, required, self.vocabulary, vocab_size, prefix.held_back
+                first,
+                options.terms,
+                required,
+                self.vocabulary,
+                vocab_size,
+                prefix.held_back,
+                start.drops_space and bool(start.prompt),
             )
         except InputError as error:
             raise type(error)(f"cannot have its terms. {error}") from None
@@ -168,6 +180,7 @@ class TaskMaker:
             dataclasses.replace(first, options={**first.options, "first_sample": at * kind.lanes})
             for at in range(count)
         ]
+        self.on_made(requests)
         text = typed if isinstance(typed, str) else prefix.text
         details = truncated, forced, text, placeholders, options.top_log_probs, unknown
         return Task(requests, start, options.num_return_sequences, *details)
@@ -190,6 +203,7 @@ class TaskMaker:
         framing = self._framing(options)
         given, _ = self._input_ids(source, framing, truncate=options.truncate)
         request = Request(given, framing.start, self.target(target, options), SCORING)
+        self.on_made([request])
         return request, len(framing.forced_first)
 
     def target(self, target: TextOrIds, options: GenerateOptions) -> Ids:
@@ -293,12 +307,18 @@ class TaskMaker:
         return min(max(defaults.max_length - given, needed), room)
 
 
-def _with_markers(pattern: str, source: Any, prompt: Any) -> tuple[Placeholders | None, Any, Any]:
+def _with_markers(
+    options: GenerateOptions, source: Any, prompt: Any
+) -> tuple[Placeholders | None, Any, Any]:
     if not isinstance(source, str) or not isinstance(prompt, str | None):
         raise InputError(
             f"is ids, or has them as its prompt, but {named('placeholders')} needs text."
         )
-    placeholders, hidden = Placeholders.hide(pattern, source)
+    forms = [*(options.terms.required if options.terms else ())]
+    forms += options.glossary.terms_in(source) if options.glossary else ()
+    # The digit stands for the marker's own, which could follow a prompt's last letter.
+    others = " ".join([f"{prompt or ''}0", *itertools.chain.from_iterable(forms)])
+    placeholders, hidden = Placeholders.hide(options.placeholders or "", source, others)
     if not placeholders.originals:
         return None, source, prompt
     return placeholders, hidden, prompt and placeholders.hide_in_prompt(prompt)
@@ -314,6 +334,6 @@ def _guide(start: Start, options: GenerateOptions) -> Automaton | Cursor | None:
     if options.constraint is None:
         return healing_automaton(start.vocabulary, start.pending) if start.pending else None
     try:
-        return options.constraint.guide(start, beams=options.num_beams > 1)
+        return guide_of(options.constraint, start, options.terms, beams=options.num_beams > 1)
     except InputError as error:
         raise type(error)(f"cannot meet its constraint. {error}") from None

@@ -5,6 +5,7 @@
 
 import itertools
 import sys
+from unittest import mock
 
 import t5x_lite
 from t5x_lite.base.errors import InputError
@@ -17,6 +18,8 @@ LIMIT = 200
 
 
 class FakePredictor:
+    vocabulary = mock.Mock(**{"unknown_in.return_value": "", "source.unknown_in.return_value": ""})
+
     def __init__(self):
         self.loads, self.options, self.inputs, self.own = [], [], [], []
 

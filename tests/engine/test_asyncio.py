@@ -80,9 +80,11 @@ def test_a_long_input_is_encoded_a_few_layers_at_a_time_with_the_same_result(tmp
     assert predictor.score(source, [6, 7], per_token=True) == pytest.approx(exact, abs=1e-4)
 
 
-def test_no_more_programs_are_compiled_than_the_limit(byte_predictor):
-    predictor = byte_predictor(max_programs=2)
-    first = predictor.generate([5], max_new_tokens=2)
-    with pytest.raises(t5x_lite.Error, match="the limit is 2"):
-        predictor.generate([5], num_beams=11)
-    assert predictor.generate([5], max_new_tokens=2) == first and predictor.stats.compilations == 2
+def test_past_the_limit_on_programs_the_least_recently_used_are_dropped(
+    byte_predictor, monkeypatch
+):
+    monkeypatch.setattr(Model, "forget", lambda self: None)  # It would slow the other tests.
+    predictor = byte_predictor(max_programs=4)
+    scores = [predictor.score([5] * length, [6]) for length in (1, 40, 70, 1)]
+    assert scores[0] == pytest.approx(scores[3], abs=1e-5)
+    assert len(predictor._runner.compiler._own) <= 4 < predictor.stats.compilations

@@ -230,7 +230,7 @@ def test_a_keystroke_waits_for_only_a_little_of_another_callers_work(job):
     for typed in range(1, 12):
         setup.run(request([6] * 30, [9] * typed, steps=8, kind=BEAMS))
         theirs = [plan for _, plan in setup.runner.log if not _is_for(plan, (6,) * 30)]
-        assert sum(map(_tokens, theirs)) <= 512
+        assert sum(map(_tokens, theirs)) <= 256
         setup.steps(1)
     setup.steps()
     assert all(map(setup.is_whole, job))

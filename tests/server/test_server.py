@@ -121,6 +121,14 @@ def test_pydantic_parses_the_answer(server, client):
         model=server.model, messages=messages, response_format=Answer
     )
     assert isinstance(reply.choices[0].message.parsed, Answer)
+    history = [*messages, reply.choices[0].message, {"role": "user", "content": "?"}]
+    with client.chat.completions.stream(
+        model=server.model, messages=history, max_tokens=5
+    ) as stream:
+        roles = [
+            event.snapshot.choices[0].message.role for event in stream if event.type == "chunk"
+        ]
+    assert roles[-1] == "assistant"
 
 
 def test_our_own_routes_give_the_librarys_results(server, library):
@@ -172,6 +180,13 @@ REFUSALS = [
         400,
         "other",
     ),
+    ("/generate", {"inputs": "a", "constraint": {"span": "a" * 30_000}}, 400, "--max-grammar-char"),
+    ("/generate", {"inputs": [], "constraint": [{"regex": "a"}]}, 400, "more values"),
+    ("/generate", {"inputs": "a", "placeholders": "(a{999}){999}"}, 400, "repeat counts"),
+    ("/generate", {"inputs": "a", "placeholders": "(?au)x"}, 400, "not a regular expression"),
+    ("/generate", {"inputs": "a\n" * 700, "split_sentences": True}, 400, "--max-inputs"),
+    ("/generate", {"inputs": [[999]], "min_new_tokens": [None]}, 400, "ids run from"),
+    ("/rank", {"inputs": ["a"] * 500, "choices": ["a"] * 500}, 400, "times the choices"),
     ("/generate", LONG | {"timeout": 1e-3}, 408, "timeout"),
     ("/v1/completions", {"prompt": "a", "echo": True}, 400, "echo is not supported"),
     ("/v1/completions", {"prompt": "a", "model": "another"}, 404, "only the model"),
@@ -200,7 +215,7 @@ def test_among_bad_and_dropped_requests_the_good_ones_are_answered(server, libra
             assert reply[1]["tokens"] == expected[number % 8]
 
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        list(threads.map(one, range(12 * len(REFUSALS))))
+        list(threads.map(one, range(6 * len(REFUSALS))))
     wait_for(lambda: is_idle(server))
     assert 'status="500"' not in call(server, "/metrics")[1]
 

@@ -113,6 +113,23 @@ def test_bans_and_boosts_hold_under_a_constraint(letters):
     for (_, text), result in zip(cases, results, strict=False):
         assert occurrences(text, result.text)
     assert [each.text for each in results[-2:]] == ["bab", "bab"]
+    # A sampler cannot back out of a word, so it must not be let into one that has to end there.
+    options = {"temperature": 9.0, "seed": 0, "num_return_sequences": 30, "max_new_tokens": 8}
+    for constraint in (Choices(["ab", "b", "ba"]), Gbnf('root ::= "ab" | "b" | "ba"')):
+        result = letters.generate(
+            SOURCE, constraint=constraint, terms=Terms(banned=["ab", "b"]), **options
+        )
+        assert {each.text for each in result.hypotheses} == {"ba"}
+
+
+def test_the_end_of_a_prompt_is_read_as_it_was_typed(letters):
+    options = {"num_beams": 3, "no_repeat_ngram_size": 2, "max_new_tokens": 2}
+    spaced = letters.generate(SOURCE, prompts="b ", terms=Terms(["bab"], ["aä"]), **options)
+    assert spaced.text == "b bab"
+    healed = letters.generate(
+        SOURCE, prompts="ab.", heal_prompt=True, terms=Terms(["b"], ["ab"]), **options
+    )
+    assert healed.finish_reason != "dead_end"
 
 
 @pytest.mark.parametrize(

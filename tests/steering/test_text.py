@@ -10,6 +10,7 @@ from t5x_lite.constraints import Span
 from t5x_lite.constraints.base import Start
 from t5x_lite.constraints.runtime.matcher import unpack_mask
 from t5x_lite.readers import read_glossary
+from t5x_lite.text import sentences
 from t5x_lite.text.glossary import Glossary
 from t5x_lite.text.placeholders import Placeholders, Restorer
 from t5x_lite.vocabulary import ByteVocabulary
@@ -60,6 +61,15 @@ def test_a_copied_text_gets_its_placeholders_back_however_it_is_cut_into_pieces(
         tokens, cut = vocabulary.encode(hidden), rng.randrange(len(hidden))
         pieces = restorer.add(tokens[:cut], final=False) + restorer.add(tokens[cut:], final=True)
         assert "".join(pieces) == text and len(pieces) == len(tokens)
+
+
+def test_markers_avoid_other_text_and_no_sentence_ends_inside_a_placeholder():
+    assert Placeholders.hide(PATTERN, "Y2 {a}", "BMW X1")[1] == "Y2 Z1"
+    text = 'Click <a title="Save it. Then\nquit">here</a>. Thanks.'
+    assert sentences.split(text, "en", "<[^>]+>")[0] == [text.removesuffix(" Thanks."), "Thanks."]
+    assert Glossary({"to": "zu", "cat": "Katze"}, "to German: ").terms_in("to German: cat") == [
+        ("Katze",)
+    ]
 
 
 def test_a_pattern_that_takes_too_long_is_stopped(monkeypatch):

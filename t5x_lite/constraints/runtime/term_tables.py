@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +45,11 @@ class BiasTable:
     def node_after(self, prompt: bytes) -> int:
         """What the user has typed is not banned."""
         node, _ = self.matcher.read(AT_BREAK, prompt)
-        return IN_WORD if np.isneginf(self.matcher.on_break[node, 0]) else node
+        return IN_WORD if self.awaits_ban(node) else node
+
+    def awaits_ban(self, node: int) -> bool:
+        """Whether the text ends with a banned word, and so has to go on with a letter."""
+        return bool(self.matcher.on_break[node, 0] == -np.inf)
 
     def bans(self, data: bytes) -> bool:
         return bool(np.isneginf(self.matcher.read(AT_BREAK, data + b" ")[1][0]))
@@ -147,8 +151,9 @@ class RequiredTable:
         return int(self.cost[left].sum() - saved)
 
 
+@functools.lru_cache(maxsize=4)
 def required_table(
-    terms: Sequence[Required], prompt: bytes, vocabulary: Vocabulary, vocab_size: int
+    terms: tuple[Required, ...], prompt: bytes, vocabulary: Vocabulary, vocab_size: int
 ) -> RequiredTable:
     """`prompt` is the bytes of the prompt's tokens."""
     forms = [(number, form) for number, term in enumerate(terms) for form in term.forms]
@@ -167,7 +172,7 @@ def required_table(
         own, bare = np.flatnonzero(term_of == number).tolist(), [s.lstrip(b" ") for s in spelled]
         trie.add_term(form, own, 1, anywhere=anywhere, spellings=bare)
         for rank, (tokens, data) in enumerate(zip(ways, spelled, strict=True)):
-            path, at = trie.add(data, anywhere=anywhere), 0
+            path, at = trie.add(data), 0
             for used, token in enumerate(tokens):
                 plan = ((len(tokens) - used) * 2 + rank) * _TOKEN_IDS + token
                 steps.append((path[at], column, plan))
