@@ -62,13 +62,13 @@ def predict(args: argparse.Namespace) -> None:
     unknown = UnknownCharacters()
     with_span = {"constrain_prompt": search.pop("constrain_prompt", False)} if span_column else {}
 
-    def item(row: Row) -> tuple[str, str, dict[str, Any]]:
-        own: dict[str, Any] = dict(with_span)
-        if span_column:
-            if not row[span_column].strip():
-                raise InputError(f"{source.place(row)}: there is no text to take a span from.")
-            own["constraint"] = t5x_lite.constraints.Span(row[span_column])
-        return args.prefix + row[input_column], row.values.get(prompt_column) or args.prompt, own
+    def item(row: Row) -> tuple[Any, ...]:
+        pair = args.prefix + row[input_column], row.values.get(prompt_column) or args.prompt
+        if not span_column:
+            return pair
+        if not row[span_column].strip():
+            raise InputError(f"{source.place(row)}: there is no text to take a span from.")
+        return *pair, with_span | {"constraint": t5x_lite.constraints.Span(row[span_column])}
 
     def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:
         items = map(item, rows)

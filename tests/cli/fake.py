@@ -31,8 +31,8 @@ class FakePredictor:
         self.options.append(options)
         numbered = enumerate(items)
         while window := list(itertools.islice(numbered, WINDOW)):
-            for index, (text, prompt, own) in window:
-                self.own.append(own)
+            for index, (text, prompt, *own) in window:
+                self.own += own
                 self._admit(index, text, options.get("truncate"))
                 seed = f" #{options['seed'] + index}" if "seed" in options else ""
                 completion = text.upper() + seed

@@ -38,7 +38,7 @@ def test_the_flags_for_terms_and_spans_reach_the_predictor(cli, fake):
     Path("in.csv").write_text("input,passage\nwho,Anna won\n")
     cli("predict -i in.csv --prefix q: --span")
     cli("predict -i in.csv --span-column passage")
-    assert [each["constraint"] for each in fake.own[1:]] == [Span("who"), Span("Anna won")]
+    assert [each["constraint"] for each in fake.own] == [Span("who"), Span("Anna won")]
     assert "Workbooks are not written" in cli("predict a -o out.xlsx").error
 
 
