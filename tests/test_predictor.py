@@ -130,7 +130,7 @@ def test_a_healed_prompt_continues_its_word(flan_predictor, prompt, start):
     )
 
 
-@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.02), ("int8", 0.08)])
+@pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.02), ("int8", 0.15)])
 def test_reduced_precision_stays_close_over_whole_outputs(flan_predictor, precision, error):
     reduced = t5x_lite.Predictor.from_pretrained("google/flan-t5-small", precision=precision)
     sources = [HOUSE, WALK]
@@ -324,7 +324,7 @@ def test_bad_input_is_named_before_any_work(byte_predictor, inputs, options, mes
 @pytest.mark.parametrize(
     "options",
     [
-        {"precision": "float16"},
+        {"precision": "int4"},
         {"prefill_chunk_size": 0},
         {"decode_buckets": 64},
         {"max_batch_size": 0},

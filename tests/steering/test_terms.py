@@ -119,7 +119,8 @@ def test_bans_and_boosts_hold_under_a_constraint(letters):
         result = letters.generate(
             SOURCE, constraint=constraint, terms=Terms(banned=["ab", "b"]), **options
         )
-        assert {each.text for each in result.hypotheses} == {"ba"}
+        found = {(each.text, each.finish_reason) for each in result.hypotheses}
+        assert found - {("a", "dead_end")} == {("ba", "eos")}
 
 
 def test_the_end_of_a_prompt_is_read_as_it_was_typed(letters):
