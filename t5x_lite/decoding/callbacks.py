@@ -9,6 +9,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from t5x_lite.base.buckets import Buckets
+from t5x_lite.base.errors import InputError
 from t5x_lite.base.types import Params, PyTree
 from t5x_lite.constraints.terms import Terms
 from t5x_lite.network.base import Network
@@ -73,6 +74,10 @@ class Delegate(abc.ABC):
 
     def __call__(self, state: DecodingState) -> tuple[Array, PyTree]:
         raise NeedsDecoderError
+
+
+class NeedsEngineError(InputError):
+    """A search has terms, so it has to be delegated."""
 
 
 class NeedsDecoderError(Exception):

@@ -17,7 +17,7 @@ from t5x_lite.base.state import replace
 from t5x_lite.base.types import PyTree
 from t5x_lite.constraints.base import Constraint
 from t5x_lite.constraints.terms import Terms
-from t5x_lite.decoding.callbacks import Delegate, ModelDecoder
+from t5x_lite.decoding.callbacks import Delegate, ModelDecoder, NeedsEngineError
 from t5x_lite.decoding.constrained import BatchConstraint
 from t5x_lite.decoding.loops import (
     CallbackLoop,
@@ -215,7 +215,7 @@ def _run(
         results = decoder.search(search, options, inputs, bound, terms)
         return _best_last(results, options.finished_first, padding)
     if terms is not None:
-        raise InputError(
+        raise NeedsEngineError(
             "terms needs the engine: use Predictor.generate, or the infer or eval job in one "
             "process, with a built-in search and no callbacks."
         )

@@ -1,5 +1,6 @@
 """Runs a model over many rows: through the engine, or else in batches of similar length."""
 
+import contextlib
 import copy
 import dataclasses
 import logging
@@ -18,7 +19,7 @@ from t5x_lite.base.errors import InputError
 from t5x_lite.base.types import Batch, Params
 from t5x_lite.data.batches import PROMPT_FEATURE, Rows, feature_widths
 from t5x_lite.data.config import DatasetConfig
-from t5x_lite.decoding.callbacks import NeedsDecoderError
+from t5x_lite.decoding.callbacks import NeedsDecoderError, NeedsEngineError
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.model import Model
 from t5x_lite.engine.runner import Runner
@@ -70,11 +71,12 @@ class Inference:
             name: jax.ShapeDtypeStruct((self._batch_size, width), np.int32)
             for name, width in widths.items()
         }
-        jax.eval_shape(
-            lambda params, batch: model.predict_batch_with_aux(params, batch, jax.random.key(0)),
-            abstract_params(model.module.config, self._mesh),
-            batch,
-        )
+        with contextlib.suppress(*[NeedsEngineError] * self._delegates):
+            jax.eval_shape(
+                lambda params, rows: model.predict_batch_with_aux(params, rows, jax.random.key(0)),
+                abstract_params(model.module.config, self._mesh),
+                batch,
+            )
 
     def prepare(self, params: Params) -> Params:
         """The fast layout of a checkpoint's parameters, or of those in training."""
