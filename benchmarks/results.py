@@ -85,6 +85,8 @@ def merged(published: Iterable[Record], new: Iterable[Record]) -> list[Record]:
 
 def _compact(record: Record) -> Record:
     kept = {name: record[name] for name in _PUBLISHED_FIELDS if record.get(name) is not None}
+    if record["workload"] == "correct":  # Its goal is that no output changes.
+        kept["outputs"] = record["outputs"]
     return json.loads(json.dumps(kept), parse_float=lambda text: float(f"{float(text):.4g}"))
 
 
