@@ -37,7 +37,7 @@ from jax.experimental import topologies
 from t5x_lite import backends
 from t5x_lite.backends import meshes
 from t5x_lite.backends.base import Unpacked, Weights
-from t5x_lite.constraints import Choices, JsonSchema, Regex
+from t5x_lite.constraints import Choices, Regex
 from t5x_lite.constraints.base import Start
 from t5x_lite.engine import slots
 from t5x_lite.engine.compiler import Program
@@ -67,10 +67,10 @@ MODELS = {
     )[0],
     "t5-xxl": _flan(4096, 64, 24, 10240),
 }
+# JAX cannot lower a host callback without the device, so other grammars fail to compile here.
 CONSTRAINTS = {
     "choices": Choices(["yes", "no"]),
     "regex": Regex(r"\d{4}-\d\d-\d\d"),
-    "schema": JsonSchema({"type": "object"}),
 }
 PROGRAMS = ("encoder", "prefill", "beam", "sampling", "predict_batch_with_aux", *CONSTRAINTS)
 PLATFORMS = {"h100": "gpu", "v5e": "tpu"}

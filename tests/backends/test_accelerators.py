@@ -94,7 +94,7 @@ def report(*arguments):
 
 @pytest.mark.skipif(not COMPILERS.exists(), reason="scripts/setup-compilers has not been run.")
 def test_an_h100s_step_keeps_its_counts():
-    rows = report("--chips=h100", "--programs", "beam", "choices", "regex", "schema")
+    rows = report("--chips=h100", "--programs", "beam", "choices", "regex")
     assert rows["beam"]["launches"] <= 170
     assert not any(row["cache copies"] or row["vocabulary sorts"] for row in rows.values())
-    assert [bool(row["host callbacks"]) for row in rows.values()] == [False, False, False, True]
+    assert not any(row["host callbacks"] for row in rows.values())
