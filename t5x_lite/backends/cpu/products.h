@@ -147,7 +147,7 @@ struct Projection {
 
  private:
   // A block of inputs stays in the cache while the weights stream past, kBlockSteps at a time.
-  static constexpr int64_t kBlockRows = 192, kBlockSteps = 512, kLookAhead = 1024;
+  static constexpr int64_t kBlockRows = 192, kBlockSteps = 512, kLookAhead = 512;
 
   void RunBlock(const int64_t* listed, int64_t count) const {
     thread_local Scratch scratch;
@@ -175,11 +175,11 @@ struct Projection {
     });
   }
 
-  // Several tiles ask for the next block between them. With a row or two, asking only gets in the
-  // way of the processor's own guesses, so it stays on one line.
+  // Several tiles ask for the next block between them. With a row or two, asking gets in the way
+  // of a processor that guesses well itself, so it stays on one line.
   static Cursor Coming(Panel block, int64_t steps, int64_t rows) {
     uintptr_t distance = rows > kTileRows ? steps / kPlanes * kStepBytes : kLookAhead;
-    uintptr_t stride = rows > 2 ? Parts(kStepBytes, Parts(rows, kTileRows)) : 0;
+    uintptr_t stride = rows > 2 || GuessesPoorly() ? Parts(kStepBytes, Parts(rows, kTileRows)) : 0;
     return {uintptr_t(block[0]) + distance, uintptr_t(block[1]) + distance, stride};
   }
 

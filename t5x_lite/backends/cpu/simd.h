@@ -70,6 +70,9 @@ struct FlushDenormals {
   unsigned before = _mm_getcsr();
 };
 
+// Whether it reads a long array faster when told what is coming. Zen 1 does, by a fifth.
+INLINE bool GuessesPoorly() { return __builtin_cpu_is("amdfam17h"); }
+
 // x86 multiplies unsigned bytes by signed ones, so each int8 weight is stored with this added.
 constexpr int kWeightOffset = 128;
 
@@ -133,6 +136,8 @@ struct FlushDenormals {
   ~FlushDenormals() { asm volatile("msr fpcr, %0" ::"r"(before)); }
   uint64_t before;
 };
+
+INLINE bool GuessesPoorly() { return false; }
 
 constexpr int kWeightOffset = 0;
 using ByteSums = Words;
