@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from t5x_lite.base.memory import trim_heap
 from t5x_lite.base.stats import Stats
 from t5x_lite.engine.limits import Limits, Shape
 
@@ -76,6 +77,7 @@ class Compilation:
                     self.result = build()
                 except Exception as error:
                     self.error = error
+                trim_heap()
         _threads.discard(threading.current_thread())
 
 

@@ -34,6 +34,10 @@ class Pool:
         self._grammars: dict[Request, int] = {}
         self._streamed: dict[Request, int] = {}
 
+    @property
+    def entries(self) -> int:
+        return self._held[0].shape.entries if self._held else 0
+
     def decode(self, plan: Decode) -> Outcome:
         self._rows |= plan.staged
         self.keep(plan.requests)

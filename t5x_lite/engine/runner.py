@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from t5x_lite.base.errors import DeviceMemoryError
+from t5x_lite.base.memory import trim_heap
 from t5x_lite.engine import slots
 from t5x_lite.engine.compiler import Compiler, Program
 from t5x_lite.engine.core import Engine
@@ -23,6 +24,7 @@ from t5x_lite.network.layers import EncoderPart
 
 # The cache is briefly held twice while it moves to another shape.
 _CACHE_SHARE_OF_MEMORY = 0.2
+_SPARE_ENTRIES, _TRIMMED_ENTRIES = 1024, 8192
 
 
 class Runner:
@@ -31,6 +33,8 @@ class Runner:
         self.limits = dataclasses.replace(limits, max_entries=_affordable_entries(model))
         self.compiler = Compiler(model, self.limits)
         self._pools: dict[BatchKey | None, Pool] = {}
+        self._spare: dict[BatchKey | None, Pool] = {}
+        """The last small pool that was released. Making one is a tenth of a short call."""
 
     def start_engine(self) -> EngineThread:
         scheduler = Scheduler(self.limits, self._model.stats)
@@ -48,11 +52,11 @@ class Runner:
                     return self._prefill(plan)
                 case Decode():
                     if plan.batch not in self._pools:
-                        self._pools[plan.batch] = Pool(self._model, self.compiler)
+                        spare = self._spare.pop(plan.batch, None)
+                        self._pools[plan.batch] = spare or Pool(self._model, self.compiler)
                     return self._pools[plan.batch].decode(plan)
                 case Release(batch):
-                    if pool := self._pools.pop(batch, None):
-                        pool.keep(())
+                    self._release(batch)
                     return Outcome()
 
     def prepare(self, plan: Work) -> None:
@@ -70,6 +74,16 @@ class Runner:
             kind = "scoring" if plan.requests[0].kind == SCORING else None
             return Program("prefill", kind, plan.shape, plan.size)
         return slots.program_for(plan)
+
+    def _release(self, batch: BatchKey) -> None:
+        if (pool := self._pools.pop(batch, None)) is None:
+            return
+        pool.keep(())
+        entries = pool.entries
+        self._spare = {batch: pool} if entries <= _SPARE_ENTRIES else {}
+        del pool
+        if entries >= _TRIMMED_ENTRIES:
+            trim_heap()
 
     def _encode(self, plan: Encode) -> Outcome:
         """In one call, unless a narrower program has to stand in."""
