@@ -93,7 +93,8 @@ def predict(args: argparse.Namespace) -> None:
         name for name, value in _EMPTY_RESULT.items() if value != [] and name not in _NOT_IN_TABLES
     ]
     # Releases differ in the tokens with which they spell a constraint's text.
-    is_repeatable = "constraint" not in search and (args.seed is not None or not args.temperature)
+    is_constrained = span_column or "constraint" in search
+    is_repeatable = not is_constrained and (args.seed is not None or not args.temperature)
     columns = [*scalars, *runners_up, *(f"score_{place}" for place in places)]
     work = pipeline.Work(answer, _EMPTY_RESULT, columns, is_repeatable, count, scalars + runners_up)
     pipeline.run(args, source, work, manifest)
