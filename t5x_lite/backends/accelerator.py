@@ -1,14 +1,14 @@
 """XLA on a GPU or a TPU, where a step is bound by its launches and its copies."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite.backends.base import Bans, Bias, Entries, Heads, Scores
+from t5x_lite.backends.base import Bans, Bias, Entries, Heads, Norm, Rows, Scores, Weights
 from t5x_lite.backends.xla import XlaBackend
 from t5x_lite.base import tuning
 
@@ -42,7 +42,7 @@ class AcceleratorBackend(XlaBackend):
 @dataclasses.dataclass(frozen=True)
 class GpuBackend(AcceleratorBackend):
     pallas: str | None = dataclasses.field(default=None, kw_only=True)
-    """How the attention kernel runs: "compiled", "interpreted", or not at all."""
+    """How the kernels run: "compiled", "interpreted", or not at all."""
 
     def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
         """By default, XLA leaves loops out of its CUDA graphs. And its own products split their
@@ -53,6 +53,25 @@ class GpuBackend(AcceleratorBackend):
             "xla_gpu_enable_command_buffer": kinds,
             "xla_gpu_enable_triton_gemm": not self.pallas,
         }
+
+    def project(
+        self,
+        x: Rows,
+        weights: Weights,
+        *,
+        active: Bool[Array, "*rows"] | None = None,
+        norm: Norm | None = None,
+        activations: Sequence[str] = (),
+        residual: Rows | None = None,
+    ) -> list[Rows]:
+        # A plain product, with or without a residual, is already one launch.
+        if self.pallas and residual is None and (norm or activations or weights.parts > 1):
+            from t5x_lite.backends import fused_projection
+
+            if fused_projection.suits(x, weights):
+                interpret = self.pallas == "interpreted"
+                return fused_projection.project(x, weights, norm, activations, interpret)
+        return super().project(x, weights, norm=norm, activations=activations, residual=residual)
 
     def attend(
         self,

@@ -1,17 +1,19 @@
 """The back ends of GPUs and TPUs: their numbers on any machine, and what their compilers make."""
 
+import functools
 import json
 import subprocess
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import t5x_lite
 from t5x_lite import backends
 from t5x_lite.backends.accelerator import GpuBackend
-from t5x_lite.backends.base import HIDDEN, Weights
+from t5x_lite.backends.base import HIDDEN, Norm, Weights
 from t5x_lite.backends.xla import XlaBackend
 from t5x_lite.engine.runner import Runner
 from tests import tiny
@@ -40,6 +42,34 @@ def test_the_fused_attention_is_xlas(tokens, heads_in_bias, entries):
     arguments = queries, keys, values, np.where(visible, bias, np.float32(HIDDEN)), 0.5
     fused = GpuBackend("gpu", pallas="interpreted").attend(*arguments)
     np.testing.assert_allclose(fused, XlaBackend("cpu").attend(*arguments), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "parts", "has_bias", "activations", "dtype"),
+    [
+        ((1, 1), 16, 3, False, (), "float32"),
+        ((5, 4), 384, 2, False, ("gelu", "linear"), "bfloat16"),
+        ((16, 4), 48, 1, True, ("gelu_exact",), "float32"),
+    ],
+)
+def test_the_fused_projection_is_xlas(rows, inputs, parts, has_bias, activations, dtype):
+    rng = np.random.default_rng(inputs)
+
+    def normal(*shape):
+        return jnp.float32(rng.normal(size=shape))
+
+    matrix = (normal(parts * 96, inputs) * inputs**-0.5).astype(dtype)
+    weights = Weights(matrix, bias=normal(parts * 96) if has_bias else None, parts=parts)
+    x, norm = (
+        normal(*rows, inputs) + 3,
+        Norm(normal(inputs), normal(inputs) if has_bias else None, 1e-6),
+    )
+    for options in ({"norm": norm, "activations": activations}, {"activations": activations}):
+        fused = functools.partial(GpuBackend("gpu", dtype, pallas="interpreted").project, **options)
+        assert "pallas_call" in str(jax.make_jaxpr(fused)(x, weights))
+        plain = GpuBackend("gpu", dtype).project(x, weights, **options)
+        tolerance = 1e-2 if dtype == "bfloat16" else 1e-5
+        np.testing.assert_allclose(fused(x, weights), plain, atol=tolerance, rtol=tolerance)
 
 
 def test_float16_products_take_activations_that_float16_cannot_hold():
