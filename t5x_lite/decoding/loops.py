@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxtyping import Array, Int
 
 from t5x_lite.base import buckets
 from t5x_lite.base.state import replace
-from t5x_lite.base.types import PyTree
+from t5x_lite.base.types import Params, PyTree
 from t5x_lite.decoding.callbacks import DecodingState, Delegate, ModelDecoder
 from t5x_lite.network.cache import Cache
 from t5x_lite.search.base import Rules, Search
@@ -45,10 +46,11 @@ def run_on_shared_cache(
     logit_callback: LogitCallback | None = None,
 ) -> Hypotheses:
     """One loop for each bucket. A larger cache is made only if some row gets that far."""
+    params = _with_kernels_in(decoder.module.config.dtype, decoder.params)
 
     def step(carry: Carry) -> Carry:
         state, cache = carry
-        logits, cache = next_logits(decoder.module, decoder.params, state, cache)
+        logits, cache = next_logits(decoder.module, params, state, cache)
         if logit_callback is not None:
             rows = logits.reshape(-1, logits.shape[-1])
             logits = logit_callback(rows, _as_rows(state, cache)).reshape(logits.shape)
@@ -73,6 +75,15 @@ def run_on_shared_cache(
     lengths = buckets.resolve(decoder.buckets, inputs.shape[1], growth=4)
     capacities = [length * search.num_lanes for length in lengths]
     return search.finish(run_from(capacities, search.init(options, inputs), None))
+
+
+def _with_kernels_in(dtype: str, params: Params) -> Params:
+    """Each layer would narrow its own, but XLA leaves that inside the loop, at every step."""
+
+    def narrowed(path: Any, leaf: Array) -> Array:
+        return leaf.astype(dtype) if getattr(path[-1], "key", None) == "kernel" else leaf
+
+    return jax.tree.map_with_path(narrowed, params)
 
 
 @dataclasses.dataclass(frozen=True)
