@@ -38,7 +38,7 @@ from t5x_lite import backends
 from t5x_lite.backends import meshes
 from t5x_lite.backends.base import Unpacked, Weights
 from t5x_lite.constraints import Choices, Regex
-from t5x_lite.constraints.base import Start
+from t5x_lite.constraints.base import Start, has_spellings
 from t5x_lite.engine import slots
 from t5x_lite.engine.compiler import Program
 from t5x_lite.engine.limits import Shape
@@ -233,8 +233,8 @@ class Target:
             kind, options = Kind(False, BEAMS), {"temperature": 1.0}
         if program in CONSTRAINTS:
             start = Start(self.vocabulary, self.config.vocab_size, "", False, NEW_TOKENS)
-            kind = Kind(program != "regex", BEAMS)  # Beams take a regex to the host.
-            guide = CONSTRAINTS[program].guide(start, beams=kind.beams)
+            guide = CONSTRAINTS[program].guide(start, num_beams=BEAMS)
+            kind = kind._replace(merges=has_spellings(guide))
         request = Request((1,), 0, (), kind, NEW_TOKENS, options, guide)
         return self._model.lower(slots.program_for(Decode(shape, [request])))
 

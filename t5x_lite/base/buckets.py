@@ -40,5 +40,10 @@ def fit(sizes: Sequence[int], needed: int) -> int:
     return next(size for size in sizes if size >= needed)
 
 
+def coarse(needed: int, smallest: int) -> int:
+    """For tables, whose padding costs nothing at each step."""
+    return smallest if needed <= smallest else coarse(needed, 8 * smallest)
+
+
 def power_of_two(needed: int, *, smallest: int = 1) -> int:
     return max(smallest, 1 << max(needed - 1, 0).bit_length())

@@ -48,11 +48,20 @@ class Automaton:
 
     The edges of node `n` are `first_edge[n]:first_edge[n + 1]`, sorted by token. EOS is an
     ordinary edge whose target is ignored. A node with no edges is a dead end.
+
+    If a text has several spellings, `edge_text` has two uint32 for each edge. The id of a text,
+    times the first, plus the second, is the id of that text with the edge's token.
     """
 
     first_edge: np.ndarray
     edge_token: np.ndarray
     edge_target: np.ndarray
+    edge_text: np.ndarray | None = None
+
+
+def has_spellings(guide: Automaton | Cursor | None) -> bool:
+    """Whether beams have to merge its spellings on the device."""
+    return isinstance(guide, Automaton) and guide.edge_text is not None
 
 
 class Stretch(NamedTuple):
@@ -107,6 +116,6 @@ class Constraint(abc.ABC):
             ConstraintError: The vocabulary cannot write any match, or the prompt cannot begin one.
         """
 
-    def guide(self, start: Start, *, beams: bool) -> Automaton | Cursor:
+    def guide(self, start: Start, *, num_beams: int) -> Automaton | Cursor:
         """As `start`, but in the form that is quickest for this kind of search."""
         return self.start(start)

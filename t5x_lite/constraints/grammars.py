@@ -16,7 +16,7 @@ from t5x_lite.constraints.compiler.scanner import Scanner
 from t5x_lite.constraints.runtime.matcher import GrammarCursor, check_lark
 from t5x_lite.constraints.runtime.natural import NaturalCursor
 from t5x_lite.constraints.runtime.references import ANY_ID, ReferenceCursor, resolver, with_marks
-from t5x_lite.constraints.runtime.regex_automaton import small_automaton
+from t5x_lite.constraints.runtime.regex_automaton import MAX_BEAMS, small_automaton
 from t5x_lite.constraints.spelling import missing_character, require_text, spelling_of
 from t5x_lite.vocabulary import Vocabulary
 
@@ -85,10 +85,9 @@ class Regex(Grammar):
     def __init__(self, pattern: str) -> None:
         super().__init__(pattern)
 
-    def guide(self, start: Start, *, beams: bool) -> Automaton | Cursor:
-        # Only the host can keep each text's best spelling among beams. And an automaton for what
-        # has just been typed would serve only one request.
-        if beams or start.pending or (start.constrain_prompt and start.prompt):
+    def guide(self, start: Start, *, num_beams: int) -> Automaton | Cursor:
+        # An automaton for what has just been typed would serve only one request.
+        if num_beams > MAX_BEAMS or start.pending or (start.constrain_prompt and start.prompt):
             return self.start(start)
         last = start.prompt[-1:]
         alike = dataclasses.replace(start, prompt="a" if last.strip() else last, max_new_tokens=1)

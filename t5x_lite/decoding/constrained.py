@@ -12,9 +12,10 @@ from jaxtyping import Array, Int
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.base.state import replace
 from t5x_lite.base.stats import Stats
-from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start
+from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start, has_spellings
 from t5x_lite.search import automata, grammar
-from t5x_lite.search.base import Rules
+from t5x_lite.search.base import Rules, Search
+from t5x_lite.search.beam import BeamSearch
 from t5x_lite.search.state import Hypotheses, Options
 from t5x_lite.vocabulary import Vocabulary
 
@@ -26,7 +27,7 @@ class BatchConstraint:
     constraint: Constraint
     vocabulary: Vocabulary
     vocab_size: int
-    beams: bool
+    num_beams: int
 
     def open(self, options: Options, width: int, *, mask_first: bool) -> tuple[Options, Rules]:
         prompted = options.prompt_length > 0
@@ -50,6 +51,13 @@ class BatchConstraint:
         )
         return replace(options, grammar=handles), Rules(grammar=True)
 
+    def fitted(self, search: Search, width: int) -> Search:
+        """The search with what the rules from `open` need of it."""
+        if not isinstance(search, BeamSearch):
+            return search
+        merges = all(has_spellings(self.start(prompted, width)) for prompted in (False, True))
+        return dataclasses.replace(search, merges=merges)
+
     @staticmethod
     def close(options: Options, rules: Rules, results: Hypotheses) -> None:
         if rules.grammar:
@@ -57,7 +65,9 @@ class BatchConstraint:
             io_callback(_close_runs, None, options.grammar, results.length)
 
     def start(self, prompted: bool, max_new_tokens: int) -> Automaton | Cursor:
-        return self.constraint.guide(self._start(prompted, max_new_tokens), beams=self.beams)
+        return self.constraint.guide(
+            self._start(prompted, max_new_tokens), num_beams=self.num_beams
+        )
 
     def _start(self, prompted: bool, max_new_tokens: int) -> Start:
         # Only the completion is constrained, so any word can stand for the prompt.

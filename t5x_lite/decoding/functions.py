@@ -223,6 +223,7 @@ def _run(
     if bound is not None:
         cuts = isinstance(search, Sampler) and (search.top_k or search.top_p)
         options, rules = bound.open(options, inputs.shape[1], mask_first=cuts)
+        search = bound.fitted(search, inputs.shape[1])
     unchanged = isinstance(cache, Cache) and loop.prefilled and loop.state_callback is None
     if isinstance(decoder, ModelDecoder) and unchanged:
         results = run_on_shared_cache(
@@ -258,9 +259,8 @@ def _bind(
         vocabulary = decoder.vocabulary
     if not isinstance(vocabulary, Vocabulary):
         raise InputError("A constraint needs a t5x_lite vocabulary here. Pass vocabulary=.")
-    return BatchConstraint(
-        constraint, vocabulary, loop.vocab_size(inputs, cache), isinstance(search, BeamSearch)
-    )
+    num_beams = search.num_lanes if isinstance(search, BeamSearch) else 1
+    return BatchConstraint(constraint, vocabulary, loop.vocab_size(inputs, cache), num_beams)
 
 
 @jax.jit

@@ -61,7 +61,7 @@ class Model:
         shared = kind.lanes, self.network.special_tokens.end, self.backend
         banned = tuple(sorted({*self.network.banned_ids, *self.banned_ids}))
         if kind.beams:
-            own = not kind.t5x_scores, kind.required_forms
+            own = not kind.t5x_scores, kind.required_forms, kind.merges
             return BeamSearch(*shared, *own, banned_ids=banned, top=kind.top)
         flags = "temperature" in used, "top_k" in used, "top_p" in used, kind.t5x_scores
         return Sampler(*shared, *flags, banned_ids=banned, top=kind.top)

@@ -26,6 +26,8 @@ class Kind(NamedTuple):
     required_forms: int = 0
     top: int = 0
     """How many of the likeliest tokens are recorded at each step."""
+    merges: bool = False
+    """Beams keep the best spelling of each text without the host."""
 
     @property
     def only_scores(self) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from t5x_lite import decoding
 from t5x_lite.base.special_tokens import SpecialTokens
+from t5x_lite.constraints.base import has_spellings
 from t5x_lite.constraints.terms import Terms
 from t5x_lite.data.batches import Rows
 from t5x_lite.decoding.callbacks import Delegate
@@ -67,7 +68,8 @@ class EngineDelegate(Delegate):
             steps = max(int(columns["max_length"][row] - length), 0)
             guide = constraint.start(bool(prompt), max(steps, 1)) if constraint else None
             own = {name: column[row] for name, column in used.items()}
-            request = Request(source, start, tuple(prompt), kind, steps, own, guide)
+            own_kind = kind._replace(merges=beams and has_spellings(guide))
+            request = Request(source, start, tuple(prompt), own_kind, steps, own, guide)
             vocab_size = self.module.config.vocab_size
             requests.append(steered(request, terms, (), self.vocabulary, vocab_size))
         shape = len(requests), search.num_lanes

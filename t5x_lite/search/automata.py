@@ -10,6 +10,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int, UInt32
 
+from t5x_lite.base import buckets
 from t5x_lite.constraints.base import FREE, Automaton
 from t5x_lite.search.selection import mask_words
 
@@ -25,6 +26,7 @@ class Automata:
     first_edge: Int[Array, " nodes"]
     edge_token: Int[Array, " edges"]
     edge_target: Int[Array, " edges"]
+    edge_text: UInt32[Array, "edges 2"]
     base: Int[Array, " batch"]
 
     def _edges(self, node: Int[Array, "batch lanes"]) -> tuple[Array, Array]:
@@ -52,27 +54,39 @@ class Automata:
     def follow(
         self, node: Int[Array, "batch lanes"], token: Int[Array, "batch lanes"]
     ) -> Int[Array, "batch lanes"]:
-        """The node after an allowed token, by bisecting the sorted edges."""
+        """The node after an allowed token."""
+        edge = self._edge(node, token[..., None])[..., 0]
+        return jnp.where(node == FREE, FREE, self.edge_target[edge])
 
-        def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+    def texts_after(
+        self,
+        node: Int[Array, "batch lanes"],
+        text: UInt32[Array, "batch lanes"],
+        tokens: Int[Array, "batch lanes count"],
+    ) -> UInt32[Array, "batch lanes count"]:
+        change = self.edge_text[self._edge(node, tokens)]
+        return text[..., None] * change[..., 0] + change[..., 1]
+
+    def _edge(
+        self, node: Int[Array, "batch lanes"], token: Int[Array, "batch lanes count"]
+    ) -> Int[Array, "batch lanes count"]:
+        """By bisecting the sorted edges."""
+
+        def halve(bounds: tuple[Array, ...]) -> tuple[Array, ...]:
             low, high = bounds
             middle = (low + high) // 2
             past = self.edge_token[middle] > token
             return jnp.where(past, low, middle), jnp.where(past, middle, high)
 
-        edge, _ = lax.while_loop(lambda b: jnp.any(b[1] - b[0] > 1), halve, self._edges(node))
-        return jnp.where(node == FREE, FREE, self.edge_target[edge])
+        bounds = tuple(jnp.broadcast_to(each[..., None], token.shape) for each in self._edges(node))
+        return lax.while_loop(lambda b: jnp.any(b[1] - b[0] > 1), halve, bounds)[0]
 
 
 def table_size(automata: Iterable[Automaton | None]) -> int:
-    """One of a few sizes, since each compiles the step anew."""
     distinct = set(filter(None, automata))
     nodes = sum(len(each.first_edge) for each in distinct)
     edges = sum(len(each.edge_token) for each in distinct)
-    size = _SMALLEST_TABLE
-    while size <= max(nodes, edges):
-        size *= 8
-    return size
+    return buckets.coarse(max(nodes, edges) + 1, _SMALLEST_TABLE)
 
 
 def for_rows(automata: Sequence[Automaton | None], size: int | None = None) -> Automata:
@@ -86,18 +100,24 @@ def for_rows(automata: Sequence[Automaton | None], size: int | None = None) -> A
 @functools.lru_cache(maxsize=4)
 def _upload(
     automata: tuple[Automaton, ...], size: int
-) -> tuple[Array, Array, Array, dict[Automaton, int]]:
+) -> tuple[Array, Array, Array, Array, dict[Automaton, int]]:
     node_starts = np.cumsum([0] + [len(each.first_edge) for each in automata])
     edge_starts = np.cumsum([0] + [len(each.edge_token) for each in automata])
 
-    def padded(parts: list[np.ndarray]) -> Array:
-        filler = np.zeros(size - sum(map(len, parts)), np.int32)
+    def padded(parts: list[np.ndarray], *row: int, dtype: type = np.int32) -> Array:
+        filler: np.ndarray = np.zeros((size - sum(map(len, parts)), *row), dtype)
         with jax.ensure_compile_time_eval():  # The result is cached, so it must not be a tracer.
-            return jax.device_put(np.concatenate([*parts, filler], dtype=np.int32))
+            return jax.device_put(np.concatenate([*parts, filler], dtype=dtype))
+
+    def texts(automaton: Automaton) -> np.ndarray:
+        if automaton.edge_text is None:
+            return np.zeros((len(automaton.edge_token), 2), np.uint32)
+        return automaton.edge_text
 
     return (
         padded([each.first_edge + at for each, at in zip(automata, edge_starts, strict=False)]),
         padded([each.edge_token for each in automata]),
         padded([each.edge_target for each in automata]),
+        padded([texts(each) for each in automata], 2, dtype=np.uint32),
         dict(zip(automata, node_starts.tolist(), strict=False)),
     )

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite.backends.base import Bans
 from t5x_lite.base.state import replace
-from t5x_lite.search import allocation, grammar
+from t5x_lite.search import allocation, grammar, merging
 from t5x_lite.search.base import Logits, Picks, Rules, Search, unfinished_reason
 from t5x_lite.search.selection import apply_mask
 from t5x_lite.search.state import (
@@ -56,6 +56,8 @@ class BeamSearch(Search):
     """At the limit, live beams compete with finished ones. In T5X any finished one wins."""
     required_forms: int = 0
     """The width of the table of required terms, if the rows have any."""
+    merges: bool = False
+    """The rows' automata allow several spellings of a text, of which only the best is kept."""
 
     def init(self, options: Options, decoder_inputs: Int[Array, "batch width"]) -> SearchState:
         state = initial_state(options, decoder_inputs, self.num_lanes, self.top)
@@ -63,6 +65,8 @@ class BeamSearch(Search):
             node = jnp.broadcast_to(options.first_term_node[:, None], state.live.score.shape)
             met = jnp.zeros((*node.shape, self.required_forms), bool)
             state = replace(state, lanes=replace(state.lanes, term_node=node, terms_met=met))
+        if self.merges:
+            state = merging.with_nothing_reached(state)
         empty = jnp.full_like(state.live.score, -jnp.inf)
         return replace(
             state,
@@ -73,21 +77,22 @@ class BeamSearch(Search):
         )
 
     def step(self, state: SearchState, logits: Logits, rules: Rules) -> SearchState:
-        picks = self._best_extensions(state, logits, rules)
-        candidates, lanes = self.extend(state, picks, logits, rules)
+        noted = merging.with_live_texts(state) if self.merges else state
+        picks, noted = self._best_extensions(noted, logits, rules)
+        candidates, lanes = self.extend(noted, picks, logits, rules)
         ended = candidates.reason != Reason.RUNNING
         finished, num_ended = self._merge_finished(state, candidates, ended, rules)
         unfinished = replace(candidates, score=jnp.where(ended, -jnp.inf, candidates.score))
         _, best = lax.top_k(unfinished.score, self.num_lanes)
         live, lanes = take_lanes((unfinished, lanes), best)
-        stepped = SearchState(
-            state.options, state.running, state.position + 1, live, lanes, finished, num_ended
-        )
+        moving = {"live": live, "lanes": lanes, "finished": finished, "num_ended": num_ended}
+        stepped = replace(noted, position=state.position + 1, **moving)
         # At a dead end the last live beams are kept, to be reported.
         moved = state.running & (picks.score[:, 0] > -jnp.inf)
         hopeful = self._can_win(stepped)
         running = moved & hopeful[:, 0] & self._may_go_on(stepped)
-        return replace(select(moved, _pruned(stepped, hopeful), state), running=running)
+        pruned = stepped if self.merges else _pruned(stepped, hopeful)
+        return replace(select(moved, pruned, state), running=running)
 
     def finish(self, state: SearchState) -> Hypotheses:
         """Best first."""
@@ -105,7 +110,9 @@ class BeamSearch(Search):
         order = best_first(both.score, both.reason, options.finished_first[:, None])
         return take_lanes(both, order[:, : self.num_lanes])
 
-    def _best_extensions(self, state: SearchState, logits: Logits, rules: Rules) -> Picks:
+    def _best_extensions(
+        self, state: SearchState, logits: Logits, rules: Rules
+    ) -> tuple[Picks, SearchState]:
         """Twice as many as there are beams, so that enough stay live whichever of them end."""
         count = 2 * self.num_lanes
         normaliser = self.backend.log_normaliser(logits)
@@ -128,6 +135,11 @@ class BeamSearch(Search):
             )
             tokens, scores = propose(apply_mask(allowed, mask))
             scores, text_ids = grammar.best_spellings(state, tokens, scores, backend=self.backend)
+        if self.merges:
+            assert rules.automata is not None
+            text_ids = rules.automata.texts_after(state.lanes.node, state.live.text_id, tokens)
+            scores, lanes = merging.best_spellings(state, tokens, scores, text_ids, self.eos_id)
+            state = replace(state, lanes=lanes)
         if rules.required is not None:
             assert state.lanes.term_node is not None and state.lanes.terms_met is not None
             planned = rules.required.planned_tokens(state.lanes.term_node, state.lanes.terms_met)
@@ -153,7 +165,7 @@ class BeamSearch(Search):
         flat = jax.tree.map(lambda leaf: leaf.reshape(batch, -1), (tokens, log_probs, text_ids))
         token, log_prob, text_id = take_lanes(flat, index)
         parent = index // proposals
-        return Picks(parent, token, log_prob, score, take_lanes(closing, parent), text_id)
+        return Picks(parent, token, log_prob, score, take_lanes(closing, parent), text_id), state
 
     def _allowed_total(self, allowed: Logits, bans: Bans, whole: Array | None) -> Array:
         """The log-normaliser without the banned ids. They are few, so they are subtracted."""
@@ -177,7 +189,7 @@ class BeamSearch(Search):
         ended &= (candidates.score > -jnp.inf) & (among_best | ~best_only[:, None])
         both = _concatenate(state.finished, _penalised(candidates, ended, options))
         num_ended = state.num_ended + ended.sum(axis=1, dtype=jnp.int32)
-        if rules.grammar:
+        if rules.grammar or self.merges:
             worse = _respelled(both, both.score)
             both = replace(both, score=jnp.where(worse, -jnp.inf, both.score))
             num_ended -= worse.sum(axis=1, dtype=jnp.int32)

@@ -122,6 +122,18 @@ class Lanes:
     bias_node: Int[Array, "batch lanes"]
     term_node: Int[Array, "batch lanes"] | None = None
     terms_met: Bool[Array, "batch lanes forms"] | None = None
+    passed: UInt32[Array, "batch lanes width"] | None = None
+    """The id of its text at each position, where the device merges spellings."""
+    outdone: Bool[Array, "batch lanes"] | None = None
+    """Whether one of those texts has since been spelled better."""
+
+
+@struct.dataclass
+class Reached:
+    """The text that each lane had at each position, whatever became of it."""
+
+    text: UInt32[Array, "batch lanes width"]
+    score: Float[Array, "batch lanes width"]
 
 
 @struct.dataclass
@@ -134,6 +146,7 @@ class SearchState:
     lanes: Lanes
     finished: Hypotheses | None = None
     num_ended: Int[Array, " batch"] | None = None
+    reached: Reached | None = None
 
     @property
     def num_lanes(self) -> int:

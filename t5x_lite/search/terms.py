@@ -11,6 +11,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_lite.base import buckets
 from t5x_lite.constraints.runtime.term_tables import BiasTable, RequiredTable
 from t5x_lite.constraints.runtime.term_trie import IN_WORD
 from t5x_lite.search.state import SearchState
@@ -124,18 +125,13 @@ def _for_each(rows: Array, ndim: int) -> Array:
     return jnp.expand_dims(rows, range(1, ndim - rows.ndim + 1))
 
 
-def _bucket(needed: int, smallest: int) -> int:
-    """One of a few sizes, since each compiles the step anew."""
-    return smallest if needed <= smallest else _bucket(needed, 8 * smallest)
-
-
 def num_nodes(tables: Iterable[BiasTable | RequiredTable | None]) -> int:
     distinct = set(filter(None, tables))
-    return _bucket(1 + sum(len(each.matcher.moves) for each in distinct), _FEWEST_NODES)
+    return buckets.coarse(1 + sum(len(each.matcher.moves) for each in distinct), _FEWEST_NODES)
 
 
 def num_tokens(tables: Iterable[BiasTable | None]) -> int:
-    return _bucket(max((len(t.tokens) for t in tables if t), default=0), _FEWEST_TOKENS)
+    return buckets.coarse(max((len(t.tokens) for t in tables if t), default=0), _FEWEST_TOKENS)
 
 
 @functools.lru_cache(maxsize=2)

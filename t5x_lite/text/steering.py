@@ -18,10 +18,10 @@ from t5x_lite.vocabulary.words import WORD, classified
 
 
 def guide_of(
-    constraint: Constraint, start: Start, terms: Terms | None, *, beams: bool
+    constraint: Constraint, start: Start, terms: Terms | None, *, num_beams: int
 ) -> Automaton | Cursor:
     if not (terms and terms.banned):
-        return constraint.guide(start, beams=beams)
+        return constraint.guide(start, num_beams=num_beams)
     if isinstance(constraint, Choices):
         constraint = _unbanned(constraint, terms.banned, start.vocabulary, start.vocab_size)
     return constraint.start(start)
@@ -57,13 +57,12 @@ def steered(
     if not (terms or more):
         return request
     terms, options, biases = terms or Terms(), dict(request.options), None
-    texts = token_bytes_of(vocabulary, vocab_size).texts
-    prompt = b"".join(texts[token] for token in request.prompt) + b" " * after_space
+    tokens = token_bytes_of(vocabulary, vocab_size)
+    prompt = b"".join(tokens.texts[token] for token in request.prompt) + b" " * after_space
     if terms.banned or terms.boosted:
         biases = bias_table(terms.banned, terms.boosted, vocabulary, vocab_size)
         options["first_bias_node"] = biases.node_after(prompt)
         if terms.banned and isinstance(request.guide, Cursor):
-            tokens = token_bytes_of(vocabulary, vocab_size)
             guide = BanningCursor(request.guide, biases, tokens, options["first_bias_node"])
             request = dataclasses.replace(request, guide=guide)
     if not (required := list(dict.fromkeys([*map(Required, terms.required), *more]))):

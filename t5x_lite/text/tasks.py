@@ -13,7 +13,7 @@ from t5x_lite.base import buckets
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.limits import MAX_TOP_LOG_PROBS
 from t5x_lite.base.options import named
-from t5x_lite.constraints.base import Automaton, Cursor, Start
+from t5x_lite.constraints.base import Automaton, Cursor, Start, has_spellings
 from t5x_lite.constraints.runtime.healing import healing_automaton
 from t5x_lite.constraints.runtime.term_tables import Required
 from t5x_lite.engine.limits import Limits
@@ -155,7 +155,7 @@ class TaskMaker:
         row = search_options(start, prefix, options, defaults, len(prompt_ids), given)
         draft = self._draft(options.draft, source, ids, vocabulary)
         if options.num_beams > 1:
-            kind, count = Kind(beams=True, lanes=options.num_beams), 1
+            kind, count = Kind(beams=True, lanes=options.num_beams, merges=has_spellings(guide)), 1
         else:
             lanes = min(buckets.power_of_two(options.num_return_sequences), _SAMPLES_PER_REQUEST)
             kind = Kind(beams=False, lanes=1 if draft else lanes)
@@ -334,6 +334,6 @@ def _guide(start: Start, options: GenerateOptions) -> Automaton | Cursor | None:
     if options.constraint is None:
         return healing_automaton(start.vocabulary, start.pending) if start.pending else None
     try:
-        return guide_of(options.constraint, start, options.terms, beams=options.num_beams > 1)
+        return guide_of(options.constraint, start, options.terms, num_beams=options.num_beams)
     except InputError as error:
         raise type(error)(f"cannot meet its constraint. {error}") from None

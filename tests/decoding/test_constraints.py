@@ -93,19 +93,24 @@ def test_masks_are_computed_only_on_rejection_and_change_nothing(predictor, sear
     assert 0 < masks == rejections < 0.9 * every_step
 
 
-def test_a_small_regex_is_sampled_with_no_host_call_and_the_same_tokens(
-    flan_predictor, monkeypatch
-):
+@pytest.mark.parametrize("search", [{"temperature": 2.0, "seed": 0}, {"num_beams": 4}], ids=str)
+def test_a_small_regex_needs_no_host_call_for_the_same_tokens(flan_predictor, monkeypatch, search):
     regexes = [Regex(each) for each in (r"\d{4}-\d\d", "(Das|Ein) Haus( ist){1,2}[.!]?", "[ä-ü]+x")]
-    options = {"temperature": 2.0, "seed": 0, "max_new_tokens": 9, "constraint": regexes * 2}
+    options = {
+        **search,
+        "num_return_sequences": search.get("num_beams", 1),
+        "max_new_tokens": 9,
+        "constraint": regexes * 2,
+    }
     options["prompts"] = [""] * 3 + ["So", "So ", "So"]
     before = flan_predictor.stats.grammar_checks
     on_device = flan_predictor.generate(["Hello"] * 6, **options)
     assert flan_predictor.stats.grammar_checks == before
-    monkeypatch.setattr(Regex, "guide", lambda self, start, beams: self.start(start))
+    monkeypatch.setattr(Regex, "guide", lambda self, start, num_beams: self.start(start))
     on_host = flan_predictor.generate(["Hello"] * 6, **options)
     assert flan_predictor.stats.grammar_checks > before
-    assert [each.tokens for each in on_device] == [each.tokens for each in on_host]
+    for ours, hosts in zip(on_device, on_host, strict=True):
+        assert [h.tokens for h in ours.hypotheses] == [h.tokens for h in hosts.hypotheses]
 
 
 def test_a_model_that_obeys_anyway_costs_no_mask(flan_predictor):

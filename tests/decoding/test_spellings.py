@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from t5x_lite import decoding
-from t5x_lite.constraints import Regex
+from t5x_lite.constraints import Gbnf, Regex
 from t5x_lite.search import grammar
 from t5x_lite.vocabulary import Vocabulary
 from tests.constraints.walking import all_spellings, make_start
@@ -59,7 +59,9 @@ def results(constraint, table):
     return sorted((Digits().decode(row), score) for row, score in rows if score > -1e6)
 
 
-@pytest.mark.parametrize("regex", [Regex("[0-5]"), Regex("[0-5]aaa")], ids=str)
+@pytest.mark.parametrize(
+    "regex", [Regex("[0-5]"), Regex("[0-5]aaa"), Gbnf('root ::= [0-5] "aaa"')], ids=str
+)
 def test_enough_beams_find_the_best_spelling_of_each_text_once(regex):
     spellings = all_spellings(regex, make_start(vocabulary=Digits()))
     assert len(spellings) == 3 * len(DIGITS)
@@ -72,10 +74,11 @@ def test_enough_beams_find_the_best_spelling_of_each_text_once(regex):
         assert results(regex, table) == expected
 
 
-def test_spellings_are_dropped_as_if_by_masking_first():
-    regex = Regex("[0-5]a?( [0-5])?")
-    for table in map(random_table, range(20)):
-        found = results(regex, table)
+def test_the_host_and_the_device_drop_spellings_as_if_by_masking_first():
+    on_device, on_host = Regex("[0-5]a{0,4}( [0-5])?"), Gbnf('root ::= [0-5] "a"{0,4} (" " [0-5])?')
+    for table in map(random_table, range(100)):
+        found = results(on_host, table)
         assert len({text for text, _ in found}) == BEAMS
+        assert results(on_device, table) == found
         with grammar.masking_first():
-            assert results(regex, table) == found
+            assert results(on_host, table) == found

@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from t5x_lite.constraints.base import Automaton, Cursor
+from t5x_lite.constraints.base import Automaton, Cursor, Start
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.runtime.matcher import unpack_mask
 from t5x_lite.constraints.spelling import LeadIn, spelling_of
 
 MAX_NODES, MAX_EDGES = 128, 16_384
+MAX_BEAMS = 8
+"""The device compares all their candidates in pairs, which grows with the fourth power."""
 _MAX_WAYS = 256
+_HASH_BASE = 0x9E3779B1
 
 Way = tuple[Any, ...]
 """What is left to match, in order: expressions, strings, and repeats as (body, least, most)."""
@@ -48,10 +51,11 @@ def _explored(root: ex.Node, first: Cursor, lead_in: LeadIn) -> Automaton:
         if len(edges) + len(tokens) > MAX_EDGES or len(places) > MAX_NODES:
             raise _OverBudget
         for token in tokens:
+            data = b"" if token == vocabulary.eos_id else texts[token]
+            change = _text_change(data, first.start if cursor is first else None)
             if token == vocabulary.eos_id:
-                edges.append((token, 0))
+                edges.append((token, 0, *change))
                 continue
-            data = texts[token]
             if cursor is first and lead_in.may_skip_space:
                 data = data.removeprefix(b" ")
             decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -60,10 +64,21 @@ def _explored(root: ex.Node, first: Cursor, lead_in: LeadIn) -> Automaton:
                 numbers[place] = len(places)
                 places.append((moved := cursor.copy(), place))
                 moved.advance(token)
-            edges.append((token, numbers[place]))
+            edges.append((token, numbers[place], *change))
         first_edge.append(len(edges))
-    edge_token, edge_target = np.array(edges, np.int32).reshape(-1, 2).T
-    return Automaton(np.array(first_edge, np.int32), edge_token, edge_target)
+    table = np.array(edges, np.uint32).reshape(-1, 4)
+    edge_token, edge_target = table[:, :2].astype(np.int32).T
+    return Automaton(np.array(first_edge, np.int32), edge_token, edge_target, table[:, 2:])
+
+
+def _text_change(data: bytes, start: Start | None) -> tuple[int, int]:
+    """A text's id is the number whose digits are a 1 and then its bytes, in 32 bits.
+
+    `start` is given for a first token, before which the id is 0.
+    """
+    data = data.removeprefix(b" ") if start and start.drops_space else data
+    term = functools.reduce(lambda n, byte: (n * _HASH_BASE + byte) % 2**32, data, int(bool(start)))
+    return pow(_HASH_BASE, len(data), 2**32), term
 
 
 def _after_character(ways: frozenset[Way], character: str) -> frozenset[Way]:
