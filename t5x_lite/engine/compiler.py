@@ -111,28 +111,37 @@ class Compiler:
         """Whether a program with too few slots may stand in, for a few rows at a time."""
 
     def start(self, program: Program, *, urgent: bool = False) -> Compilation:
-        key = self._source.identity(program)
-        compilation = _compilations.get(key)
+        compilation = self._find(program)
         if is_new := compilation is None or compilation.error is not None:
-            compilation = _compilations[key] = Compilation()
+            compilation = Compilation()
         assert compilation is not None
         if is_new or (urgent and not compilation.done):
             compilation.start(functools.partial(self._source.compile, program), urgent=urgent)
+        if is_new:  # Only now, as one that got no thread would be waited for without end.
+            _compilations[self._source.identity(program)] = compilation
         self._stats.compilations += self._own.pop(program, None) is None
         self._own[program] = compilation
         return compilation
+
+    def _find(self, program: Program) -> Compilation | None:
+        """Its own comes first, since another model's compiler may drop the shared one."""
+        return self._own.get(program) or _compilations.get(self._source.identity(program))
 
     def _drop_oldest(self) -> None:
         """Those that were used longest ago go, a quarter of the limit at a time."""
         if (most := self._limits.max_programs) is None or len(self._own) <= most:
             return
-        for program, compilation in list(self._own.items())[: len(self._own) - most * 3 // 4]:
-            if compilation.done:
-                del self._own[program]
-                _compilations.pop(self._source.identity(program), None)
-        self._awaited.clear()
-        self._stood_in.clear()
-        self._source.forget()
+        awaited = {compilation for compilation, _ in self._awaited.values()}
+        oldest = list(self._own.items())[: len(self._own) - most * 3 // 4]
+        unneeded = [program for program, each in oldest if each.done and each not in awaited]
+        # Whoever waited for one that is done may have gone, so it is spared only this once.
+        self._awaited = {key: wait for key, wait in self._awaited.items() if not wait[0].done}
+        for program in unneeded:
+            del self._own[program]
+            _compilations.pop(self._source.identity(program), None)
+        if unneeded:
+            self._stood_in.clear()
+            self._source.forget()
 
     def prepare(self, wanted: Program) -> None:
         """Starts on it, unless a program that is nearly as good is there or on its way."""
@@ -142,9 +151,11 @@ class Compiler:
 
     def is_ready(self, wanted: Program) -> bool:
         """Whether it or a stand-in can run now. If not, one is started. Its failure is raised."""
-        self._drop_oldest()
         if wanted not in self._awaited:
-            if self._is_compiled(wanted) or self._ready_stand_ins(wanted):
+            if self._is_compiled(wanted):
+                self.start(wanted)
+                return True
+            if self._ready_stand_ins(wanted):
                 return True
             near = (each for each in self._stand_ins(wanted) if self._is_near(each, wanted))
             coming = next(near, wanted)
@@ -167,20 +178,20 @@ class Compiler:
     @contextlib.contextmanager
     def using(self, wanted: Program) -> Iterator[tuple[Program, Any]]:
         """Once `is_ready`: the program, or the nearest that holds it, and its executable."""
-        if self._is_compiled(wanted):
-            yield wanted, self.start(wanted).result
-            return
-        nearest = self._ready_stand_ins(wanted)[0]
-        patience = self._patience(nearest, wanted) - _COMPILE_SECONDS
-        if self._stood_in[wanted] >= patience:
-            self.start(wanted)
+        nearest = wanted if self._is_compiled(wanted) else self._ready_stand_ins(wanted)[0]
+        if nearest != wanted:
+            patience = self._patience(nearest, wanted) - _COMPILE_SECONDS
+            if self._stood_in[wanted] >= patience:
+                self.start(wanted)
         began = time.monotonic()
         yield nearest, self.start(nearest).result
-        self._stood_in[wanted] += time.monotonic() - began  # type: ignore[assignment]
+        if nearest != wanted:
+            self._stood_in[wanted] += time.monotonic() - began  # type: ignore[assignment]
+        self._drop_oldest()  # Only after progress, so that waiting calls cannot evict each other.
 
     def _is_compiled(self, program: Program) -> bool:
-        shared = _compilations.get(self._source.identity(program))
-        return shared is not None and shared.result is not None
+        compilation = self._find(program)
+        return compilation is not None and compilation.result is not None
 
     def _ready_stand_ins(self, wanted: Program) -> list[Program]:
         return [each for each in self._stand_ins(wanted) if self._is_compiled(each)]

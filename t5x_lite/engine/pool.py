@@ -46,7 +46,7 @@ class Pool:
             ahead = self._dispatch(plan)
         following = self._dispatch(plan) if self._model.backend.tuning.runs_ahead else None
         try:
-            progress = jax.device_get(ahead.progress)
+            progress = ahead.progress if following is None else jax.device_get(ahead.progress)
         except Exception:
             self._held = None
             raise

@@ -2,10 +2,15 @@
 
 import random
 import threading
+import time
 
 import pytest
 
 from t5x_lite import Predictor
+from t5x_lite.base import tuning
+from t5x_lite.base.stats import Stats
+from t5x_lite.engine.compiler import Compiler, Program
+from t5x_lite.engine.limits import Limits, Shape
 from t5x_lite.engine.model import Model
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
@@ -87,3 +92,61 @@ def test_a_program_that_failed_to_compile_is_tried_again(load, monkeypatch):
         patch.setattr(Model, "compile", lambda *_: 1 / 0)
         predictor.score([5], [6])
     assert predictor.score([5], [6]) == pytest.approx(tiny.token_log_probs(CONFIG, [5], [], [6])[0])
+
+
+class SlowSource:
+    """Stands for a model, whose programs take a moment to compile."""
+
+    def __init__(self):
+        self.stats, self.compiled = Stats(), []
+
+    def compile(self, program):
+        time.sleep(0.05)
+        self.compiled.append(program)
+        return program
+
+    def forget(self):
+        pass
+
+    def identity(self, program):
+        return self, program
+
+
+def compiler_and_programs(source, count):
+    limits = Limits(8, 8, tuning.CPU, max_programs=4)
+    return Compiler(source, limits), [Program("decode", n, Shape(1, 8, 8)) for n in range(count)]
+
+
+def use(compiler, program):
+    with compiler.using(program) as (_, executable):
+        assert executable == program
+
+
+def test_more_waiting_calls_than_max_programs_do_not_evict_each_other():
+    compiler, waiting = compiler_and_programs(source := SlowSource(), 7)
+    for _ in range(2000):
+        for program in list(waiting):
+            if compiler.is_ready(program):
+                use(compiler, program)
+                waiting.remove(program)
+        time.sleep(0.005 * bool(waiting))
+    assert not waiting and len(source.compiled) <= 10
+
+
+def test_a_ready_program_outlasts_its_eviction_by_another_model():
+    (first, programs), (second, _) = (compiler_and_programs(s, 6) for s in [SlowSource()] * 2)
+    first.start(programs[0]).wait()
+    assert second.is_ready(programs[0])
+    for program in programs:
+        first.start(program).wait()
+        use(first, program)
+    use(second, programs[0])
+
+
+def test_a_compilation_that_got_no_thread_is_started_again(monkeypatch):
+    compiler, (program,) = compiler_and_programs(SlowSource(), 1)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(threading.Thread, "start", lambda _: 1 / 0)
+        compiler.start(program)
+    compilation = compiler.start(program)
+    assert any(time.sleep(0.01) or compilation.done for _ in range(1000))
