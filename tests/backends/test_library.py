@@ -82,7 +82,7 @@ def test_a_failed_build_is_reported_by_its_error():
     assert building.cause(error) == "b.h:2: error: no such thing"
 
 
-V1 = "cpu,cpuacct/cpu.cfs_"
+V1 = "cpu/cpu.cfs_"
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ V1 = "cpu,cpuacct/cpu.cfs_"
         ("0::/", {"cpu.max": "max 100000\n"}, 8),
         ("0::/", {"cpu.max": "2000000 100000\n"}, 8),
         ("0::/pod/job", {"pod/cpu.max": "50000 100000", "pod/job/cpu.max": "max 100000"}, 1),
-        ("3:cpu,cpuacct:/docker/a", {f"{V1}quota_us": "200\n", f"{V1}period_us": "100\n"}, 2),
+        ("3:cpuacct,cpu:/docker/a", {f"{V1}quota_us": "200\n", f"{V1}period_us": "100\n"}, 2),
         ("3:cpu,cpuacct:/", {f"{V1}quota_us": "-1\n", f"{V1}period_us": "100\n"}, 8),
     ],
 )

@@ -28,9 +28,11 @@ def _quotas(root: Path) -> Iterator[float]:
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            # In version 1, "cpu" links to the folder, whose own name differs between systems.
+            mount = "cpu" if "cpu" in controllers.split(",") else controllers
             group = Path(path.lstrip("/"))
             for each in (group, *group.parents):
-                folder = root / "sys/fs/cgroup" / controllers / each
+                folder = root / "sys/fs/cgroup" / mount / each
                 with contextlib.suppress(OSError, ValueError):  # With no quota, it says "max".
                     text = " ".join((folder / name).read_text() for name in names)
                     quota, period = map(int, text.split())

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 #ifdef __OPTIMIZE__
 #define INLINED __attribute__((always_inline))
 #else
