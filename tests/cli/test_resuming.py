@@ -143,6 +143,13 @@ def test_an_output_with_no_manifest_resumes(cli, suffix, command):
         assert "no record of its settings" in outcome.err
 
 
+@pytest.mark.parametrize("constraint", ["--span", "--regex '[A-Z]'"])
+def test_constrained_answers_with_no_manifest_need_not_be_this_releases(cli, constraint):
+    Path("out.txt").write_text("another spelling\n")
+    assert cli(f"predict a b -o out.txt {constraint} --resume").status == 0
+    assert Path("out.txt").read_text() == "another spelling\nB\n"
+
+
 def test_samples_with_no_seed_and_no_manifest_resume_unless_text_would_be_lost(cli):
     Path("out.txt").write_text("one sample")
     assert cli("predict a b -o out.txt --temperature 1 --resume").status == 1
