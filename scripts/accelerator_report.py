@@ -37,6 +37,7 @@ from jax.experimental import topologies
 from t5x_lite import backends
 from t5x_lite.backends import meshes
 from t5x_lite.backends.base import Unpacked, Weights
+from t5x_lite.base.types import Params
 from t5x_lite.constraints import Choices, Regex
 from t5x_lite.constraints.base import Start, has_spellings
 from t5x_lite.engine import slots
@@ -47,6 +48,7 @@ from t5x_lite.engine.plans import Decode
 from t5x_lite.engine.request import Kind, Request
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network import T5Config
+from t5x_lite.network.base import Network
 from t5x_lite.network.config import Ties
 from t5x_lite.network.families import network_for
 from t5x_lite.network.families.bart import BartConfig
@@ -72,7 +74,9 @@ CONSTRAINTS = {
     "choices": Choices(["yes", "no"]),
     "regex": Regex(r"\d{4}-\d\d-\d\d"),
 }
-PROGRAMS = ("encoder", "prefill", "beam", "sampling", "predict_batch_with_aux", *CONSTRAINTS)
+# The first is for a model that is loaded with a precision, the second for parameters as stored.
+WHOLE = ("predict_batch_with_aux", "unpacked")
+PROGRAMS = ("encoder", "prefill", "beam", "sampling", *WHOLE, *CONSTRAINTS)
 PLATFORMS = {"h100": "gpu", "v5e": "tpu"}
 # The figures of an H100 SXM5 with 80 GB.
 _H100 = """
@@ -191,7 +195,7 @@ def devices_of(chip: str) -> list[Any]:
     if chip == "v5e":
         return topologies.get_topology_desc("v5e:2x2", "tpu").devices
     return topologies.get_topology_desc(
-        "h100", "cuda", target_config=_H100, topology="1x1x1"
+        "h100", "cuda", target_config=_H100, topology="1x1x4"
     ).devices
 
 
@@ -200,7 +204,7 @@ class Target:
 
     def __init__(self, name: str, chip: str, precision: str) -> None:
         self.config, self.platform, self.precision = MODELS[name], PLATFORMS[chip], precision
-        self.shards = 4 if name == "t5-xxl" and chip == "v5e" else 1
+        self.shards = 4 if name == "t5-xxl" else 1
         self.mesh = meshes.make_mesh(self.shards, devices_of(chip)[: self.shards])
         self.device = devices_of(chip)[0]
         self.vocabulary = ByteVocabulary()
@@ -213,7 +217,7 @@ class Target:
 
     def described(self) -> contextlib.AbstractContextManager[Any]:
         """Pallas asks which GPU it is lowering for."""
-        if self.platform != "gpu":
+        if self.platform != "gpu" or self.shards > 1:
             return contextlib.nullcontext()
         device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
         return jax.sharding.use_abstract_mesh(
@@ -222,7 +226,9 @@ class Target:
 
     def lower(self, program: str) -> jax.stages.Lowered:
         if program == "predict_batch_with_aux":
-            return self._lower_whole()
+            return self._lower_whole(self._model.network, self._model.params)
+        if program == "unpacked":
+            return self._lower_whole(*self._unpacked())
         shape = Shape(REQUESTS, INPUT_TOKENS, NEW_TOKENS * BEAMS)
         if program == "encoder":
             return self._model.lower(Program("encode", None, shape._replace(capacity=0)))
@@ -264,26 +270,29 @@ class Target:
             parts,
         )
 
-    def _lower_whole(self) -> jax.stages.Lowered:
+    def _unpacked(self) -> tuple[Network, Params]:
         """As a job has it: float32 parameters, and products in the config's dtype."""
         config = self.config.replace(dtype="float32" if self.precision == "float32" else "bfloat16")
         network = network_for(config, self.vocabulary.special_tokens)
         network = network.clone(backend=backends.for_platform(self.platform, device=self.device))
-        model = EncoderDecoderModel(network, self.vocabulary, self.vocabulary)
         params = {p.path: self.array(p.shape, np.float32, p.axes) for p in config.parameters()}
+        return network, traverse_util.unflatten_dict(params)
+
+    def _lower_whole(self, network: Network, params: Params) -> jax.stages.Lowered:
+        model = EncoderDecoderModel(network, self.vocabulary, self.vocabulary)
         batch = {
             "encoder_input_tokens": self.array((REQUESTS, INPUT_TOKENS), np.int32),
             "decoder_input_tokens": self.array((REQUESTS, NEW_TOKENS), np.int32),
         }
         predict = jax.jit(functools.partial(model.predict_batch_with_aux, num_decodes=BEAMS))
-        return predict.lower(traverse_util.unflatten_dict(params), batch)
+        return predict.lower(params, batch)
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["flan-t5-small"])
     parser.add_argument("--chips", nargs="+", choices=PLATFORMS, default=list(PLATFORMS))
-    parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=PROGRAMS[:5])
+    parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     parser.add_argument("--precision", default="bfloat16")
     parser.add_argument("--json", action="store_true", help="a JSON line for each program")
     parser.add_argument("--hlo", type=Path, help="a folder for the compiled programs' text")

@@ -68,7 +68,7 @@ class GpuBackend(AcceleratorBackend):
         if self.pallas and residual is None and (norm or activations or weights.parts > 1):
             from t5x_lite.backends import fused_projection
 
-            if fused_projection.suits(x, weights):
+            if fused_projection.suits(x, weights, activations):
                 interpret = self.pallas == "interpreted"
                 return fused_projection.project(x, weights, norm, activations, interpret)
         return super().project(x, weights, norm=norm, activations=activations, residual=residual)

@@ -21,13 +21,15 @@ from t5x_lite.base import buckets
 
 # A larger product takes longer than its launch, and is left to cuBLAS.
 _MOST_ROWS, _MOST_WEIGHTS = 64, 2**22
-_SMALLEST_BLOCK, _COLUMNS_AT_ONCE, _FEATURES_AT_ONCE = 16, 32, 128
+_SMALLEST_BLOCK, _COLUMNS_AT_ONCE, _FEATURES_AT_ONCE = 16, 32, 64
 
 
-def suits(x: Rows, weights: Weights) -> bool:
+def suits(x: Rows, weights: Weights, activations: Sequence[str]) -> bool:
     outputs, inputs = weights.matrix.shape
     return (
-        weights.matrix.dtype in (jnp.float32, jnp.bfloat16)
+        hasattr(triton, "load")  # JAX 0.7.0 lacks it.
+        and "gelu_exact" not in activations  # Pallas has no erf for Triton.
+        and weights.matrix.dtype in (jnp.float32, jnp.bfloat16)
         and math.prod(x.shape[:-1]) <= _MOST_ROWS
         and outputs * inputs <= _MOST_WEIGHTS
         and inputs % _SMALLEST_BLOCK == outputs // weights.parts % _SMALLEST_BLOCK == 0

@@ -90,6 +90,7 @@ class EncoderDecoderModel:
 
     def init_params(self, rng: Array) -> Params:
         """Random parameters, drawn as T5X draws them."""
+        self._check_trainable()
         tokens = jnp.ones((1, 1), jnp.int32)
         return self.module.init(rng, tokens, tokens)["params"]
 
@@ -176,6 +177,7 @@ class EncoderDecoderModel:
         self, params: Params, batch: Batch, dropout_rng: Array | None
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
         """The loss summed over tokens, and metrics that can be summed over batches."""
+        self._check_trainable()
         batch = self._checked(batch, _SCORING_FEATURES)
         logits = self._logits(params, batch, dropout_rng)
         targets, weights = jnp.asarray(batch["decoder_target_tokens"]), self._weights(batch)
@@ -194,6 +196,10 @@ class EncoderDecoderModel:
             "weight_sum": weights.sum(),
             "correct": ((target_logits >= logits.max(axis=-1)) * weights).sum(),
         }
+
+    def _check_trainable(self) -> None:
+        if self.module.backend.precision is not None:
+            raise InputError("This model is packed for prediction. Load it without `precision`.")
 
     def _logits(
         self, params: Params, batch: Batch, dropout_rng: Array | None

@@ -9,17 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import triton
 
 import t5x_lite
 from t5x_lite import backends
 from t5x_lite.backends.accelerator import GpuBackend
 from t5x_lite.backends.base import HIDDEN, Norm, Weights
-from t5x_lite.backends.xla import XlaBackend
+from t5x_lite.backends.xla import ACTIVATIONS, XlaBackend
 from t5x_lite.engine.runner import Runner
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 COMPILERS = ROOT / ".venv-compilers"
+needs_masks = pytest.mark.skipif(not hasattr(triton, "load"), reason="This JAX is too old.")
 
 
 @pytest.mark.parametrize(
@@ -44,12 +46,13 @@ def test_the_fused_attention_is_xlas(tokens, heads_in_bias, entries):
     np.testing.assert_allclose(fused, XlaBackend("cpu").attend(*arguments), atol=1e-5)
 
 
+@needs_masks
 @pytest.mark.parametrize(
     ("rows", "inputs", "parts", "has_bias", "activations", "dtype"),
     [
         ((1, 1), 16, 3, False, (), "float32"),
         ((5, 4), 384, 2, False, ("gelu", "linear"), "bfloat16"),
-        ((16, 4), 48, 1, True, ("gelu_exact",), "float32"),
+        ((16, 4), 48, 1, True, ("silu",), "float32"),
     ],
 )
 def test_the_fused_projection_is_xlas(rows, inputs, parts, has_bias, activations, dtype):
@@ -70,6 +73,17 @@ def test_the_fused_projection_is_xlas(rows, inputs, parts, has_bias, activations
         plain = GpuBackend("gpu", dtype).project(x, weights, **options)
         tolerance = 1e-2 if dtype == "bfloat16" else 1e-5
         np.testing.assert_allclose(fused(x, weights), plain, atol=tolerance, rtol=tolerance)
+
+
+@needs_masks
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="Pallas would ask for the device.")
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_activation_lowers_for_a_gpu(activation):
+    backend = GpuBackend("gpu", "bfloat16", pallas="compiled")
+    project = jax.jit(functools.partial(backend.project, activations=[activation]))
+    traced = project.trace(jnp.ones((2, 16)), Weights(jnp.ones((16, 16), "bfloat16")))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("xla.gpu.triton" in text) == (activation != "gelu_exact")
 
 
 def test_float16_products_take_activations_that_float16_cannot_hold():
@@ -110,21 +124,16 @@ def test_running_out_of_memory_names_the_option_to_lower(byte_predictor, monkeyp
 
 
 def report(*arguments):
-    command = [
-        COMPILERS / "bin/python",
-        ROOT / "scripts/accelerator_report.py",
-        "--json",
-        *arguments,
-    ]
-    output = subprocess.run(
-        command, capture_output=True, text=True, check=True, env={"PATH": "/usr/bin:/bin"}
-    ).stdout
-    return {row["program"]: row for row in map(json.loads, output.splitlines())}
+    script = ROOT / "scripts/accelerator_report.py"
+    command = [COMPILERS / "bin/python", script, "--json", *arguments]
+    environment = {"PATH": "/usr/bin:/bin", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=environment)
+    return {row["program"]: row for row in map(json.loads, done.stdout.splitlines())}
 
 
 @pytest.mark.skipif(not COMPILERS.exists(), reason="scripts/setup-compilers has not been run.")
 def test_an_h100s_step_keeps_its_counts():
-    rows = report("--chips=h100", "--programs", "beam", "choices", "regex")
-    assert rows["beam"]["launches"] <= 170
+    rows = report("--chips=h100", "--programs", "beam", "predict_batch_with_aux", "regex")
+    assert max(rows[name]["launches"] for name in ("beam", "predict_batch_with_aux")) <= 140
     assert not any(row["cache copies"] or row["vocabulary sorts"] for row in rows.values())
     assert not any(row["host callbacks"] for row in rows.values())

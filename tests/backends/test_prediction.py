@@ -1,8 +1,12 @@
 """The kernels under a whole model."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 
+import t5x_lite
 from t5x_lite.backends.cpu import library, processor
 from tests import tiny
 
@@ -37,3 +41,27 @@ def test_a_result_is_the_same_to_the_bit_however_it_is_computed(
     # The tokens that went through steps go through a prefill.
     longer = [prompt + tokens[:5] for prompt, (tokens, _) in zip(PROMPTS, alone, strict=True)]
     assert generate(crowded, slice(None), longer, 1) == [(t[5:], p[5:]) for t, p in alone]
+
+
+def test_a_model_that_is_loaded_with_a_precision_predicts_and_scores_but_does_not_train(
+    tiny_folder,
+):
+    targets = np.array([[4, 5, 6, 1, 0, 0], [7, 1, 0, 0, 0, 0]])
+    batch = {
+        "encoder_input_tokens": np.array([[9, 8, 1], [7, 1, 0]]),
+        "decoder_input_tokens": np.roll(targets, 1, axis=1),
+        "decoder_target_tokens": targets,
+    }
+
+    def results(model, params):
+        options = {"num_decodes": 2, "prompt_with_targets": True}
+        predict = jax.jit(functools.partial(model.predict_batch_with_aux, **options))
+        tokens, aux = predict(params, batch)
+        return np.c_[tokens, aux["scores"], model.score_batch(params, batch)]
+
+    plain, packed = (t5x_lite.load(tiny_folder, precision=each) for each in (None, "float32"))
+    np.testing.assert_allclose(results(*packed), results(*plain), atol=1e-4)
+    model, params = t5x_lite.load(tiny_folder, precision="int8")
+    np.testing.assert_allclose(results(model, params)[:, -1], results(*plain)[:, -1], rtol=0.05)
+    with pytest.raises(t5x_lite.Error, match="without `precision`"):
+        model.loss_fn(params, batch, None)
