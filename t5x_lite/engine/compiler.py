@@ -24,6 +24,7 @@ _exiting = threading.Event()
 _threads: set[threading.Thread] = set()
 _QUIET_SECONDS = 1.0  # A longer wait is logged.
 _COMPILE_SECONDS = 1.0  # About what one program takes.
+_LEAST_PATIENCE = 2.0
 
 
 class Program(NamedTuple):
@@ -179,15 +180,19 @@ class Compiler:
     def using(self, wanted: Program) -> Iterator[tuple[Program, Any]]:
         """Once `is_ready`: the program, or the nearest that holds it, and its executable."""
         nearest = wanted if self._is_compiled(wanted) else self._ready_stand_ins(wanted)[0]
-        if nearest != wanted:
-            patience = self._patience(nearest, wanted) - _COMPILE_SECONDS
-            if self._stood_in[wanted] >= patience:
-                self.start(wanted)
+        if nearest != wanted and self._has_waited_enough(nearest, wanted):
+            self.start(wanted)
         began = time.monotonic()
         yield nearest, self.start(nearest).result
         if nearest != wanted:
             self._stood_in[wanted] += time.monotonic() - began  # type: ignore[assignment]
         self._drop_oldest()  # Only after progress, so that waiting calls cannot evict each other.
+
+    def _has_waited_enough(self, stand_in: Program, wanted: Program) -> bool:
+        """However wasteful, padding gets a moment: a job's tail ends before a compilation would."""
+        patience = self._patience(stand_in, wanted)
+        least = _LEAST_PATIENCE if patience else 0
+        return self._stood_in[wanted] >= max(patience - _COMPILE_SECONDS, least)
 
     def _is_compiled(self, program: Program) -> bool:
         compilation = self._find(program)

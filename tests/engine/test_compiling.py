@@ -150,3 +150,11 @@ def test_a_compilation_that_got_no_thread_is_started_again(monkeypatch):
         compiler.start(program)
     compilation = compiler.start(program)
     assert any(time.sleep(0.01) or compilation.done for _ in range(1000))
+
+
+def test_the_short_tail_of_a_job_starts_no_compilation():
+    compiler, (small,) = compiler_and_programs(source := SlowSource(), 1)
+    large = small._replace(shape=Shape(32, 8, 8))
+    compiler.start(large).wait()
+    with compiler.using(small) as (program, _):
+        assert program == large and source.stats.compilations == 1
