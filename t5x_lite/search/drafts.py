@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from t5x_lite.base.state import Tree, replace
+from t5x_lite.base.state import replace
 from t5x_lite.base.types import Params
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
@@ -23,6 +23,9 @@ from t5x_lite.search.step import decode_to_logits, next_logits
 _GUESSES_WHILE_COPYING = (0, 5, 11, 15, 15, 15, 15)
 _GUESSES_OTHERWISE = (0, 0, 1, 2, 3, 5, 7)
 _RECENT, _COPIED_SHARE = 12, 0.75
+
+Carry = tuple[SearchState, Cache, Int[Array, ""]]
+"""With how many guessed tokens were right."""
 
 
 def guess(
@@ -56,22 +59,26 @@ def step_with_drafts(
     assert rules.drafts is not None
     guessed, length = guess(state, rules.drafts, cache.capacity)
 
-    def alone(state: SearchState, cache: Cache, right: Array) -> tuple[SearchState, Cache, Array]:
+    def alone(state: SearchState, cache: Cache, right: Array) -> Carry:
         logits, cache = next_logits(network, params, state, cache)
         return search.step(state, logits, rules), cache, right
 
-    def check(state: SearchState, cache: Cache, _: Array) -> tuple[SearchState, Cache, Array]:
+    def check(state: SearchState, cache: Cache, _: Array) -> Carry:
         return _check(network, params, search, state, cache, rules, guessed, length)
 
-    # The empty places of a guess are not free, and a translation has no other at most steps.
+    # The empty places of a guess are not free, and at most steps of a translation all are empty.
     carry = _if(~length.any(), alone, (state, cache, jnp.int32(0)))
     state, cache, right = _if(length.any(), check, carry)
     return state, cache, length.sum(dtype=jnp.int32), right
 
 
-def _if(condition: Array, change: Callable[..., Tree], carry: Tree) -> Tree:
+def _if(condition: Array, change: Callable[..., Carry], carry: Carry) -> Carry:
     """A loop of one turn or none. For a `lax.cond`, XLA would copy the cache."""
-    return lax.while_loop(lambda c: c[0], lambda c: (False, change(*c[1])), (condition, carry))[1]
+
+    def turn(both: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        return jnp.bool(False), change(*both[1])
+
+    return lax.while_loop(lambda both: both[0], turn, (condition, carry))[1]
 
 
 def _check(
@@ -83,15 +90,15 @@ def _check(
     rules: Rules,
     guessed: Int[Array, "batch most"],
     length: Int[Array, " batch"],
-) -> tuple[SearchState, Cache, Int[Array, ""]]:
+) -> Carry:
     """The entries of a wrong guess lie past the row's position, where they are overwritten."""
     tokens = jnp.concatenate([state.lanes.last_token, guessed], axis=1)
     end = state.position + state.running + length
     placement = Placement.causal(state.position, tokens.shape[1], cache.capacity, end)
     logits, cache = decode_to_logits(network, params, tokens, cache, placement)
-    Carry = tuple[Array, SearchState, Array, Array]
+    Picking = tuple[Array, SearchState, Array, Array]
 
-    def pick(carry: Carry) -> Carry:
+    def pick(carry: Picking) -> Picking:
         index, state, on_track, right = carry
         row = lax.dynamic_slice_in_dim(logits, index, 1, axis=1)
         stepped = search.step(replace(state, running=on_track), row, rules)
