@@ -9,7 +9,7 @@ import pytest
 
 import t5x_lite
 from t5x_lite.checkpoints import open_checkpoint
-from t5x_lite.constraints import Choices
+from t5x_lite.constraints import Choices, Gbnf, Regex
 from t5x_lite.text.sentences import split
 from tests.families.table import saved
 
@@ -114,3 +114,16 @@ def test_each_sentence_is_answered_as_if_it_were_alone(byte_predictor):
     assert "".join(predictor.stream(text, **options)) == expected
     with pytest.raises(t5x_lite.Error, match="split_sentences takes only text"):
         predictor.generate(text, prompts="a", **options)
+
+
+def test_renormalising_and_a_forced_end_treat_the_devices_constraints_as_the_hosts(tmp_path):
+    predictor = with_settings(tmp_path, renormalize_logits=True)
+    pairs = [
+        (Regex("[a-e]{3,4}"), Gbnf("root ::= [a-e]{3,4}")),
+        (Choices(["the", "house"]), Gbnf('root ::= "the" | "house"')),
+    ]
+    options = {"num_beams": 4, "num_return_sequences": 4}
+    for limit, pair in [(4, pairs[0]), (5, pairs[0]), (12, pairs[1])]:
+        results = predictor.generate([TEXT] * 2, constraint=pair, max_new_tokens=limit, **options)
+        device, host = ({(h.text, h.finish_reason): h.score for h in r.hypotheses} for r in results)
+        assert len(host) > 1 and device == pytest.approx(host, abs=1e-4)

@@ -41,7 +41,7 @@ class BatchConstraint:
         if jax.process_count() > 1:
             raise ConstraintError(
                 f"{type(self.constraint).__name__} runs on the host, so it cannot be used with "
-                "several processes. Use one process, or Choices."
+                "several processes. Use one process, Choices or a small Regex."
             )
         handles = io_callback(
             functools.partial(self._open_runs, mask_first=mask_first),
@@ -65,11 +65,9 @@ class BatchConstraint:
             io_callback(_close_runs, None, options.grammar, results.length)
 
     def start(self, prompted: bool, max_new_tokens: int) -> Automaton | Cursor:
-        return self.constraint.guide(
-            self._start(prompted, max_new_tokens), num_beams=self.num_beams
-        )
+        return self.constraint.guide(self.place(prompted, max_new_tokens), num_beams=self.num_beams)
 
-    def _start(self, prompted: bool, max_new_tokens: int) -> Start:
+    def place(self, prompted: bool, max_new_tokens: int) -> Start:
         # Only the completion is constrained, so any word can stand for the prompt.
         return Start(
             self.vocabulary.with_spare_characters(self.vocab_size),
@@ -85,7 +83,7 @@ class BatchConstraint:
         handles = []
         rows = zip(np.asarray(prompted).tolist(), np.asarray(budgets).tolist(), strict=True)
         for has_prompt, budget in rows:
-            cursor = self.constraint.start(self._start(has_prompt, max(budget, 1)))
+            cursor = self.constraint.start(self.place(has_prompt, max(budget, 1)))
             assert isinstance(cursor, Cursor)
             handles.append(grammar.open_run(cursor, Stats(), mask_first=mask_first))
         return np.array(handles, np.int32)

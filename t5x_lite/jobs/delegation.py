@@ -23,7 +23,7 @@ from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.search.base import Search
 from t5x_lite.search.beam import BeamSearch
 from t5x_lite.search.state import OPTION_SPECS, Hypotheses, Options
-from t5x_lite.text.steering import steered
+from t5x_lite.text.steering import guide_of, steered
 
 
 def can_delegate(model: EncoderDecoderModel) -> bool:
@@ -66,7 +66,12 @@ class EngineDelegate(Delegate):
             length = columns["prompt_length"][row]
             start, *prompt = inputs[row, : length + 1].tolist()
             steps = max(int(columns["max_length"][row] - length), 0)
-            guide = constraint.start(bool(prompt), max(steps, 1)) if constraint else None
+            guide = None
+            if constraint:
+                place = constraint.place(bool(prompt), max(steps, 1))
+                guide = guide_of(
+                    constraint.constraint, place, terms, num_beams=constraint.num_beams
+                )
             own = {name: column[row] for name, column in used.items()}
             own_kind = kind._replace(merges=beams and has_spellings(guide))
             request = Request(source, start, tuple(prompt), own_kind, steps, own, guide)

@@ -42,8 +42,9 @@ def _concatenate(first: Hypotheses, second: Hypotheses) -> Hypotheses:
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), first, second)
 
 
-def _respelled(hypotheses: Hypotheses, merit: Float[Array, "batch n"]) -> Bool[Array, "batch n"]:
-    """Which hypotheses have the text of another with more merit, or of an earlier equal one."""
+def _respelled(hypotheses: Hypotheses) -> Bool[Array, "batch n"]:
+    """Which hypotheses have the text of a better one, or of an earlier equal one."""
+    merit = jnp.where(hypotheses.reason == Reason.LENGTH, -jnp.inf, hypotheses.score)
     ids = jnp.where(hypotheses.score > -jnp.inf, hypotheses.text_id, 0)
     own, other = merit[:, :, None], merit[:, None, :]
     better = jnp.where(jnp.tri(ids.shape[1], k=-1, dtype=bool), other >= own, other > own)
@@ -105,7 +106,7 @@ class BeamSearch(Search):
             return select(any_finished, finished, live)
         live = _penalised(live, (reason == Reason.LENGTH) | ~any_finished[:, None], options)
         both = _concatenate(finished, live)
-        worse = _respelled(both, jnp.where(both.reason == Reason.LENGTH, -jnp.inf, both.score))
+        worse = _respelled(both)
         both = replace(both, score=jnp.where(worse, -jnp.inf, both.score))
         order = best_first(both.score, both.reason, options.finished_first[:, None])
         return take_lanes(both, order[:, : self.num_lanes])
@@ -119,7 +120,9 @@ class BeamSearch(Search):
         allowed = self.restrict(state, logits, rules, zero=normaliser)
         bans, total = self.bans(state), normaliser
         if rules.renormalise:
-            left = self._allowed_total(allowed, bans, normaliser if allowed is logits else None)
+            # As under a grammar, what a constraint rules out keeps its share.
+            free = self.restrict(state, logits, replace(rules, automata=None), zero=normaliser)
+            left = self._allowed_total(free, bans, normaliser if free is logits else None)
             total = jnp.where(state.options.renormalise[:, None, None], left, normaliser)
 
         def propose(allowed: Logits) -> tuple[Array, Array]:
@@ -161,6 +164,8 @@ class BeamSearch(Search):
                 jnp.where(ending, only_eos, scores),
             )
             log_probs = jnp.where(ending, 0.0, log_probs)
+            if text_ids is not None:
+                text_ids = jnp.where(ending, state.live.text_id[..., None], text_ids)
         score, index = lax.top_k(scores.reshape(batch, -1), count)
         flat = jax.tree.map(lambda leaf: leaf.reshape(batch, -1), (tokens, log_probs, text_ids))
         token, log_prob, text_id = take_lanes(flat, index)
@@ -190,7 +195,7 @@ class BeamSearch(Search):
         both = _concatenate(state.finished, _penalised(candidates, ended, options))
         num_ended = state.num_ended + ended.sum(axis=1, dtype=jnp.int32)
         if rules.grammar or self.merges:
-            worse = _respelled(both, both.score)
+            worse = _respelled(both)
             both = replace(both, score=jnp.where(worse, -jnp.inf, both.score))
             num_ended -= worse.sum(axis=1, dtype=jnp.int32)
         _, best = lax.top_k(both.score, self.num_lanes)

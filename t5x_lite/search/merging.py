@@ -1,6 +1,7 @@
 """Keeps the best spelling of each text among beams on the device, as `texts` does on the host."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
 
 from t5x_lite.base.state import replace
@@ -55,13 +56,20 @@ def best_spellings(
     goes_on = ~ends & (score > to_beat) & ~repeated
     # A beam that went on from a worse spelling gets only a lane that no other text wants.
     was_outdone = jnp.repeat(outdone, count, axis=1)
-    improves = goes_on & ~was_outdone & (to_beat > -jnp.inf)
-    outdoes = improves[..., None] & (text[:, :, None, None] == passed[:, None]).any(axis=-1)
-    is_outdone = was_outdone | (before & jnp.repeat(outdoes.mT, count, axis=1)).any(axis=-1)
+    has_passed = (text[:, :, None, None] == passed[:, None]).any(axis=-1)
+    may_outdo = (goes_on & (to_beat > -jnp.inf))[..., None] & has_passed
+    threats = before & jnp.repeat(may_outdo.mT, count, axis=1)
+
+    def settle(guesses: tuple[Array, Array]) -> tuple[Array, Array]:
+        """One that is outdone itself outdoes no other."""
+        return was_outdone | (threats & ~guesses[0][:, None]).any(axis=-1), guesses[0]
+
+    first = settle((was_outdone, was_outdone))
+    is_outdone, _ = lax.while_loop(lambda both: (both[0] != both[1]).any(), settle, first)
     chosen = (ends & (score > -jnp.inf)) | (goes_on & ~is_outdone)
     in_time = ~has_before(chosen, count)
     chosen &= in_time
     spare = goes_on & is_outdone & in_time
     spare &= ~has_before(spare, lanes - (chosen & ~ends).sum(axis=1, keepdims=True))
     kept = jnp.where((chosen | spare).reshape(scores.shape), scores, -jnp.inf)
-    return kept, replace(state.lanes, outdone=outdone | (outdoes & chosen[..., None]).any(axis=1))
+    return kept, replace(state.lanes, outdone=outdone | (may_outdo & chosen[..., None]).any(axis=1))

@@ -191,6 +191,8 @@ def test_exporting_a_grammar_fails_with_the_error_that_the_manual_quotes():
     search = jax.jit(functools.partial(sample_evenly, constraint=Gbnf('root ::= "a"')))
     with pytest.raises(NotImplementedError, match="serialization of host_callbacks"):
         jax.export.export(search)(np.zeros((1, 2), "int32"))
+    small = jax.jit(functools.partial(sample_evenly, constraint=Regex("a|b")))
+    assert jax.export.export(small)(np.zeros((1, 2), "int32")).out_avals[0].shape == (1, 1, 2)
 
 
 def test_samples_that_ended_rank_above_those_that_were_cut_off():

@@ -131,6 +131,8 @@ def test_constraints_are_set_from_gin(jobs, tmp_path):
     choices.write_text(json.dumps(["yes", "no", "süß"]))
     texts = tmp_path / "plain.txt"
     texts.write_text("one\ntwo\n")
+    many = tmp_path / "many.txt"
+    many.write_text("".join(f"line {n}\n" for n in range(12)))
     every = {"EncoderDecoderModel.predict_batch_with_aux.return_all_decodes": True}
     lines = infer(jobs, tmp_path, BEAMS | every | {"CHOICES_FILE": choices, "TEST_FILE": texts})
     assert [sorted(line["prediction"]) for line in lines] == [["no", "süß", "yes"]] * 2
@@ -143,6 +145,13 @@ def test_constraints_are_set_from_gin(jobs, tmp_path):
     }
     lines = infer(jobs, tmp_path / "regex", regex)
     assert [bool(re.fullmatch("[0-9]{3}", line["prediction"])) for line in lines] == [True] * 2
+    banned = {
+        "Regex.pattern": "'yes|no'",
+        "TERMS": "@constraints.Terms()",
+        "Terms.banned": "['yes']",
+    }
+    lines = infer(jobs, tmp_path / "banned", regex | banned | {"TEST_FILE": many})
+    assert {line["prediction"] for line in lines} == {"no"}
     terms = {"TEST_FILE": texts, "TERMS": "@constraints.Terms()", "Terms.required": "['Haus']"}
     lines = infer(jobs, tmp_path / "terms", BEAMS | terms)
     assert [bool(re.search(r"\bHaus\b", line["prediction"])) for line in lines] == [True] * 2
