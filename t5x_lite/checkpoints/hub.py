@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import glob
 import logging
 import posixpath
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from t5x_lite.base.errors import CheckpointError
@@ -26,6 +26,8 @@ _LEGACY_NAMES = ("t5-small", "t5-base", "t5-large", "t5-3b", "t5-11b")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 # By default these decode as T5X does, so that file is not worth a request.
 _T5X_MODEL_TYPES = ("t5", "mt5")
+_CONFIGS = (lora_config.CONFIG_FILE, CONFIG_FILE)
+_SMALL_FILES = (*_CONFIGS, generation_config.FILE, *tokenizer_reader.FILES)
 _TIMEOUT_SECONDS = 10
 
 
@@ -44,6 +46,25 @@ class _Remote:
         """At a snapshot's commit, so that all files are of one version."""
         return dataclasses.replace(self, revision=snapshot.name)
 
+    def listing(self) -> set[str]:
+        """The paths of all files in the repository."""
+        import huggingface_hub
+
+        info = huggingface_hub.model_info(
+            self.repository, revision=self.revision, timeout=_TIMEOUT_SECONDS
+        )
+        return {file.rfilename for file in info.siblings or ()}
+
+    def download(self, names: Iterable[str], listing: set[str]) -> list[Path]:
+        """Those that exist, one by one: a mirror of the hub may not serve whole snapshots."""
+        import huggingface_hub
+
+        return [
+            Path(huggingface_hub.hf_hub_download(self.repository, path, revision=self.revision))
+            for path in map(self.path, names)
+            if path in listing
+        ]
+
 
 def fetch(
     name: str, *, needs_tokenizer: bool, revision: str | None = None, subfolder: str = ""
@@ -56,7 +77,16 @@ def fetch(
             remote = dataclasses.replace(remote, repository=candidate)
             break
     else:
-        snapshot = _download(remote)
+        try:
+            snapshot = _download(remote)
+        except CheckpointError:
+            raise
+        except Exception as error:  # The client lets through those of its HTTP library too.
+            at = "" if revision is None else f" at revision {revision!r}"
+            raise CheckpointError(
+                f"Cannot load the model {remote.repository!r}{at}: there is no such folder, and "
+                f"{_explain(error)}"
+            ) from error
     _add_optional_files(remote.at(snapshot), snapshot)
     return snapshot / subfolder
 
@@ -90,26 +120,26 @@ def _has_weights(folder: Path, kinds: tuple[str, ...]) -> bool:
 
 
 def _download(remote: _Remote) -> Path:
-    snapshot = _download_small_files(remote)
-    folder, pinned = snapshot / remote.subfolder, remote.at(snapshot)
-    # What cannot run is refused here, before its weights are downloaded.
-    if lora_config.is_adapter(folder):
-        lora_config.read(folder)
-        config, kinds = lora_config.CONFIG_FILE, weight_files.ADAPTER
-    elif (folder / CONFIG_FILE).is_file():
-        huggingface_config.read_settings(folder / CONFIG_FILE)
-        config, kinds = CONFIG_FILE, weight_files.MODEL
-    else:
+    """Returns the snapshot."""
+    listing = remote.listing()
+    if not (configs := remote.download(_CONFIGS, listing)):
         raise CheckpointError(
             f"{remote.repository} has no {remote.path(CONFIG_FILE)}, so there is no model to "
             f"load. If the repository keeps it in another folder, set {named('subfolder')}."
         )
+    folder, snapshot = configs[0].parent, configs[0].parents[len(Path(remote.subfolder).parts)]
+    pinned = remote.at(snapshot)
+    pinned.download(_SMALL_FILES, listing)
+    # What cannot run is refused here, before its weights are downloaded.
+    if lora_config.is_adapter(folder):
+        lora_config.read(folder)
+        kinds = weight_files.ADAPTER
+    else:
+        huggingface_config.read_settings(folder / CONFIG_FILE)
+        kinds = weight_files.MODEL
     for kind in kinds:
-        # The client warns if no name matches, and the config always does.
-        _download_files(pinned, [config, kind, weight_files.index_name(kind)])
-        if names := weight_files.file_names(folder, [kind]):
-            if names != [kind]:
-                _download_files(pinned, names)
+        if pinned.download([kind, weight_files.index_name(kind)], listing):
+            pinned.download(weight_files.file_names(folder, [kind]), listing)
             break
     return snapshot
 
@@ -127,16 +157,9 @@ def _add_optional_files(remote: _Remote, snapshot: Path) -> None:
     absence = snapshot.parents[1] / ".no_exist" / snapshot.name / remote.path(name)
     if (folder / name).is_file() or absence.exists():
         return
-
-    import huggingface_hub
-
     try:
-        info = huggingface_hub.model_info(
-            remote.repository, revision=remote.revision, timeout=_TIMEOUT_SECONDS
-        )
-        if any(file.rfilename == remote.path(name) for file in info.siblings or ()):
-            _download_small_files(remote)
-            (folder / name).stat()  # The client returns quietly if it loses the network.
+        if remote.path(name) in (listing := remote.listing()):
+            remote.download(_SMALL_FILES, listing)
             return
     except Exception as error:  # The client lets through those of its HTTP library too.
         logger.warning(
@@ -148,30 +171,6 @@ def _add_optional_files(remote: _Remote, snapshot: Path) -> None:
     with contextlib.suppress(OSError):  # The cache may be read-only.
         absence.parent.mkdir(parents=True, exist_ok=True)
         absence.touch()
-
-
-def _download_small_files(remote: _Remote) -> Path:
-    configs = [CONFIG_FILE, generation_config.FILE, lora_config.CONFIG_FILE]
-    return _download_files(remote, [*configs, *tokenizer_reader.FILES])
-
-
-def _download_files(remote: _Remote, names: list[str]) -> Path:
-    """Downloads those that exist, and returns the snapshot."""
-    import huggingface_hub
-
-    patterns = [glob.escape(remote.path(name)) for name in names]
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                remote.repository, revision=remote.revision, allow_patterns=patterns
-            )
-        )
-    except Exception as error:  # The client lets through those of its HTTP library too.
-        at = "" if remote.revision is None else f" at revision {remote.revision!r}"
-        raise CheckpointError(
-            f"Cannot load the model {remote.repository!r}{at}: there is no such folder, and "
-            f"{_explain(error)}"
-        ) from error
 
 
 def _explain(error: Exception) -> str:

@@ -55,20 +55,23 @@ class FakeHub:
         names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
         return huggingface_hub.ModelInfo(id=repository, siblings=[{"rfilename": n} for n in names])
 
-    def snapshot_download(self, repository, *, revision, allow_patterns):
+    def hf_hub_download(self, repository, name, *, revision):
         commit, folder = self._find(repository, revision)
         root = self.cache / f"models--{repository.replace('/', '--')}"
         self.snapshot = root / "snapshots" / commit
         if revision != commit:
             (root / "refs").mkdir(parents=True, exist_ok=True)
             (root / "refs" / (revision or "main")).write_text(commit)
-        for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
-            name = path.relative_to(folder).as_posix()
-            if not (self.snapshot / name).exists():
-                (self.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(path, self.snapshot / name)
-                self.downloads.append(name)
-        return str(self.snapshot)
+        if not (self.snapshot / name).exists():
+            (self.snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(folder / name, self.snapshot / name)
+            self.downloads.append(name)
+        return str(self.snapshot / name)
+
+    def fill_cache(self, repository, *patterns):
+        folder = self.others.get((repository, None), self.remote)
+        for path in (path for pattern in patterns for path in folder.glob(pattern)):
+            self.hf_hub_download(repository, path.name, revision=None)
 
 
 @pytest.fixture
@@ -77,7 +80,8 @@ def hub(tmp_path, monkeypatch):
     (remote / "pytorch_model.bin").touch()
     fake = FakeHub(remote, tmp_path / "cache")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(fake.cache))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fake.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)  # Some mirrors fail at it.
     monkeypatch.setattr(huggingface_hub, "model_info", fake.model_info)
     return fake
 
@@ -114,16 +118,17 @@ def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub):
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
+@pytest.mark.parametrize("call", ["model_info", "hf_hub_download"])
 @pytest.mark.parametrize(("status", "message"), [(404, "no such model"), (None, "no route")])
 def test_a_failed_download_names_the_model_and_the_cause_in_one_line(
-    hub, monkeypatch, status, message
+    hub, monkeypatch, call, status, message
 ):
     def fail(*arguments, **options):
         error = OSError("no route\nRequest ID: 1")
         error.response = types.SimpleNamespace(status_code=status)
         raise error
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    monkeypatch.setattr(huggingface_hub, call, fail)
     with pytest.raises(CheckpointError, match=f"'someone/typo'.*{message}") as raised:
         open_checkpoint("someone/typo")
     assert "\n" not in str(raised.value)
@@ -187,7 +192,7 @@ def test_an_adapter_brings_its_base_at_its_revision_and_its_own_tokeniser(hub, t
     shutil.copy(base / "spiece.model", adapter)
     hub.others = {("a/adapter", None): adapter, ("a/base", "v2"): base}
     # As PEFT leaves the cache.
-    hub.snapshot_download("a/adapter", revision=None, allow_patterns=["adapter_*"])
+    hub.fill_cache("a/adapter", "adapter_*")
     for _ in range(2):
         hub.calls = 0
         checkpoint = open_checkpoint("a/adapter")
@@ -200,7 +205,7 @@ def test_an_adapter_brings_its_base_at_its_revision_and_its_own_tokeniser(hub, t
 
 def cache_without_generation_config(hub, model_type):
     edit_json(hub.remote / "config.json", model_type=model_type)
-    hub.snapshot_download("a/model", revision=None, allow_patterns=["config*", "model*", "spiece*"])
+    hub.fill_cache("a/model", "config*", "model*", "spiece*")
     hub.calls = 0
 
 
