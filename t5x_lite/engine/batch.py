@@ -19,6 +19,11 @@ _STEPS_BETWEEN_CHUNKS = 4
 _LOOKAHEAD = 256
 
 
+def _group_size(slots: int) -> int:
+    """A batch that has a queue is filled in groups of one size, so that one program serves."""
+    return buckets.power_of_two(slots // 8)
+
+
 class Batch:
     def __init__(self, key: BatchKey, limits: Limits, prefixes: PrefixCache, stats: Stats) -> None:
         self._key, self._kind, self._prefixes, self._stats = key, key.kind, prefixes, stats
@@ -177,8 +182,7 @@ class Batch:
         return limits.max_slots(lanes, self._max_entries // largest.entries)
 
     def _refill_size(self) -> int:
-        """A running batch is refilled in groups of one size, so that one program serves."""
-        return buckets.power_of_two(self._shape.slots // 8 if self._shape else 1)
+        return _group_size(self._shape.slots) if self._shape else 1
 
     def _admissible(self) -> int:
         """How many requests to admit now."""
@@ -186,9 +190,11 @@ class Batch:
         if not waiting:
             return 0
         free = self._max_slots() - len(self._running)
-        if waiting <= free or not self._running:
-            return min(waiting, free)
-        return self._refill_size() if free >= self._refill_size() else 0
+        if waiting <= free:
+            return waiting
+        # The first group is no larger than the rest, which would be padded to its size.
+        size = self._refill_size() if self._running else _group_size(free)
+        return size if free >= size else 0
 
     def _admit(self) -> Admission:
         scoring, limits = self._kind.only_scores, self._limits

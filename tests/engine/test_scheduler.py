@@ -191,6 +191,12 @@ def test_admitting_sixteen_takes_as_many_calls_as_two():
     assert calls(16) == calls(2) == {"encode": 1, "prefill": 1, "decode": 1}
 
 
+def test_a_long_job_is_encoded_in_groups_of_one_size():
+    setup = Rig()
+    setup.run(*(request([7] * 20, steps=1 + n % 9, kind=BEAMS) for n in range(100)))
+    assert {plan.shape.slots for plan in setup.logged("encode")[:-1]} == {4}
+
+
 def test_a_finished_slot_is_refilled_while_the_others_go_on():
     setup = Rig(max_batch_size=2)
     setup.run(request([1, 1], steps=40), *(request([n], steps=4) for n in range(10)))
