@@ -29,11 +29,12 @@ void WriteEntries(HeadsShape shape, const float* from, const int32_t* offsets,
     int64_t offset = offsets ? offsets[row] : 0;
     int64_t end = std::min({tokens, first + kBlockTokens, entries - offset});
     first = std::max(first, -offset);
-    for (int64_t head = 0; head < heads; ++head) {
-      for (int64_t token = first; token < end; ++token) {
+    for (int64_t token = first; token < end; ++token) {
+      for (int64_t head = 0; head < heads; ++head) {
         const float* entry = from + ((row * tokens + token) * heads + head) * dim;
         auto* to = cache + ((row * heads + head) * entries + offset + token) * dim;
-        if (head + 1 < heads) Prefetch(to + entries * dim, dim);
+        Prefetch(entry + heads * dim, dim);
+        Prefetch(token + 1 < end ? to + dim : to + (heads * entries + first - token) * dim, dim);
         for (int64_t at = 0; at < dim; at += kLanes) {
           Format::Write(to + at, dim - at, LoadSome(entry + at, dim - at));
         }
@@ -169,11 +170,15 @@ struct Head {
     int64_t groups = Parts(entries, kLanes), settled = 0, count = 0;
     unsigned* seen = scratch.Get<unsigned>(groups);
     std::fill_n(seen, groups, 0);
-    for (int64_t row = bias.stride ? rows - 1 : 0; row >= 0; --row) {
-      const float* from = bias[row];
+    for (int64_t row = bias.stride ? rows - 1 : 0; row >= 0 && settled < groups; row -= 4) {
+      const float* from[4];  // Memory answers faster when several rows are read side by side.
+      UNROLLED for (int r = 0; r < 4; ++r) from[r] = bias[std::max<int64_t>(row - r, 0)];
       for (int64_t group = settled, size = entries; group < groups; ++group) {
         int64_t first = group * kLanes;
-        seen[group] |= Over(LoadSome(from + first, size - first, Splat(kHidden)), kHidden);
+        Reals most = Splat(kHidden);
+        UNROLLED for (int r = 0; r < 4; ++r)
+          most = Max(LoadSome(from[r] + first, size - first, most), most);
+        seen[group] |= Over(most, kHidden);
       }
       while (settled < groups && seen[settled] == kAll) ++settled;
     }

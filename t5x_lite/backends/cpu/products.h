@@ -200,6 +200,7 @@ struct Projection {
         .result = results[activations ? 0 : part] + first,
         .stride = matrix.outputs,
         .width = std::min<int64_t>(kPanelWidth, matrix.outputs - first)};
+    if (matrix.scales) Prefetch(matrix.scales + column + kPanelWidth, kPanelWidth);
     for (int64_t done = 0; done < matrix.steps(); done += kBlockSteps) {
       int64_t steps = std::min(kBlockSteps, matrix.steps() - done);
       bool last = done + steps == matrix.steps();
