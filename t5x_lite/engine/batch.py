@@ -20,7 +20,7 @@ _LOOKAHEAD = 256
 
 
 def _group_size(slots: int) -> int:
-    """A batch that has a queue is filled in groups of one size, so that one program serves."""
+    """A running batch is refilled in groups of one size, so that one program serves."""
     return buckets.power_of_two(slots // 8)
 
 
@@ -190,11 +190,9 @@ class Batch:
         if not waiting:
             return 0
         free = self._max_slots() - len(self._running)
-        if waiting <= free:
-            return waiting
-        # The first group is no larger than the rest, which would be padded to its size.
-        size = self._refill_size() if self._running else _group_size(free)
-        return size if free >= size else 0
+        if waiting <= free or not self._running:
+            return min(waiting, free)
+        return self._refill_size() if free >= self._refill_size() else 0
 
     def _admit(self) -> Admission:
         scoring, limits = self._kind.only_scores, self._limits
@@ -207,6 +205,9 @@ class Batch:
         prompt_length = max(len(r.trees[0].tokens if r.trees else r.prompt) for _, r in group)
         rows = buckets.power_of_two(len(group), smallest=self._refill_size())
         rows = limits.admission_rows(rows, length, prompt_length, scoring=scoring)
+        if not (self._shape or scoring) and rows < len(group) < self._num_waiting():
+            # It takes several groups anyway, and the later ones would be padded to the first.
+            rows = min(rows, _group_size(len(group)))
         for caller, request in group[:rows]:
             self._queues[caller].remove(request)
             if queue := self._queues.pop(caller):

@@ -193,8 +193,14 @@ def test_admitting_sixteen_takes_as_many_calls_as_two():
 
 def test_a_long_job_is_encoded_in_groups_of_one_size():
     setup = Rig()
-    setup.run(*(request([7] * 20, steps=1 + n % 9, kind=BEAMS) for n in range(100)))
+    setup.run(*(request([7] * 99, steps=1 + n % 9, kind=BEAMS) for n in range(100)))
     assert {plan.shape.slots for plan in setup.logged("encode")[:-1]} == {4}
+
+
+@pytest.mark.parametrize("kind", [SCORING, GREEDY])
+def test_an_empty_batch_is_filled_by_one_call_if_that_can_hold_it(kind):
+    requests = [request([7] * 20, [5] * 6, 2 * (kind == GREEDY), kind) for _ in range(40)]
+    assert Rig(max_batch_size=8).run(*requests)["encode"] == 5
 
 
 def test_a_finished_slot_is_refilled_while_the_others_go_on():
