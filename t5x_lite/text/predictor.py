@@ -252,8 +252,8 @@ class Predictor:
     ) -> None:
         """Compiles, side by side, what `generate(inputs, **options)` needs up to these sizes.
 
-        Afterwards no call with those options waits for a compilation. One of another size runs
-        in the nearest program that holds it, while its own is compiled.
+        Afterwards no call with those options waits for a compilation, unless an input has very
+        many terms. One of another size runs in the nearest program that holds it meanwhile.
         """
         sizes = (
             check_int("batch_size", batch_size, minimum=1),
@@ -265,8 +265,13 @@ class Predictor:
         if (runner := self._runner) is None:
             raise ClosedError(CLOSED)
         # Healing is another program, and healing a trailing space needs the largest table.
-        prompts = ("", "1", "1 ") if prompt_tokens else ("",)
-        examples = [self.calls.generate("1", prompt, options).requests[0] for prompt in prompts]
+        prompts = ("", "1", "1 ") if prompt_tokens or options.get("heal_prompt") else ("",)
+        variants = [options]
+        if options.get("glossary") or options.get("placeholders"):
+            # An input that has a term needs another search than one that has none.
+            variants = [options | {"glossary": {key: "X1"}, "placeholders": None} for key in "01"]
+        calls = (self.calls.generate("1", prompt, each) for each in variants for prompt in prompts)
+        examples = [call.requests[0] for call in calls]
         plans = (plan for each in examples for plan in plans_up_to(each, runner.limits, *sizes))
         programs = dict.fromkeys(map(runner.program_for, plans))
         compilations = [runner.compiler.start(program) for program in programs]

@@ -1,5 +1,6 @@
 """What is compiled when, counted by XLA's own events."""
 
+import itertools
 import random
 import threading
 import time
@@ -9,9 +10,11 @@ import pytest
 from t5x_lite import Predictor
 from t5x_lite.base import tuning
 from t5x_lite.base.stats import Stats
+from t5x_lite.engine import slots
 from t5x_lite.engine.compiler import Compiler, Program
 from t5x_lite.engine.limits import Limits, Shape
 from t5x_lite.engine.model import Model
+from t5x_lite.engine.plans import Decode
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.compiled import compiled_programs
@@ -73,6 +76,20 @@ def test_after_a_warm_up_no_call_waits_and_those_of_its_sizes_compile_nothing(lo
         )
     assert first.tokens == again.tokens and predictor.stats.prefix_cache_tokens == reused + 9
     assert names == [] and predictor.stats.compilation_waits == 0
+
+
+@pytest.mark.parametrize("options", [{"glossary": {"cat": "Katze"}}, {"placeholders": r"\d+"}])
+def test_a_warm_up_covers_inputs_with_terms_and_without(load, monkeypatch, options):
+    """Nothing is compiled: it is enough that each program was asked for."""
+    predictor, options = load(), {"heal_prompt": True, "max_new_tokens": 20, **options}
+    asked = []
+    monkeypatch.setattr(Model, "identity", lambda model, program: object())
+    monkeypatch.setattr(Model, "compile", lambda model, program: asked.append(program) or True)
+    predictor.warm_up(prompt_tokens=0, **options)
+    for source, prompt in itertools.product(["a dog", "a cat of 12"], ["", "eine Ka"]):
+        (request,) = predictor.calls.generate(source, prompt, options).requests
+        wanted = slots.program_for(Decode(Shape(1, 32, 32), [request]))
+        assert any(program.holds(wanted) for program in asked)
 
 
 def test_a_smaller_batch_runs_in_a_larger_ones_programs(load, stop_compiling):
