@@ -112,7 +112,7 @@ def flag(name: str) -> str:
 def named(name: str, value: Any = None) -> str:
     """An option, with a value if one is given, as the present caller would write it."""
     if _as_flags.get():
-        return flag(name) if value in (None, True) else f"{flag(name)} {value}"
+        return flag(name) if value is None or value is True else f"{flag(name)} {value}"
     return name if value is None else f"{name}={value!r}"
 
 

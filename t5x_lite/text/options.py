@@ -89,7 +89,9 @@ def _check_code(name: str, value: Any) -> str:
 
 
 def _check_draft(name: str, value: Any) -> bool | str:
-    return value if isinstance(value, str) else value is not None and check_flag(name, value)
+    if not (isinstance(value, str) or value in (None, True, False)):
+        raise InputError(f"{name} is {value!r:.40}; give True, False or a text to copy from.")
+    return value if isinstance(value, str) else bool(value)
 
 
 _CODE = Kind(_check_code, str, "CODE")
@@ -196,7 +198,8 @@ class GenerateOptions(Options):
     draft: bool | str = option(
         False,
         Kind(_check_draft),
-        "Guesses ahead by copying from the input, or from this text. Faster, with the same result.",
+        "Guesses ahead by copying from the input: faster, with the same result. In Python and "
+        "over HTTP, it may also be a text to copy from.",
         per_input=True,
     )
     truncate: bool = option(False, SWITCH, "Cuts an input that is over the limit.")
@@ -216,8 +219,9 @@ class GenerateOptions(Options):
             )
         if self.draft and self.num_beams > 1:
             raise InputError(
-                f"{self._states('num_beams')}, but {named('draft')} is only for greedy search and "
-                f"sampling. Pass {named('num_beams', 1)}, or leave it out."
+                f"{named('draft')} is only for greedy search and sampling, but "
+                f"{self._states('num_beams')}, as given or as the model's default. "
+                f"Pass {named('num_beams', 1)}, or leave out {named('draft')}."
             )
         for name, cuts in (("top_k", self.top_k), ("top_p", self.top_p not in (None, 1))):
             if cuts and not sampling:

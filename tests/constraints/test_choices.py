@@ -70,7 +70,8 @@ def test_a_large_trie_is_sorted_complete_and_built_once():
     names = {" ".join(rng.choices(["Ann", "Li", "van", "Oslo", "x1"], k=6)) for _ in range(3000)}
     automaton = Choices(names).start(make_start("One:"))
     assert automaton is Choices(sorted(names)).start(make_start("Another prompt:", limit=5))
-    assert {array.dtype for array in vars(automaton).values()} == {np.dtype("int32")}
+    arrays = [each for each in vars(automaton).values() if each is not None]
+    assert {array.dtype for array in arrays} == {np.dtype("int32")}
     assert all((np.diff(t) > 0).all() for t in np.split(automaton.edge_token, automaton.first_edge))
     assert set(all_completions(Choices(names), make_start())) == names
 

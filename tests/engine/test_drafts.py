@@ -5,6 +5,7 @@ import random
 import pytest
 
 import t5x_lite
+from t5x_lite.base.options import named_as_flags
 from t5x_lite.constraints import Choices, Regex
 
 SENTENCES = [
@@ -58,4 +59,6 @@ def test_correction_takes_few_decoder_calls_and_translation_few_guesses(flan_pre
 
 def test_a_draft_is_refused_with_beams(byte_predictor):
     with pytest.raises(t5x_lite.Error, match=r"draft is only for greedy.*num_beams=1"):
+        byte_predictor().generate("a", draft=True, num_beams=2)
+    with named_as_flags(), pytest.raises(t5x_lite.Error, match="Pass --num-beams 1, or"):
         byte_predictor().generate("a", draft=True, num_beams=2)
