@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _turns = threading.Semaphore(min(os.cpu_count() or 1, 4))
 _urgent_turns = threading.Semaphore(3)
 _exiting = threading.Event()
-_threads: set[threading.Thread] = set()
+_THREAD_NAME = "t5x_lite compiler"
 _QUIET_SECONDS = 1.0  # A longer wait is logged.
 _COMPILE_SECONDS = 1.0  # About what one program takes.
 _LEAST_PATIENCE = 2.0
@@ -61,9 +61,7 @@ class Compilation:
     def start(self, build: Callable[[], Any], *, urgent: bool) -> None:
         """One that is urgent waits only for other urgent ones."""
         turn = _urgent_turns if urgent else _turns
-        thread = threading.Thread(None, self._run, "t5x_lite compiler", (build, turn), daemon=True)
-        _threads.add(thread)
-        thread.start()
+        threading.Thread(None, self._run, _THREAD_NAME, (build, turn), daemon=True).start()
 
     def wait(self) -> None:
         while not self.done:
@@ -79,7 +77,6 @@ class Compilation:
                 except Exception as error:
                     self.error = error
                 trim_heap()
-        _threads.discard(threading.current_thread())
 
 
 class Source(Protocol):
@@ -241,6 +238,6 @@ def _waste(program: Program, wanted: Program) -> float:
 def _finish() -> None:
     """A thread that is inside XLA when the interpreter goes would abort the process."""
     _exiting.set()
-    for thread in list(_threads):
-        if thread.is_alive():
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME and thread.is_alive():
             thread.join()

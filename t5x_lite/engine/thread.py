@@ -34,7 +34,8 @@ class _Shared:
         self.inbox.put(None)
 
 
-_running: dict[threading.Thread, _Shared] = {}
+# A thread stays here to its very end, as it frees the engine's arrays after `_serve` returns.
+_running: weakref.WeakKeyDictionary[threading.Thread, _Shared] = weakref.WeakKeyDictionary()
 
 
 class EngineThread:
@@ -76,7 +77,6 @@ def _serve(engine: Engine, shared: _Shared) -> None:
     for request, listener in listeners.items():
         listener(Failed(request, ClosedError(CLOSED)))
     shared.load = Load()
-    del _running[threading.current_thread()]
 
 
 def _read(

@@ -371,6 +371,35 @@ def test_a_fault_in_the_scheduler_leaves_nobody_waiting():
     assert run(thread, [request()])
 
 
+EXIT_WHILE_FREEING = """
+import threading, time, types
+from t5x_lite.engine import compiler, thread
+
+class Held:
+    scheduler = types.SimpleNamespace(load=None, idle=True)
+
+    def __call__(self):
+        time.sleep(0.2)
+
+    def __del__(self):
+        freeing.set()
+        time.sleep(0.3)
+        print("freed")
+
+freeing = threading.Event()
+%s
+freeing.wait()
+"""
+
+
+@pytest.mark.parametrize(
+    "start", ["thread.EngineThread(Held())", "compiler.Compilation().start(Held(), urgent=True)"]
+)
+def test_a_process_outlasts_a_thread_that_is_freeing_its_arrays(start):
+    code = EXIT_WHILE_FREEING % f"held = {start}; time.sleep(0.1); del held"
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"freed\n"
+
+
 def test_threads_share_batches():
     submitted = threading.Event()
 
