@@ -147,7 +147,7 @@ struct Projection {
 
  private:
   // A block of inputs stays in the cache while the weights stream past, kBlockSteps at a time.
-  static constexpr int64_t kBlockRows = 192, kBlockSteps = 512, kLookAhead = 512;
+  static constexpr int64_t kBlockRows = 192, kBlockSteps = 512, kLookAhead = 1024;
 
   void RunBlock(const int64_t* listed, int64_t count) const {
     thread_local Scratch scratch;

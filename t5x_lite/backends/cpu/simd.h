@@ -70,8 +70,8 @@ struct FlushDenormals {
   unsigned before = _mm_getcsr();
 };
 
-// Whether it reads a long array faster when told what is coming. Zen 1 does, by a fifth.
-INLINE bool GuessesPoorly() { return __builtin_cpu_is("amdfam17h"); }
+// Whether it reads a long array faster when told what is coming. Zen 1 and Zen 3 do.
+INLINE bool GuessesPoorly() { return kLanes == 8 && __builtin_cpu_is("amd"); }
 
 // x86 multiplies unsigned bytes by signed ones, so each int8 weight is stored with this added.
 constexpr int kWeightOffset = 128;

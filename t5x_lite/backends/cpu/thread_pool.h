@@ -33,7 +33,8 @@ class ThreadPool {
  private:
   using Call = void (*)(const void* task, int64_t index);
   static constexpr int kMaxThreads = 16;
-  static constexpr int64_t kWorthSharingCycles = 8000, kAwakeNanoseconds = 300'000;
+  static constexpr int64_t kWorthSharingCycles = 8000, kClaimCycles = 100'000;
+  static constexpr int64_t kAwakeNanoseconds = 300'000;
 
   // Each thread starts on its own run of tasks, so that it reads memory in order.
   struct alignas(64) Share {
@@ -86,6 +87,7 @@ class ThreadPool {
       if (pthread_create(&thread, nullptr, Serve, this) == 0) pthread_detach(thread);
     }
     call_ = call, task_ = task, unfinished_ = count;
+    most_claimed_ = 1 + kClaimCycles / cycles;
     for (int index = 0; index < size; ++index) {
       shares_[index].tasks = count * index / size | count * (index + 1) / size << 32;
     }
@@ -103,9 +105,12 @@ class ThreadPool {
     for (int turn = 0, size = size_; turn < size && me < size; ++turn) {
       auto& tasks = shares_[(me + turn) % size].tasks;
       for (uint64_t left = tasks; static_cast<uint32_t>(left) < left >> 32; left = tasks) {
-        if (!tasks.compare_exchange_weak(left, left + 1)) continue;
-        call_(task_, static_cast<uint32_t>(left));
-        ++done;
+        // A claim stalls the reading of memory, so small tasks are claimed several at a time.
+        int64_t first = static_cast<uint32_t>(left), end = left >> 32;
+        int64_t count = std::clamp<int64_t>((end - first) / 2, 1, most_claimed_);
+        if (!tasks.compare_exchange_weak(left, left + count)) continue;
+        for (int64_t index = first; index < first + count; ++index) call_(task_, index);
+        done += count;
       }
     }
     if (done && (unfinished_ -= done) == 0) finished_.Notify();
@@ -128,6 +133,7 @@ class ThreadPool {
   alignas(64) std::atomic<uint64_t> round_{0};
   Call call_ = nullptr;
   const void* task_ = nullptr;
+  std::atomic<int64_t> most_claimed_{1};
   alignas(64) std::atomic<int64_t> unfinished_{0};
   alignas(64) Signal begun_, finished_;
 };
