@@ -39,13 +39,15 @@ def describe_run(device: str, threads: int) -> Record:
     }
 
 
-def processor_name() -> str:
-    """With its widest instruction set, as a virtual machine may name only the processor's brand."""
+def processor_name(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
+    """With its numbers and widest instruction set, as a virtual machine may name only the brand."""
     facts: dict[str, str] = {}
     with contextlib.suppress(OSError):
-        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+        lines = (line.partition(":") for line in cpuinfo.read_text().splitlines())
         facts = {key.strip(): value.strip() for key, _, value in lines}
     name = facts.get("model name") or platform.processor() or platform.machine()
+    if {"cpu family", "model"} <= facts.keys():
+        name += f" (family {facts['cpu family']}, model {facts['model']})"
     flags = facts.get("flags", facts.get("Features", "")).split()
     return next(
         (f"{name} with {s}" for flag, s in _INSTRUCTION_SETS.items() if flag in flags), name

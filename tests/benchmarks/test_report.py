@@ -62,6 +62,14 @@ def test_a_figure_from_an_earlier_machine_keeps_its_name():
     assert text.endswith("Measured on A processor. † Old one.")
 
 
+def test_generations_of_one_brand_have_names_of_their_own(tmp_path):
+    cpuinfo = tmp_path / "cpuinfo"
+    cpuinfo.write_text(
+        "cpu family\t: 25\nmodel\t\t: 1\nmodel name\t: AMD EPYC\nflags\t: fma avx2\n"
+    )
+    assert results.processor_name(cpuinfo) == "AMD EPYC (family 25, model 1) with AVX2"
+
+
 def test_a_baseline_is_compared_in_each_precision_and_never_published():
     baselines = [record("baseline", "float32", [1.8]), record("baseline", "int8", [0.49])]
     records = changed(OURS, outputs=[1, 2]) + changed(baselines, outputs=[1, 3])
