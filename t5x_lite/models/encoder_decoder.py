@@ -228,9 +228,10 @@ class EncoderDecoderModel:
                     f"{name} has shape {shape}; each feature must be integers of shape "
                     "[batch, length], with the same batch and neither 0."
                 )
-            if shape[1] > (positions := self.module.config.max_positions or shape[1]):
+            width = tokens.shape[1]
+            if width > (positions := self.module.config.max_positions or width):
                 raise InputError(
-                    f"{name} is {shape[1]:,} tokens wide, but this model's positions end at "
+                    f"{name} is {width:,} tokens wide, but this model's positions end at "
                     f"{positions:,}. Make it narrower; in a job, with TASK_FEATURE_LENGTHS."
                 )
             if not isinstance(tokens, jax.core.Tracer):

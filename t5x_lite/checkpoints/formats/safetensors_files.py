@@ -14,7 +14,7 @@ from t5x_lite.checkpoints.formats.tensors import StoredTensor, refuse_quantised
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
+_DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
 
