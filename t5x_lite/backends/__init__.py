@@ -1,5 +1,6 @@
 """How each kind of processor runs the network. Nothing else asks JAX which devices it has."""
 
+import importlib.util
 import os
 import re
 
@@ -13,9 +14,8 @@ from t5x_lite.backends.xla import XlaBackend
 
 KERNELS_VARIABLE = library.ENVIRONMENT_VARIABLE
 GPU_KERNELS_VARIABLE = "T5X_LITE_GPU_KERNELS"
-_TRITON_GPUS = re.compile(
-    r"NVIDIA (A100|H100|H200|B200|L4)\b"
-)  # Pallas refuses those it does not know.
+# Pallas refuses those it does not know.
+_TRITON_GPUS = re.compile(r"NVIDIA (A100|H100|H200|B200|L4)\b")
 
 
 def plain() -> Backend:
@@ -52,4 +52,9 @@ def for_platform(
 
 def _runs_triton(device: jax.Device | None) -> bool:
     is_known = _TRITON_GPUS.match((device or jax.local_devices()[0]).device_kind)
-    return bool(is_known) and os.getenv(GPU_KERNELS_VARIABLE) != "off"
+    return bool(is_known) and os.getenv(GPU_KERNELS_VARIABLE) != "off" and has_triton()
+
+
+def has_triton() -> bool:
+    """JAX 0.12.2 removed Pallas's back end for Triton."""
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
+from jax.experimental.pallas import triton  # type: ignore[attr-defined]
 from jaxtyping import Array
 
 from t5x_lite.backends.base import Norm, Rows, Weights

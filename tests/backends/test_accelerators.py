@@ -3,13 +3,14 @@
 import functools
 import json
 import subprocess
+import sys
+import types
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import triton
 
 import t5x_lite
 from t5x_lite import backends
@@ -21,9 +22,24 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 COMPILERS = ROOT / ".venv-compilers"
-needs_masks = pytest.mark.skipif(not hasattr(triton, "load"), reason="This JAX is too old.")
+needs_triton = pytest.mark.skipif(not backends.has_triton(), reason="This JAX has no Triton.")
 
 
+@pytest.fixture
+def masked_loads():
+    if not hasattr(pytest.importorskip("jax.experimental.pallas.triton"), "load"):
+        pytest.skip("This JAX is too old.")
+
+
+def test_a_jax_without_triton_leaves_the_work_to_xla(monkeypatch):
+    h100 = types.SimpleNamespace(device_kind="NVIDIA H100 80GB HBM3")
+    choose = functools.partial(backends.for_platform, "gpu", "float32", device=h100)
+    assert bool(choose().pallas) == (jax.__version_info__ < (0, 12, 2))
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    assert choose().pallas is None
+
+
+@needs_triton
 @pytest.mark.parametrize(
     ("tokens", "heads_in_bias", "entries"), [(1, 3, 16), (4, 1, 96), (6, 3, 192)]
 )
@@ -46,7 +62,7 @@ def test_the_fused_attention_is_xlas(tokens, heads_in_bias, entries):
     np.testing.assert_allclose(fused, XlaBackend("cpu").attend(*arguments), atol=1e-5)
 
 
-@needs_masks
+@pytest.mark.usefixtures("masked_loads")
 @pytest.mark.parametrize(
     ("rows", "inputs", "parts", "has_bias", "activations", "dtype"),
     [
@@ -75,7 +91,7 @@ def test_the_fused_projection_is_xlas(rows, inputs, parts, has_bias, activations
         np.testing.assert_allclose(fused(x, weights), plain, atol=tolerance, rtol=tolerance)
 
 
-@needs_masks
+@pytest.mark.usefixtures("masked_loads")
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="Pallas would ask for the device.")
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation_lowers_for_a_gpu(activation):
@@ -97,7 +113,9 @@ def test_the_engine_on_an_accelerators_back_end_gives_the_references_results(
 ):
     """On a real device if there is one. Each dispatch is queued before the last is read."""
     if jax.default_backend() == "cpu":
-        chosen = GpuBackend("gpu", "float32", pallas="interpreted")
+        chosen = GpuBackend(
+            "gpu", "float32", pallas="interpreted" if backends.has_triton() else None
+        )
         monkeypatch.setattr(backends, "for_prediction", lambda *_: chosen)
     config, sources = tiny.make_config(32128), [[n, 9, 1] for n in range(5, 10)]
     limits = {"max_batch_size": 2, "max_input_tokens": 16, "decode_buckets": [8], "max_length": 16}
