@@ -228,7 +228,7 @@ class EncoderDecoderModel:
                     f"{name} has shape {shape}; each feature must be integers of shape "
                     "[batch, length], with the same batch and neither 0."
                 )
-            width = tokens.shape[1]
+            width = np.size(tokens, 1)
             if width > (positions := self.module.config.max_positions or width):
                 raise InputError(
                     f"{name} is {width:,} tokens wide, but this model's positions end at "
