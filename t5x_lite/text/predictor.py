@@ -269,7 +269,7 @@ class Predictor:
         variants = [options]
         if options.get("glossary") or options.get("placeholders"):
             # An input that has a term needs another search than one that has none.
-            variants = [options | {"glossary": {key: "X1"}, "placeholders": None} for key in "01"]
+            variants += [options | {"glossary": {key: "X1"}, "placeholders": None} for key in "01"]
         calls = (self.calls.generate("1", prompt, each) for each in variants for prompt in prompts)
         examples = [call.requests[0] for call in calls]
         plans = (plan for each in examples for plan in plans_up_to(each, runner.limits, *sizes))

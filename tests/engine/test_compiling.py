@@ -9,6 +9,7 @@ import pytest
 
 from t5x_lite import Predictor
 from t5x_lite.base import tuning
+from t5x_lite.base.errors import InputError
 from t5x_lite.base.stats import Stats
 from t5x_lite.engine import slots
 from t5x_lite.engine.compiler import Compiler, Program
@@ -90,6 +91,8 @@ def test_a_warm_up_covers_inputs_with_terms_and_without(load, monkeypatch, optio
         (request,) = predictor.calls.generate(source, prompt, options).requests
         wanted = slots.program_for(Decode(Shape(1, 32, 32), [request]))
         assert any(program.holds(wanted) for program in asked)
+    with pytest.raises(InputError, match="not a regular expression"):
+        predictor.warm_up(placeholders="(")
 
 
 def test_a_smaller_batch_runs_in_a_larger_ones_programs(load, stop_compiling):
