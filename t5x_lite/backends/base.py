@@ -134,6 +134,10 @@ class Backend(abc.ABC):
         With no offset, `new` becomes all the entries. Only this back end can read the result.
         """
 
+    def read_entries(self, entries: Entries) -> Float[Array, "batch heads entries dim"]:
+        """Returns what `write_entries` stored, in float32."""
+        return entries.astype(jnp.float32)
+
     @abc.abstractmethod
     def attend(
         self,

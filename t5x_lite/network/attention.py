@@ -10,7 +10,17 @@ from jaxtyping import Array, Bool, Int
 
 from t5x_lite.backends.base import HIDDEN, Bias, Heads, Norm
 from t5x_lite.network.cache import Cache, KeysValues, Placement
-from t5x_lite.network.layers import Block, Dense, Hidden, Part, Pass, call_layer, drop
+from t5x_lite.network.layers import (
+    SOWN,
+    Block,
+    Dense,
+    Hidden,
+    Part,
+    Pass,
+    call_layer,
+    call_sowing_layer,
+    drop,
+)
 
 Offset = Int[Array, " batch"] | None
 
@@ -20,7 +30,7 @@ def masked_bias(visible: Bool[Array, "#batch #tokens entries"], bias: Bias | flo
 
 
 class View(NamedTuple):
-    """A `Placement` as one decoder layer needs it."""
+    """One decoder layer's write offset, and its biases for self- and cross-attention."""
 
     offset: Offset
     bias: Bias
@@ -36,9 +46,15 @@ class View(NamedTuple):
 def run_decoder_layers(
     layers: Sequence[Part], views: Sequence[View], x: Hidden, cache: Cache, run: Pass
 ) -> tuple[Hidden, tuple[KeysValues, ...]]:
+    """Runs the layers. A caller that collects `SOWN` gets their cross-attention queries."""
     written = []
     for layer, view, past, inputs in zip(layers, views, cache.outputs, cache.inputs, strict=True):
-        x, outputs = call_layer(layer, x, past, inputs, view, run)
+        if layer.is_mutable_collection(SOWN):
+            (x, outputs), (queries,) = call_sowing_layer(layer, x, past, inputs, view, run)
+            # One tuple keeps them in order, where names would sort layer 10 before layer 2.
+            layers[0].parent.sow(SOWN, "queries", queries)  # type: ignore[union-attr]
+        else:
+            x, outputs = call_layer(layer, x, past, inputs, view, run)
         written.append(outputs)
     return x, tuple(written)
 
@@ -76,7 +92,7 @@ class Attention(Block):
         return self._attend(x, queries, memory, bias, run), memory
 
     def cache(self, encoded: Hidden, run: Pass) -> KeysValues:
-        """The keys and values for `attend_to`."""
+        """Computes the keys and values that `attend_to` reads."""
         keys, values = self._heads([self.key, self.value], encoded, None, run)
         return self._written(keys, values, None, None)
 
@@ -84,7 +100,13 @@ class Attention(Block):
         self, x: Hidden, norm: Norm | None, memory: KeysValues, bias: Bias, run: Pass
     ) -> Hidden:
         (queries,) = self._heads([self.query], x, norm, run)
+        if self.is_mutable_collection(SOWN):
+            self.sow(SOWN, "queries", queries * self._scale)
         return self._attend(x, queries, memory, bias, run)
+
+    @property
+    def _scale(self) -> float:
+        return self.head_dim**-0.5 if self.scaled else 1.0
 
     def _heads(self, layers: list[Dense], x: Hidden, norm: Norm | None, run: Pass) -> list[Heads]:
         shape = (*x.shape[:2], self.num_heads, self.head_dim)
@@ -106,6 +128,5 @@ class Attention(Block):
         dropout = (
             functools.partial(drop, self, run=run, rate=self.dropout_rate) if run.dropout else None
         )
-        scale = self.head_dim**-0.5 if self.scaled else 1.0
-        mixed = self.backend.attend(queries, memory.keys, memory.values, bias, scale, dropout)
+        mixed = self.backend.attend(queries, memory.keys, memory.values, bias, self._scale, dropout)
         return self.project_out(self.out, mixed.reshape(*x.shape[:2], -1), x, run)

@@ -18,6 +18,8 @@ Hidden = Float[Array, "batch tokens embed"]
 Child = TypeVar("Child", bound="Part")
 PACKED = "packed"
 """The name of a layer's `Weights` in the prediction layout."""
+SOWN = "intermediates"
+"""The Flax collection for values that a caller may ask a pass to keep."""
 
 
 @struct.dataclass
@@ -169,6 +171,13 @@ def call_layer(layer: Part, *args: Any, method: str = "__call__") -> Any:
     return _apply(type(layer), layer.config, layer.backend, method, layer.variables, rngs, args)
 
 
+def call_sowing_layer(layer: Part, *args: Any) -> tuple[Any, list[Array]]:
+    """Calls a layer as `call_layer` does, and also returns the arrays that its parts sow."""
+    parts = type(layer), layer.config, layer.backend
+    result, sown = _apply(*parts, "__call__", layer.variables, {}, args, mutable=SOWN)
+    return result, jax.tree.leaves(sown)
+
+
 def run_encoder_layers(
     layers: Sequence[Part], biases: Sequence[Bias], x: Hidden, run: Pass, part: EncoderPart | None
 ) -> Hidden:
@@ -186,7 +195,7 @@ def run_encoder_layers(
     return x
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), static_argnames="mutable")
 def _apply(
     kind: type[Part],
     config: ModelConfig,
@@ -195,6 +204,8 @@ def _apply(
     variables: Any,
     rngs: dict[str, Array],
     args: tuple[Any, ...],
+    mutable: str | bool = False,
 ) -> Any:
-    apply = functools.partial(kind(config, backend, parent=None).apply, method=method)
+    layer = kind(config, backend, parent=None)
+    apply = functools.partial(layer.apply, method=method, mutable=mutable)
     return (jax.checkpoint(apply) if config.remat else apply)(variables, *args, rngs=rngs)

@@ -116,6 +116,11 @@ class CpuBackend(Backend):
         result = _array(*old.shape, dtype=old.dtype)
         return self._call("write_entries", result, new, offset, old, input_output_aliases={2: 0})
 
+    def read_entries(self, entries: Entries) -> Float[Array, "batch heads entries dim"]:
+        if entries.dtype == panels.STORED["bfloat16"]:
+            entries = jax.lax.bitcast_convert_type(entries, jnp.bfloat16)
+        return super().read_entries(entries)
+
     def attend(
         self,
         queries: Heads,
