@@ -59,18 +59,22 @@ def run_on_shared_cache(
     def run_from(capacities: list[int], state: SearchState, written: PyTree) -> SearchState:
         capacity, *larger = capacities
         # A prompt may not have fitted the smaller caches, so it is taken from its source again.
-        outputs = prefilled.with_capacity(capacity).outputs
+        outputs = prefilled.with_capacity(capacity).self_attention
         if written is not None:
             outputs = jax.tree.map(lambda a, b: a.at[:, :, : b.shape[2]].set(b), outputs, written)
 
         def fits(carry: Carry) -> Array:
             return carry[0].running.any() & (capacity_needed(carry[0]) <= capacity)
 
-        state, cache = lax.while_loop(fits, step, (state, replace(prefilled, outputs=outputs)))
+        state, cache = lax.while_loop(
+            fits, step, (state, replace(prefilled, self_attention=outputs))
+        )
         if not larger:
             return state
         go_on = functools.partial(run_from, larger)
-        return lax.cond(state.running.any(), go_on, lambda done, _: done, state, cache.outputs)
+        return lax.cond(
+            state.running.any(), go_on, lambda done, _: done, state, cache.self_attention
+        )
 
     lengths = buckets.resolve(decoder.buckets, inputs.shape[1], growth=4)
     capacities = [length * search.num_lanes for length in lengths]

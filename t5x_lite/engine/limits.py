@@ -46,11 +46,10 @@ class Limits:
         )
         return dataclasses.replace(self, tuning=tuning)
 
-    def within(self, positions: int | None) -> "Limits":
-        """Lowered to where a model's table of positions ends."""
-        if positions is None:
-            return self
-        inputs, outputs = min(self.max_input_tokens, positions), min(self.max_length, positions)
+    def within(self, encoder_positions: int | None, decoder_positions: int | None) -> "Limits":
+        """Lowers the limits to where a model's tables of positions end."""
+        inputs = min(self.max_input_tokens, encoder_positions or self.max_input_tokens)
+        outputs = min(self.max_length, decoder_positions or self.max_length)
         return dataclasses.replace(self, max_input_tokens=inputs, max_length=outputs)
 
     @functools.cached_property

@@ -111,7 +111,7 @@ def prefill(
     if targets is not None:
         normaliser = network.backend.log_normaliser(logits)[..., 0]
         log_probs = losses.target_logits(logits, targets) - normaliser
-    return spread(cache.outputs, network.backend.mesh), log_probs
+    return spread(cache.self_attention, network.backend.mesh), log_probs
 
 
 def decode(
@@ -145,14 +145,14 @@ def decode(
 
     def step(carry: Carry) -> Carry:
         outputs, state, (steps, guessed, accepted) = carry
-        state, past = replace(state, options=options), replace(cache, outputs=outputs)
+        state, past = replace(state, options=options), replace(cache, self_attention=outputs)
         if rules.drafts is None:
             logits, past = next_logits(network, params, state, past)
             state = search.step(state, logits, rules)
         else:
             state, past, tried, kept = step_with_drafts(network, params, search, state, past, rules)
             guessed, accepted = guessed + tried, accepted + kept
-        arrays = spread((past.outputs, replace(state, options=None)), mesh)
+        arrays = spread((past.self_attention, replace(state, options=None)), mesh)
         return *arrays, Counts(steps + 1, guessed, accepted)
 
     none = Counts(*[jnp.int32(0)] * 3)

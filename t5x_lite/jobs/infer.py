@@ -57,7 +57,7 @@ def infer(
         inference.check_search(config)
     shard = batches.Shard(shard_id, num_shards)
     identity = f"{bindings.config_text()}{_fingerprint(checkpoint)}"
-    usual_length = min(DEFAULT_OUTPUT_LENGTH, model.module.config.max_positions or 2**31)
+    usual_length = min(DEFAULT_OUTPUT_LENGTH, model.module.config.max_decoder_positions or 2**31)
     files = [
         _plan(task, config, mode, shard, folder, identity, usual_length)
         for task in providers.require_split(provider, config)

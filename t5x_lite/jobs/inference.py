@@ -65,7 +65,7 @@ class Inference:
         """Traces a prediction on shapes alone, as gin makes a search's options only on a call."""
         model = copy.copy(self._model)
         model.prefill_buckets = model.decode_buckets = ()  # One loop of each kind is enough.
-        unknown = model.module.config.max_positions or _UNKNOWN_LENGTH
+        unknown = model.module.config.max_decoder_positions or _UNKNOWN_LENGTH
         widths = feature_widths(model.feature_converter_cls, config, unknown)
         batch = {
             name: jax.ShapeDtypeStruct((self._batch_size, width), np.int32)

@@ -229,7 +229,9 @@ class EncoderDecoderModel:
                     "[batch, length], with the same batch and neither 0."
                 )
             width = np.size(tokens, 1)
-            if width > (positions := self.module.config.max_positions or width):
+            stack = name.partition("_")[0]
+            positions = getattr(self.module.config, f"max_{stack}_positions")
+            if positions and width > positions:
                 raise InputError(
                     f"{name} is {width:,} tokens wide, but this model's positions end at "
                     f"{positions:,}. Make it narrower; in a job, with TASK_FEATURE_LENGTHS."

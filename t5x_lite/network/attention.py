@@ -48,7 +48,8 @@ def run_decoder_layers(
 ) -> tuple[Hidden, tuple[KeysValues, ...]]:
     """Runs the layers. A caller that collects `SOWN` gets their cross-attention queries."""
     written = []
-    for layer, view, past, inputs in zip(layers, views, cache.outputs, cache.inputs, strict=True):
+    cached = zip(cache.self_attention, cache.cross_attention, strict=True)
+    for layer, view, (past, inputs) in zip(layers, views, cached, strict=True):
         if layer.is_mutable_collection(SOWN):
             (x, outputs), (queries,) = call_sowing_layer(layer, x, past, inputs, view, run)
             # One tuple keeps them in order, where names would sort layer 10 before layer 2.

@@ -27,7 +27,7 @@ class Network(nn.Module):
 
     @property
     def banned_ids(self) -> tuple[int, ...]:
-        """Those that no search may pick."""
+        """The ids that no search may pick."""
         return ()
 
     def run_encoder(
@@ -60,7 +60,7 @@ class Network(nn.Module):
         """Reads the input, and returns a cache that has no room for outputs yet."""
         hidden = self.read(tokens, mask, segment_ids, enable_dropout=enable_dropout)
         inputs = self.cache_inputs(hidden, Pass(mask, enable_dropout))
-        return Cache(mask, inputs, outputs=inputs).with_capacity(0)
+        return Cache(mask, inputs, self_attention=inputs).with_capacity(0)
 
     def read(
         self,
@@ -72,7 +72,7 @@ class Network(nn.Module):
         part: EncoderPart | None = None,
     ) -> Hidden:
         """Runs the encoder's layers, or a part of them."""
-        length = tokens.shape[1]
+        length = mask.shape[1]
         visible = mask[:, None, :] & mask[:, :, None]
         placement = replace(Placement.causal(None, length, length), visible=visible)
         if segment_ids is not None:
@@ -92,7 +92,7 @@ class Network(nn.Module):
         placement = replace(placement, visible=visible, visible_inputs=visible_inputs)
         run = Pass(placement.active, enable_dropout)
         hidden, outputs = self.run_decoder(tokens, cache, placement, run)
-        return hidden, replace(cache, outputs=outputs)
+        return hidden, replace(cache, self_attention=outputs)
 
     def __call__(
         self,

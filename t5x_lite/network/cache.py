@@ -19,19 +19,19 @@ class KeysValues:
 
 @struct.dataclass
 class Cache:
-    """All that the decoder has computed, by layer. Every leaf leads with the batch axis."""
+    """The decoder's keys and values, for each layer. Every leaf leads with the batch axis."""
 
     input_mask: Bool[Array, "batch inputs"]
-    inputs: tuple[KeysValues, ...]
-    outputs: tuple[KeysValues, ...]
+    cross_attention: tuple[KeysValues, ...]
+    self_attention: tuple[KeysValues, ...]
 
     @property
     def capacity(self) -> int:
-        return self.outputs[0].keys.shape[2]
+        return self.self_attention[0].keys.shape[2]
 
     def with_capacity(self, capacity: int) -> "Cache":
-        outputs = tuple(layer.with_entries(capacity) for layer in self.outputs)
-        return Cache(self.input_mask, self.inputs, outputs)
+        resized = tuple(layer.with_entries(capacity) for layer in self.self_attention)
+        return Cache(self.input_mask, self.cross_attention, resized)
 
 
 @struct.dataclass

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -89,9 +90,17 @@ class ModelConfig(abc.ABC):
         return self.vocab_size
 
     @property
-    def max_positions(self) -> int | None:
-        """Where the table of positions ends, if there is one."""
+    def max_encoder_positions(self) -> int | None:
+        """Where the encoder's table of positions ends, if it has one."""
         return None
+
+    @property
+    def max_decoder_positions(self) -> int | None:
+        return None
+
+    def input_shape(self, length: int) -> jax.ShapeDtypeStruct:
+        """The array from which the encoder makes `length` positions: by default, token ids."""
+        return jax.ShapeDtypeStruct((length,), np.int32)
 
     @abc.abstractmethod
     def parameters(self) -> Iterator[Parameter]: ...

@@ -45,7 +45,9 @@ def cross_attention(
     )
     by_layer = jax.tree.leaves(sown)
     queries = jnp.stack([by_layer[layer][:, :, head] for layer, head in heads], axis=1)
-    stored = jnp.stack([cache.inputs[layer].keys[:, head] for layer, head in heads], axis=1)
+    stored = jnp.stack(
+        [cache.cross_attention[layer].keys[:, head] for layer, head in heads], axis=1
+    )
     keys = network.backend.read_entries(stored)
     logits = jnp.einsum("bhqd,bhkd->bhqk", queries.astype(jnp.float32), keys, precision="highest")
     weights = jax.nn.softmax(jnp.where(cache.input_mask[:, None, None], logits, HIDDEN))

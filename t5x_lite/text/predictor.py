@@ -89,7 +89,9 @@ class Predictor:
             network, params = for_prediction(network, checkpoint.params, backend)
         limits = Limits(tuning=backend.tuning, **_fields_of(Limits, vars(options)))
         model = Model(network, params, vocabulary, banned_ids=chosen.banned_ids)
-        return cls(model, limits.within(config.max_positions), chosen)
+        return cls(
+            model, limits.within(config.max_encoder_positions, config.max_decoder_positions), chosen
+        )
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -249,7 +249,8 @@ class TaskMaker:
     def _limit(self, name: str, otherwise: str, scope: str = "") -> str:
         """States a limit and the way out, which is to raise it unless it is the model's own."""
         limit = getattr(self.limits, name)
-        if limit == self.config.max_positions:
+        stack = "decoder" if name == "max_length" else "encoder"
+        if limit == getattr(self.config, f"max_{stack}_positions"):
             return f"the limit{scope} is {limit:,}, where the model's positions end. {otherwise}"
         return f"the limit{scope} is {limit:,}. Raise {named(name)}"
 

@@ -146,8 +146,12 @@ class BartConfig(ModelConfig):
         return self.encoder_vocab_size or self.vocab_size
 
     @property
-    def max_positions(self) -> int | None:
+    def max_encoder_positions(self) -> int | None:
         return None if self.variant.positions == "computed" else self.num_positions
+
+    @property
+    def max_decoder_positions(self) -> int | None:
+        return self.max_encoder_positions
 
     def parameters(self) -> Iterator[Parameter]:
         shared = "shared" if self.encoder_vocab_size is None else "decoder.embed_tokens"
