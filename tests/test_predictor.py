@@ -68,7 +68,9 @@ def test_greedy_output_equals_that_of_transformers(name):
     tokeniser = transformers.AutoTokenizer.from_pretrained(name)
     peer = transformers.T5ForConditionalGeneration.from_pretrained(name)
     expected = transformers_tokens(peer, tokeniser(texts).input_ids, max_new_tokens=20)
-    results = t5x_lite.Predictor.from_pretrained(name).generate(texts, max_new_tokens=20)
+    results = t5x_lite.Predictor.from_pretrained(name).generate(
+        texts, max_new_tokens=20, allow_unknown=True
+    )
     assert [result.tokens for result in results] == expected
     assert results[0].text == tokeniser.decode(expected[0], skip_special_tokens=True)
     if name == "google-t5/t5-small":
@@ -165,7 +167,7 @@ def test_one_seed_gives_input_i_the_seed_plus_i(byte_predictor):
 def test_repetition_rules_match_transformers(byte_predictor, byte_peer, num_beams, rule):
     sources, prompt = [[token, 9, 1] for token in (20, 80, 140, 200)], [30, 31]
     options = {"num_beams": num_beams, "max_new_tokens": 24, "min_new_tokens": 24}
-    banned = list(range(259, 264))
+    banned = [2, *range(259, 264)]
     expected = transformers_tokens(
         byte_peer, sources, prompt, suppress_tokens=banned, **options, **rule
     )
@@ -184,7 +186,9 @@ def test_early_stopping_matches_transformers(flan_predictor):
     source = [*flan_predictor.vocabulary.encode(HOUSE), 1]
     rows = peer.generate(torch.tensor([source]), length_penalty=0.0, early_stopping=True, **options)
     before = flan_predictor.stats.decode_steps
-    result = flan_predictor.generate(source, alpha=0.0, early_stopping=True, **options)
+    result = flan_predictor.generate(
+        source, alpha=0.0, early_stopping=True, allow_unknown=True, **options
+    )
     assert [each.tokens for each in result.hypotheses] == [
         row[1 : row.index(1) + 1] for row in rows.tolist()
     ]

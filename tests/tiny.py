@@ -16,7 +16,7 @@ from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network import T5Config, Transformer
 from t5x_lite.vocabulary import ByteVocabulary
 
-EOS = 1
+EOS, UNKNOWN = 1, 2
 
 
 def make_config(vocab_size=264, **changes):
@@ -151,9 +151,13 @@ def penalty(length, alpha=0.6):
 
 
 def greedy(config, source, prompt, max_new_tokens, num_ids=None):
+    """With `num_ids`, it picks as a `Predictor` does: among so many ids, and never the unknown."""
     tokens = []
     while len(tokens) < max_new_tokens and EOS not in tokens:
-        tokens.append(int(log_probs(config, source, [*prompt, *tokens])[-1, :num_ids].argmax()))
+        row = log_probs(config, source, [*prompt, *tokens])[-1, :num_ids]
+        if num_ids:
+            row[UNKNOWN] = -np.inf
+        tokens.append(int(row.argmax()))
     return tokens
 
 

@@ -14,7 +14,7 @@ from t5x_lite.text.options import EngineOptions, GenerateOptions
 SOURCE_OPTIONS = {field.name: field for field in dataclasses.fields(SourceOptions)}
 ENGINE_OPTIONS = {field.name: field for field in dataclasses.fields(EngineOptions)}
 SERVER_OPTIONS = {field.name: field for field in dataclasses.fields(ServerOptions)}
-_WITH_OWN_FLAGS = ("constraint", "terms", "glossary")
+_WITH_OWN_FLAGS = ("constraint", "terms", "glossary", "prefix")
 SEARCH_OPTIONS = {
     f.name: f for f in dataclasses.fields(GenerateOptions) if f.name not in _WITH_OWN_FLAGS
 }

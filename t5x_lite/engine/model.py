@@ -28,6 +28,7 @@ from t5x_lite.search.state import SearchState
 from t5x_lite.search.stops import Spellings
 from t5x_lite.search.words import Words
 from t5x_lite.vocabulary import Vocabulary
+from t5x_lite.vocabulary.sentinels import sentinels_of
 
 
 @dataclasses.dataclass
@@ -60,11 +61,20 @@ class Model:
         assert isinstance(kind, Kind)
         shared = kind.lanes, self.network.special_tokens.end, self.backend
         banned = tuple(sorted({*self.network.banned_ids, *self.banned_ids}))
+        unknown, sentinels = self.vocabulary.unk_id, sentinels_of(self.vocabulary)
+        common: dict[str, Any] = {
+            "banned_ids": banned,
+            # Some tokenisers name their EOS as the unknown token.
+            "unknown_id": -1 if unknown in (self.vocabulary.eos_id, *banned) else unknown,
+            "sentinel_ids": sentinels.below_limit,
+            "sentinel_limit": sentinels.limit,
+            "top": kind.top,
+        }
         if kind.beams:
             own = not kind.t5x_scores, kind.required_forms, kind.merges
-            return BeamSearch(*shared, *own, banned_ids=banned, top=kind.top)
+            return BeamSearch(*shared, *own, **common)
         flags = "temperature" in used, "top_k" in used, "top_p" in used, kind.t5x_scores
-        return Sampler(*shared, *flags, banned_ids=banned, top=kind.top)
+        return Sampler(*shared, *flags, **common)
 
     def rules(self, program: Program, requests: Sequence[Request | None]) -> Rules:
         spellings, words = self._tables(program)
@@ -89,7 +99,8 @@ class Model:
 
     def identity(self, program: Program) -> Hashable:
         shapes = tuple(each and each.data.shape for each in self._tables(program))
-        return self.network, self.banned_ids, shapes, program
+        bans = self.banned_ids, self.vocabulary.unk_id, sentinels_of(self.vocabulary)
+        return self.network, bans, shapes, program
 
     def compile(self, program: Program) -> Callable[..., Any]:
         """It takes the arguments of its function in `programs`, from `params` on."""

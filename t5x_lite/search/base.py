@@ -58,6 +58,10 @@ class Search(abc.ABC):
     eos_id: int
     backend: Backend
     banned_ids: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
+    unknown_id: int = dataclasses.field(default=-1, kw_only=True)
+    sentinel_ids: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
+    """The sentinels below `sentinel_limit`. Every id from that one up is a sentinel."""
+    sentinel_limit: int = dataclasses.field(default=2**31 - 1, kw_only=True)
     top: int = dataclasses.field(default=0, kw_only=True)
     """How many of the likeliest tokens are recorded at each step."""
 
@@ -89,10 +93,16 @@ class Search(abc.ABC):
         return logits
 
     def bans(self, state: SearchState) -> Bans:
-        """EOS before the minimum length, the model's banned ids, and the ids that have no text."""
-        eos = jnp.where(state.position < state.options.min_length, self.eos_id, -1)
-        ids = jnp.stack(jnp.broadcast_arrays(eos, *self.banned_ids), axis=-1)
-        return Bans(ids[:, None], state.options.num_ids[:, None, None])
+        """EOS before the minimum length, the banned ids, and the ids that have no text."""
+        options = state.options
+        eos = jnp.where(state.position < options.min_length, self.eos_id, -1)
+        unknown = jnp.where(options.bans_unknown, self.unknown_id, -1)
+        ids = jnp.stack(jnp.broadcast_arrays(eos, unknown, *self.banned_ids), axis=-1)
+        if self.sentinel_ids:
+            sentinels = jnp.array(self.sentinel_ids, ids.dtype)
+            ids = jnp.hstack([ids, jnp.where(options.bans_sentinels[:, None], sentinels, -1)])
+        end = jnp.where(options.bans_sentinels, self.sentinel_limit, options.num_ids)
+        return Bans(ids[:, None], end[:, None, None])
 
     def must_end(self, state: SearchState) -> Bool[Array, "batch 1"]:
         options = state.options

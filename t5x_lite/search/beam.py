@@ -90,8 +90,10 @@ class BeamSearch(Search):
         stepped = replace(noted, position=state.position + 1, **moving)
         # At a dead end the last live beams are kept, to be reported.
         moved = state.running & (picks.score[:, 0] > -jnp.inf)
-        hopeful = self._can_win(stepped)
-        running = moved & hopeful[:, 0] & self._may_go_on(stepped)
+        horizon = state.options.horizon
+        running = moved & self._can_win(stepped, horizon)[:, 0] & self._may_go_on(stepped)
+        # A beam that is behind at its present length may yet win, so pruning judges at the limit.
+        hopeful = self._can_win(stepped, jnp.maximum(horizon, state.options.max_length))
         pruned = stepped if self.merges else _pruned(stepped, hopeful)
         return replace(select(moved, pruned, state), running=running)
 
@@ -201,14 +203,16 @@ class BeamSearch(Search):
         _, best = lax.top_k(both.score, self.num_lanes)
         return take_lanes(both, best), num_ended
 
-    def _can_win(self, state: SearchState) -> Bool[Array, "batch lanes"]:
-        """Which live beams could still be among the results, if all their tokens cost nothing.
+    def _can_win(
+        self, state: SearchState, horizon: Int[Array, " batch"]
+    ) -> Bool[Array, "batch lanes"]:
+        """Which live beams would be among the results, if tokens up to `horizon` cost nothing.
 
-        No tighter bound is sound: a beam that repeats itself does get its tokens almost free.
+        Only the limit gives a sound bound: a beam that repeats itself gets its tokens almost free.
         """
         assert state.finished is not None
         options = state.options
-        lengths = jnp.stack([jnp.maximum(options.horizon, state.position), state.position], axis=1)
+        lengths = jnp.stack([jnp.maximum(horizon, state.position), state.position], axis=1)
         kindest = brevity_penalty(lengths, options).max(axis=1, keepdims=True)
         to_beat = take_lanes(state.finished.score, jnp.maximum(options.num_results - 1, 0)[:, None])
         return state.live.score / kindest >= to_beat
@@ -227,7 +231,7 @@ def _pruned(state: SearchState, hopeful: Bool[Array, "batch lanes"]) -> SearchSt
     """Empties the lanes that cannot win, which then cost nothing on a back end that skips them.
 
     Their extensions would rank below all that can win, so no result changes. That does not hold
-    where ended beams are counted, where the bound is a guess, or where a grammar merges spellings.
+    where ended beams are counted, under transformers' rule, or where a grammar merges spellings.
     """
     options = state.options
     needed = options.early_stopping | options.plain_penalty | (options.grammar != 0)

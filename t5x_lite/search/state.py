@@ -44,9 +44,11 @@ class Options:
     """What `min_length` is for EOS, this is for stop strings."""
     num_ids: Int[Array, " batch"] = _option(2**31 - 1)
     """Ids from here up have no text, and are never chosen."""
+    bans_unknown: Bool[Array, " batch"] = _option(False)
+    bans_sentinels: Bool[Array, " batch"] = _option(False)
     alpha: Float[Array, " batch"] = _option(0.0)
     horizon: Int[Array, " batch"] = _option(0)
-    """The length whose brevity penalty bounds what a live beam can still score; 0 is its own."""
+    """The length at which a live beam is judged, to decide when to stop; 0 is its own."""
     plain_penalty: Bool[Array, " batch"] = _option(False)
     """Beams follow transformers' rule, where the penalty is the length to the power `alpha`."""
     uncounted: Int[Array, " batch"] = _option(0)

@@ -88,6 +88,12 @@ def _check_code(name: str, value: Any) -> str:
     return value
 
 
+def _check_prefix(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} is {value!r:.40}; give text, such as 'summarize: '.")
+    return value
+
+
 def _check_draft(name: str, value: Any) -> bool | str:
     if not (isinstance(value, str) or value in (None, True, False)):
         raise InputError(f"{name} is {value!r:.40}; give True, False or a text to copy from.")
@@ -140,6 +146,12 @@ class EngineOptions(SourceOptions):
 class GenerateOptions(Options):
     """What one input asks for."""
 
+    prefix: str | None = option(
+        None,
+        Kind(_check_prefix, str, "TEXT"),
+        "Goes before each input, or each of its sentences, such as 'summarize: '.",
+        per_input=True,
+    )
     num_beams: int = option(
         1, whole(1, MAX_BEAMS), "1 is greedy search, or sampling when there is a temperature."
     )
@@ -151,7 +163,8 @@ class GenerateOptions(Options):
     early_stopping: bool | str = option(
         False,
         Kind(_check_early_stopping),
-        "Stops once as many hypotheses have ended as there are beams, which is much faster.",
+        "Stops once as many hypotheses have ended as there are beams. By default, the search stops "
+        "once no live beam is ahead at its present length. In Python, 'never' is T5X's rule.",
     )
     max_new_tokens: int | None = option(
         None, whole(1), "Counted after the prompt. By default 256, or what fits.", per_input=True
@@ -201,6 +214,9 @@ class GenerateOptions(Options):
         "Guesses ahead by copying from the input: faster, with the same result. In Python and "
         "over HTTP, it may also be a text to copy from.",
         per_input=True,
+    )
+    allow_unknown: bool = option(
+        False, SWITCH, "Lets the model write the unknown id and sentinels, as transformers does."
     )
     truncate: bool = option(False, SWITCH, "Cuts an input that is over the limit.")
     source_language: str | None = option(None, _CODE, "In the model's codes.", per_input=True)

@@ -34,7 +34,7 @@ from t5x_lite.text.results import Ranked, Result
 from t5x_lite.text.tasks import TaskMaker, TextOrIds
 from t5x_lite.vocabulary import Vocabulary
 
-Languages = str | Sequence[str | None] | None
+PerInput = str | Sequence[str | None] | None
 
 
 class Predictor:
@@ -193,10 +193,11 @@ class Predictor:
         inputs: TextOrIds | Iterable[TextOrIds],
         targets: TextOrIds | Iterable[TextOrIds],
         *,
+        prefix: PerInput = None,
         per_token: bool = False,
         truncate: bool = False,
-        source_language: Languages = None,
-        target_language: Languages = None,
+        source_language: PerInput = None,
+        target_language: PerInput = None,
     ) -> Any:
         """The log-probability of each target given its input: a float, or a list for sequences.
 
@@ -211,11 +212,12 @@ class Predictor:
         inputs: TextOrIds | Iterable[TextOrIds],
         choices: Iterable[str],
         *,
+        prefix: PerInput = None,
         top_k: int | None = None,
         progress: bool | None = None,
         truncate: bool = False,
-        source_language: Languages = None,
-        target_language: Languages = None,
+        source_language: PerInput = None,
+        target_language: PerInput = None,
     ) -> Any:
         """The choices as a list of `Ranked`, best first; for a sequence, a list of those lists.
 
@@ -231,6 +233,7 @@ class Predictor:
         inputs: TextOrIds,
         prompt: TextOrIds | None = None,
         *,
+        prefix: str | None = None,
         count: int = 5,
         heal_prompt: bool = False,
         truncate: bool = False,

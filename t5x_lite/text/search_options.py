@@ -25,7 +25,7 @@ def search_options(
     row: dict[str, Any] = {
         "prompt_length": length,
         "max_length": length + start.max_new_tokens,
-        "horizon": length + start.max_new_tokens,
+        "horizon": length + start.max_new_tokens if options.early_stopping == "never" else 0,
         "num_ids": start.vocabulary.vocab_size,
         "alpha": options.alpha,
         "early_stopping": options.early_stopping is True,
@@ -34,10 +34,7 @@ def search_options(
     }
     if options.length_penalty is not None:
         row |= {"plain_penalty": True, "alpha": options.length_penalty, "uncounted": given}
-        # transformers waits for all the beams, and judges a live one at its present length.
-        row["num_results"] = options.num_beams
-        if options.early_stopping != "never":
-            row["horizon"] = 0
+        row["num_results"] = options.num_beams  # transformers waits for all the beams.
     if options.min_new_tokens:
         row["min_length"] = row["min_stop_length"] = given + options.min_new_tokens
     elif defaults.min_length:

@@ -30,6 +30,7 @@ from t5x_lite.text.steering import guide_of, has_ended_ban, steered
 from t5x_lite.vocabulary import Vocabulary
 from t5x_lite.vocabulary.detokeniser import Detokeniser
 from t5x_lite.vocabulary.languages import Framing
+from t5x_lite.vocabulary.sentinels import sentinels_of
 
 TextOrIds = str | Sequence[int]
 
@@ -116,6 +117,8 @@ class TaskMaker:
     most_new_tokens: int = 2**31
     on_made: Callable[[Sequence[Request]], None] = lambda requests: None
     """May refuse them."""
+    default_prefix: str = ""
+    """The prefix of a text whose options give none."""
 
     def task(
         self,
@@ -128,7 +131,7 @@ class TaskMaker:
         typed, placeholders = prompt, None
         if options.placeholders:
             placeholders, source, prompt = _with_markers(options, source, prompt)
-        ids, truncated = self._input_ids(source, framing, truncate=options.truncate)
+        ids, truncated = self._input_ids(source, framing, options)
         vocabulary = self.vocabulary
         if options.constraint is not None:
             vocabulary = vocabulary.with_spare_characters(vocab_size)
@@ -153,6 +156,10 @@ class TaskMaker:
         )
         guide, prompt_ids = _guide(start, options), (*framing.forced_first, *prefix.ids)
         row = search_options(start, prefix, options, defaults, len(prompt_ids), given)
+        # A constraint allows neither, and may need the ids that follow the sentinels.
+        if not options.allow_unknown and options.constraint is None:
+            row["bans_unknown"] = True
+            row["bans_sentinels"] = sentinels_of(vocabulary).ids.isdisjoint(ids + prompt_ids)
         draft = self._draft(options.draft, source, ids, vocabulary)
         if options.num_beams > 1:
             kind, count = Kind(beams=True, lanes=options.num_beams, merges=has_spellings(guide)), 1
@@ -201,7 +208,7 @@ class TaskMaker:
     ) -> tuple[Request, int]:
         """The request, and how many of its tokens are forced, which are not to be counted."""
         framing = self._framing(options)
-        given, _ = self._input_ids(source, framing, truncate=options.truncate)
+        given, _ = self._input_ids(source, framing, options)
         request = Request(given, framing.start, self.target(target, options), SCORING)
         self.on_made([request])
         return request, len(framing.forced_first)
@@ -227,9 +234,13 @@ class TaskMaker:
             raise InputError(f"has a bad option: {error}") from None
 
     def _input_ids(
-        self, source: TextOrIds, framing: Framing, *, truncate: bool
+        self, source: TextOrIds, framing: Framing, options: GenerateOptions
     ) -> tuple[Ids, bool]:
         """The ids, and whether they were cut. Text is framed; ids are used as they are."""
+        if isinstance(source, str):
+            source = (self.default_prefix if options.prefix is None else options.prefix) + source
+        elif options.prefix and is_one_item(source):
+            raise InputError(f"is a list of ids, but {named('prefix')} only goes before text.")
         ids = self._ids(source, self.vocabulary.source, self.config.input_vocab_size, "is")
         limit, ending = self.limits.max_input_tokens, framing.after_input
         if isinstance(source, str):
@@ -238,7 +249,7 @@ class TaskMaker:
             raise InputError(f"is {_EMPTY}")
         if len(ids) <= limit:
             return ids, False
-        if not truncate:
+        if not options.truncate:
             raise InputError(
                 f"has {len(ids):,} tokens; {self._limit('max_input_tokens', 'Shorten it')}, or "
                 f"pass {named('truncate', True)}."

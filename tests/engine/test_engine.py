@@ -64,7 +64,10 @@ def test_any_mix_gives_each_request_its_solo_result(tmp_path, monkeypatch, kerne
         shared = {"prompts": prompts, "max_new_tokens": limits}
         with concurrent.futures.ThreadPoolExecutor() as threads:
             samples = threads.submit(predictor.generate, sources, **shared, **sampling)
-            beams = predictor.generate(sources, num_beams=3, num_return_sequences=2, **shared)
+            t5x = {"early_stopping": "never", "allow_unknown": True}
+            beams = predictor.generate(
+                sources, num_beams=3, num_return_sequences=2, **t5x, **shared
+            )
         for row, (source, prompt, limit) in enumerate(zip(sources, prompts, limits, strict=True)):
             own = {name: values[row] for name, values in sampling.items()}
             sample = samples.result()[row]

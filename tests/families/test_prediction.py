@@ -66,7 +66,9 @@ def test_outputs_are_those_of_transformers(name, search):
     assert predictor.vocabulary.encode(PROMPT) == target_ids(model, PROMPT)
     options = search | {"max_new_tokens": 12}
     for prompt in ("", PROMPT):
-        results = predictor.generate(TEXTS, prompts=prompt, **model.languages, **options)
+        results = predictor.generate(
+            TEXTS, prompts=prompt, allow_unknown=True, **model.languages, **options
+        )
         for text, result in zip(TEXTS, results, strict=True):
             assert result.tokens == peer_tokens(model, text, target_ids(model, prompt), **options)
             assert not re.search(r"</?s>|<pad>|de_DE|deu_Latn|__de__", result.text)
