@@ -86,7 +86,7 @@ def python_lines():
 
 
 def flag_lines():
-    from t5x_lite.cli.flags import build_parsers
+    from t5x_lite.cli.parser import build_parsers
     from t5x_lite.jobs.flags import build_parser
 
     top, commands = build_parsers()

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 import t5x_lite
-from t5x_lite.readers import lines, read_rows, read_text
+from t5x_lite.readers import Decoding, read_rows, read_text
 
 TABLE = 'id,input,prompt\n1,"Das Café ist klein, aber schön.",The café \n2,"He said ""hi""",\n'
 PAIRS = [("Das Café ist klein, aber schön.", "The café "), ('He said "hi"', "")]
@@ -20,9 +20,10 @@ JSON_LINES = "".join(
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, **options):
+    def read(name, content, encoding=None, **options):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        options["decoding"] = Decoding(encoding, option="--encoding ")
         return list(read_rows(path, required=["input"], optional=["prompt"], **options))
 
     return read
@@ -38,7 +39,7 @@ def table(delimiter, **options):
     return text.getvalue()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_give_the_clean_files_rows(read, encoding, line_end):
     def saved(text):
@@ -128,37 +129,34 @@ def test_options_settle_ambiguous_files(read):
     assert pairs(read("a.txt", TABLE, format="csv")) == PAIRS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("named", [None, "cp1252"])
+def test_a_byte_order_mark_decides_wherever_the_blocks_end(read, encoding, named):
+    for shift in range(4):
+        texts = ["x" * shift, *["€🎉" * 3] * 4000]
+        rows = read("a.txt", ("\ufeff" + "\r\n".join(texts)).encode(encoding), encoding=named)
+        assert [row["input"] for row in rows] == texts
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
 @pytest.mark.parametrize(
-    "encoding, mark",
-    [("utf-8", ""), ("cp1252", ""), ("utf-16-le", "\ufeff"), ("utf-16-be", "\ufeff")],
+    "text, encoding",
+    [("Zażółć", "cp1250"), ("Größe", "cp1252"), ("Привет", "cp1251"), ("日本語", "cp932")],
 )
-@pytest.mark.parametrize("first", ["plain", "Gruß…"])  # In cp1252, "ß…" is valid UTF-8 too.
-def test_an_encoding_is_judged_by_the_whole_file(read, caplog, encoding, mark, first):
-    texts = [first, *["plain " * 200 + "text"] * 100, "schön"]
-    rows = read("a.txt", (mark + "\r\n".join(texts)).encode(encoding))
-    assert [row["input"] for row in rows] == texts
-    assert ("windows-1252" in caplog.text) == (encoding == "cp1252")
+def test_another_encoding_is_refused_by_line_until_it_is_named(read, name, text, encoding):
+    content = f"input\nplain\n{text}\n".encode(encoding)
+    with pytest.raises(t5x_lite.Error, match=rf"line 3: the byte.*--encoding .*{encoding}"):
+        read(name, content)
+    assert read(name, content, encoding=encoding)[-1]["input"] == text
 
 
-def test_short_texts_of_symbols_are_read_in_each_encoding(read):
-    rng = random.Random(0)
-    western = ["é", "ö", "“a”", "½", "€", "£5", "•", "—", "×", "###", "the"]
-    for encoding, words in [("cp1252", western), ("utf-8", [*western, "✓", "🎉", "∑x²", "中"])]:
-        for _ in range(100):
-            text = " ".join(rng.choices(words, k=rng.randint(1, 3)))
-            assert read("a.txt", text.encode(encoding))[0]["input"] == text
-
-
-def test_a_first_block_that_ends_inside_a_character_is_still_utf_8(read, monkeypatch):
-    monkeypatch.setattr(lines, "_MAX_SAMPLE_BYTES", 0)
-    for shift in range(3):
-        text = "x" * shift + "\n" + ("€" * 999 + "\n") * 30
-        assert read("a.txt", text)[-1]["input"] == "€" * 999
-
-
-def test_a_byte_that_is_not_in_the_named_encoding_is_refused_by_line(read):
-    with pytest.raises(t5x_lite.Error, match=r"line 3: the byte 0xE9.*--encoding"):
-        read("a.txt", "é\nb\n".encode() + b"caf\xe9\n", encoding="utf-8")
+@pytest.mark.parametrize(
+    "encoding, damage",
+    [("utf-8", b"\xe9 \n"), ("utf-8", b"\xe2\x82"), ("utf-16", b"\x00\xd8a\x00"), ("utf-16", b"a")],
+)
+def test_damage_far_down_a_file_is_refused_by_line(read, encoding, damage):
+    with pytest.raises(t5x_lite.Error, match="line 20001: the byte"):
+        read("a.txt", ("Größe\n" * 20_000).encode(encoding) + damage)
 
 
 def test_a_wrapped_column_name_is_matched_as_one_line(tmp_path):
@@ -172,7 +170,6 @@ def test_a_wrapped_column_name_is_matched_as_one_line(tmp_path):
     [
         ("a.csv", "id,input\n1,a\nTotal,\n", "line 3: 'input' is empty"),
         ("a.csv", "input\na\ninput\nb\n", "line 3: the header comes again"),
-        ("a.txt", "Привет, как дела?".encode("cp1251"), "not UTF-8.*--encoding"),
         ("a.txt", TABLE, "--input-format"),
         ("a.txt", JSON_LINES, "--input-format"),
     ],
@@ -229,8 +226,9 @@ def test_no_flag_is_advised_for_a_file_that_it_does_not_apply_to(tmp_path):
 def test_bad_arguments_are_named(read, tmp_path):
     with pytest.raises(t5x_lite.Error, match=r"absent\.txt"):
         read_text(tmp_path / "absent.txt")
-    with pytest.raises(t5x_lite.Error, match="'utf-9' is not an encoding"):
-        read("a.txt", "a", encoding="utf-9")
+    for name in ("utf-9", "hex"):
+        with pytest.raises(t5x_lite.Error, match=f"'{name}' is not an encoding"):
+            read("a.txt", "a", encoding=name)
     with pytest.raises(t5x_lite.Error, match="one character"):
         read("a.csv", TABLE, delimiter=";;")
     with pytest.raises(t5x_lite.Error, match="input and target"):
@@ -242,8 +240,7 @@ def test_a_cell_may_hold_a_long_document(read):
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
-def test_memory_does_not_follow_the_size_of_the_file(read, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(lines, "_MAX_SAMPLE_BYTES", 100_000)
+def test_memory_does_not_follow_the_size_of_the_file(read, tmp_path, name):
     read("imports.txt", "a")
     line = json.dumps({"input": "x" * 2000}) + "\n"
     (tmp_path / name).write_text("input\n" * (name == "a.csv") + line * 2000)

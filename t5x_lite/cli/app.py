@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from t5x_lite.base import process
 from t5x_lite.base.errors import Error
 from t5x_lite.base.options import named_as_flags
-from t5x_lite.cli.flags import UsageError, parse
+from t5x_lite.cli.flags import UsageError
+from t5x_lite.cli.parser import command_module, parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,11 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = parse(sys.argv[1:] if argv is None else argv)
         if getattr(args, "output", None):
             interrupted += " Run it again with --resume to finish."
-        with process.interruptible(f"t5x-lite: {interrupted}"):
-            from t5x_lite.cli import commands
-
-            with _logging_to_stderr(quiet=args.quiet), named_as_flags():
-                getattr(commands, args.command)(args)
+        with (
+            process.interruptible(f"t5x-lite: {interrupted}"),
+            _logging_to_stderr(quiet=args.quiet),
+            named_as_flags(),
+        ):
+            command_module(args.command).run(args)
     except UsageError as error:
         return _stop(2, f"error: {error}")
     except BrokenPipeError:

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from t5x_lite.base.errors import FileError
+from t5x_lite.cli import encodings
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.readers import STANDARD_INPUT, Row, format_of, name_of, path_of, read_rows
 
@@ -87,7 +88,7 @@ def from_file(
         optional=optional,
         chosen_by=required,
         format=args.input_format,
-        encoding=args.encoding,
+        decoding=encodings.of_input(args, path),
         delimiter=args.delimiter,
         quotes=args.quotes,
     )

@@ -18,7 +18,9 @@ _WITH_OWN_FLAGS = ("constraint", "terms", "glossary", "prefix")
 SEARCH_OPTIONS = {
     f.name: f for f in dataclasses.fields(GenerateOptions) if f.name not in _WITH_OWN_FLAGS
 }
-SCORE_OPTIONS = ("truncate", "source_language", "target_language")
+SCORE_OPTIONS = {
+    name: SEARCH_OPTIONS[name] for name in ("truncate", "source_language", "target_language")
+}
 
 
 def add_flags(group: Any, options: Iterable[dataclasses.Field[Any]]) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import itertools
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,8 +18,10 @@ from t5x_lite.cli.inputs import Input
 from t5x_lite.cli.layouts import Answer, JsonLinesLayout, Layout, TableLayout, TextLayout
 from t5x_lite.cli.manifest import Manifest
 from t5x_lite.cli.output import Output
-from t5x_lite.cli.settings import settings_of
+from t5x_lite.cli.settings import digest, settings_of
 from t5x_lite.readers import Row, format_of, path_of
+
+_MIN_BATCH, _MAX_BATCH = 16, 512
 
 logger = logging.getLogger(__name__)
 
@@ -32,16 +35,37 @@ class Work:
         empty_answer: Every field of an answer, as for a blank line. Plain text has the first.
         table_fields: The fields that a table has.
         is_repeatable: Whether any release gives a row the same answer each time.
-        count: Is given each answer that is written.
-        former_table_fields: Those of a table that an earlier release began, if they differ.
+        on_written: Is called with each row and its answer, once they are written.
     """
 
     answer: Callable[[Iterator[Row], int], Iterator[Answer]]
     empty_answer: Answer
     table_fields: Sequence[str]
     is_repeatable: bool = True
-    count: Callable[[Answer], None] = lambda answer: None
-    former_table_fields: Sequence[str] = ()
+    on_written: Callable[[Row, Answer], None] = lambda row, answer: None
+
+
+def in_batches(
+    answer_batch: Callable[[Sequence[Row]], Iterator[Answer]],
+) -> Callable[[Iterator[Row], int], Iterator[Answer]]:
+    """Makes a `Work.answer` from a function that answers a list of rows.
+
+    Batches start small, so that the first rows come soon. They then grow, because each call has
+    costs of its own, such as tokenising the choices.
+    """
+
+    def answer(rows: Iterator[Row], answered: int) -> Iterator[Answer]:
+        start = 0
+        while batch := list(itertools.islice(rows, min(max(start, _MIN_BATCH), _MAX_BATCH))):
+            try:
+                yield from answer_batch(batch)
+            except InputError as error:
+                if error.index is not None:
+                    error.index += start
+                raise
+            start += len(batch)
+
+    return answer
 
 
 def output_format(args: argparse.Namespace) -> str:
@@ -58,14 +82,15 @@ def output_format(args: argparse.Namespace) -> str:
     return args.output_format or (format_of(path) if path else "text")
 
 
-def begin(args: argparse.Namespace, resolved: Mapping[str, Any]) -> Manifest | None:
-    """The output file's manifest. This comes before anything slow, in case of a kill.
+def begin(args: argparse.Namespace, files: Mapping[str, Any]) -> Manifest | None:
+    """Returns the output file's manifest. Call it before anything slow, in case of a kill.
 
-    `resolved` has what some flags stand for, such as the content of the file that one names.
+    `files` has the content of each file that a flag names, by the flag's name.
     """
     kind, path = output_format(args), _output_path(args)
     if path is None:
         return None
+    resolved = {name: f"a file with the digest {digest(each)}" for name, each in files.items()}
     manifest = Manifest(path, settings_of(args, {**resolved, "output_format": kind}))
     if args.overwrite:
         manifest.note_overwrite()
@@ -91,7 +116,7 @@ def run(args: argparse.Namespace, source: Input, work: Work, manifest: Manifest 
             for burst in source.bursts():
                 for row, answer in _paired(burst, source, work, answered):
                     output.write(row, answer)
-                    work.count(answer)
+                    work.on_written(row, answer)
                     answered += not source.is_blank(row)
                     bar.update()
         output.finish()
@@ -140,8 +165,13 @@ def _layout(args: argparse.Namespace, source: Input, work: Work) -> Layout:
         return JsonLinesLayout(work.empty_answer)
     delimiter, guarded = "," if kind == "csv" else "\t", not args.no_formula_guard
     path = _output_path(args)
-    if work.former_table_fields and args.resume and path and path.is_file():
-        former = TableLayout(source.columns, work.former_table_fields, delimiter, guarded=guarded)
+    if args.resume and path and path.is_file():
+        former = TableLayout(
+            source.columns,
+            [f for f in work.table_fields if not f.startswith("score_")],
+            delimiter,
+            guarded=guarded,
+        )
         with path.open("rb") as file:
             if file.read(len(header := former.header.encode())) == header:
                 return former

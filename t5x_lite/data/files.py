@@ -13,13 +13,12 @@ from t5x_lite.base.checks import check_flag, check_path
 from t5x_lite.base.errors import InputError
 from t5x_lite.data import metrics
 from t5x_lite.data.vocabularies import FramedVocabulary
-from t5x_lite.readers import Row, read_rows
+from t5x_lite.readers import Decoding, Row, read_rows
 from t5x_lite.vocabulary import Vocabulary
 
 Columns = dict[str, list[str]]
 # The readers' advice names the flags of the t5x-lite command.
 _JOB_FLAGS = {
-    "--encoding ": "--gin.FileTask.encoding=",
     "--no-quotes": "--gin.FileTask.quotes=False",
     ", or pass --input-format": "",
 }
@@ -42,7 +41,7 @@ class FileTask:
         files: The file of each split. A split whose file is None does not exist.
         input_prefix: Put before each input, such as "summarize: ".
         metric_fns: seqio metrics. By default, exact match and sacreBLEU.
-        encoding: By default UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
+        encoding: The files' encoding, if it is not UTF-8. A byte-order mark overrides it.
         quotes: False if the quotes in a table are plain text.
         source_language, target_language: The model's own codes, if it has any.
     """
@@ -120,7 +119,7 @@ class FileTask:
                 required=required,
                 optional=optional,
                 chosen_by={self.input_column: "INPUT_COLUMN", self.target_column: "TARGET_COLUMN"},
-                encoding=self.encoding,
+                decoding=Decoding(self.encoding, option="--gin.FileTask.encoding="),
                 quotes=self.quotes,
             )
         except InputError as error:

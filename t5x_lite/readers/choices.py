@@ -5,12 +5,12 @@ import unicodedata
 from pathlib import Path
 
 from t5x_lite.base.errors import InputError
-from t5x_lite.readers.lines import Source, name_of, read_text
+from t5x_lite.readers.lines import UTF_8, Decoding, FilePath, name_of, read_text
 
 
-def read_choices(path: Source) -> list[str]:
+def read_choices(path: FilePath, decoding: Decoding = UTF_8) -> list[str]:
     """The strings of a .json array, or else the lines that are not blank, trimmed."""
-    text, name = read_text(path), name_of(path)
+    text, name = read_text(path, decoding), name_of(path)
     if Path(path).suffix.lower() == ".json":
         try:
             choices = json.loads(text)

@@ -8,7 +8,15 @@ from pathlib import Path
 from t5x_lite.base.errors import InputError
 from t5x_lite.readers.headers import Dialect
 from t5x_lite.readers.json_lines import read_json_lines
-from t5x_lite.readers.lines import Lines, Source, name_of, read_lines, refuse_fence
+from t5x_lite.readers.lines import (
+    UTF_8,
+    Decoding,
+    FilePath,
+    Lines,
+    name_of,
+    read_lines,
+    refuse_fence,
+)
 from t5x_lite.readers.rows import Row, Wanted
 from t5x_lite.readers.tables import read_table
 from t5x_lite.readers.workbooks import read_sheet
@@ -31,7 +39,7 @@ _SHEET = [Dialect(",", quotes=True)]
 logger = logging.getLogger(__name__)
 
 
-def format_of(path: Source) -> str:
+def format_of(path: FilePath) -> str:
     """The one of `FORMATS` that a file's extension stands for, or "xlsx"; "text" if unknown."""
     suffix = Path(path).suffix.lower()
     if suffix in _BINARY_SUFFIXES:
@@ -43,13 +51,13 @@ def format_of(path: Source) -> str:
 
 
 def read_rows(
-    path: Source,
+    path: FilePath,
     *,
     required: Sequence[str],
     optional: Sequence[str] = (),
     chosen_by: Mapping[str, str] | None = None,
     format: str | None = None,
-    encoding: str | None = None,
+    decoding: Decoding = UTF_8,
     delimiter: str | None = None,
     quotes: bool = True,
 ) -> Iterator[Row]:
@@ -64,7 +72,7 @@ def read_rows(
         optional: Columns that are "" where they are absent.
         chosen_by: The flag or macro that chooses each required column, for an error to name.
         format: One of `FORMATS`. By default, the extension's.
-        encoding: By default UTF-8, UTF-16 with a byte-order mark, or Windows-1252.
+        decoding: The file's encoding, if it is not UTF-8.
         delimiter: Of a table. By default the comma, semicolon, tab or bar that its header uses.
         quotes: False if the quotes in a table are plain text.
     """
@@ -76,7 +84,7 @@ def read_rows(
         return _warn_of_empty_cells(
             read_table(read_sheet(path), name, wanted, _SHEET), name, wanted
         )
-    lines = read_lines(path, encoding=encoding, any_line_end=kind in _DELIMITERS)
+    lines = read_lines(path, decoding, any_line_end=kind in _DELIMITERS)
     if kind != "text":
         lines = refuse_fence(lines, name)
     if kind == "jsonl":
@@ -92,11 +100,11 @@ def read_rows(
     return _read_plain_text(lines, name, wanted, guessed=format is None)
 
 
-def table_lines(path: Source) -> tuple[Lines, list[Dialect]]:
+def table_lines(path: FilePath, decoding: Decoding) -> tuple[Lines, list[Dialect]]:
     """For a file that must be a table: its lines, and the dialects that it may have."""
     if (kind := format_of(path)) == "xlsx":
         return read_sheet(path), _SHEET
-    lines = refuse_fence(read_lines(path, advice="Save the file as UTF-8 text."), name_of(path))
+    lines = refuse_fence(read_lines(path, decoding), name_of(path))
     return lines, [Dialect(each, quotes=True) for each in _DELIMITERS.get(kind, _DELIMITERS["tsv"])]
 
 

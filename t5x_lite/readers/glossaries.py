@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from t5x_lite.base.errors import InputError
 from t5x_lite.readers.formats import table_lines
 from t5x_lite.readers.headers import MAX_HEADER_LINE, Dialect, trimmed
-from t5x_lite.readers.lines import Source, name_of
+from t5x_lite.readers.lines import UTF_8, Decoding, FilePath, name_of
 from t5x_lite.readers.rows import key_of
 from t5x_lite.readers.tables import records
 
@@ -22,12 +22,12 @@ _LANGUAGE = re.compile(
 logger = logging.getLogger(__name__)
 
 
-def read_glossary(path: Source) -> dict[str, tuple[str, ...]]:
+def read_glossary(path: FilePath, decoding: Decoding = UTF_8) -> dict[str, tuple[str, ...]]:
     """Terms are in the first two columns, unless a header names others.
 
     A term that comes in several rows has several translations.
     """
-    name, (lines, dialects) = name_of(path), table_lines(path)
+    name, (lines, dialects) = name_of(path), table_lines(path, decoding)
     kept = list(lines)
 
     def wide_lines(dialect: Dialect) -> int:

@@ -9,12 +9,12 @@ import warnings
 from typing import Any
 
 from t5x_lite.base.errors import FileError, InputError
-from t5x_lite.readers.lines import Lines, Source, name_of, path_of
+from t5x_lite.readers.lines import FilePath, Lines, name_of, path_of
 
 logger = logging.getLogger(__name__)
 
 
-def read_sheet(source: Source) -> Lines:
+def read_sheet(source: FilePath) -> Lines:
     """Each row is one line, whatever its cells hold. A formula gives its last computed value."""
     import openpyxl
 

@@ -11,10 +11,9 @@ import shutil
 import signal
 import sys
 
-import bs4  # noqa: F401
-
 import t5x_lite
-from t5x_lite.cli import commands, main  # noqa: F401
+from t5x_lite.cli import main
+from t5x_lite.cli.parser import build_parsers
 from tests.cli.fake import FakePredictor
 
 CHANGES = {"open", "write", "flush", "truncate", "replace"}
@@ -35,6 +34,7 @@ def run_until(point, arguments):
 
 if __name__ == "__main__":
     t5x_lite.Predictor = FakePredictor()
+    build_parsers()  # This imports the commands, once for all the runs.
     folder, *arguments = sys.argv[1:]
     for point in itertools.count():
         copy = shutil.copytree(folder, f"{folder}-{point}")

@@ -57,7 +57,7 @@ def test_json_lines_have_the_input_and_every_field_of_a_result(cli):
     fields = {field.name for field in dataclasses.fields(Result)}
     assert dead_end.keys() == blank.keys() == {"input", *fields}
     assert (dead_end["score"], dead_end["finish_reason"]) == (None, "dead_end")
-    assert "1 answer(s) could not be completed" in outcome.err
+    assert "in.txt, line 1: the answer is left unfinished" in outcome.err
 
 
 def test_columns_named_like_result_fields_are_kept(cli):

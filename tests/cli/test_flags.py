@@ -5,7 +5,7 @@ import pytest
 
 import t5x_lite
 from t5x_lite import constraints
-from t5x_lite.cli.flags import build_parsers
+from t5x_lite.cli.parser import build_parsers
 
 ROOT = Path(__file__).parents[2]
 
@@ -43,7 +43,7 @@ def test_a_text_may_start_with_a_dash(cli):
     "line, cause",
     [
         ("", "COMMAND"),
-        ("translate a", "invalid choice"),
+        ("paraphrase a", "invalid choice"),
         ("predict a --num-beam 4", "--num-beam"),
         ("predict a --num-beams 0", "--num-beams is 0; give a whole number from 1 up"),
         ("predict a --max-batch-size 0", "--max-batch-size is 0; give a whole number from 1 up"),

@@ -94,8 +94,8 @@ def test_text_is_utf_8_in_an_ascii_locale(start):
     assert out.decode() == "CAFÉ\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
-def test_a_pipe_is_judged_by_its_first_lines_and_answered_at_once(start, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_pipe_is_answered_at_once_though_it_pauses_inside_a_character(start, encoding):
     process = start("predict")
     ask(process, "schön\nsü".encode(encoding)[:-1])
     assert answer(process).decode() == "SCHÖN\n"

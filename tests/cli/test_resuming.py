@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from t5x_lite.base.options import flag
-from t5x_lite.cli.flags import parse
 from t5x_lite.cli.option_flags import SEARCH_OPTIONS
+from t5x_lite.cli.parser import parse
 from t5x_lite.cli.settings import differences, settings_of
 from tests.cli.conftest import ROOT
 from tests.cli.fake import LIMIT
