@@ -24,7 +24,6 @@ WANTED = shutil.which("g++") and os.getenv("T5X_LITE_CPU_KERNELS") != "off"
 COMPILED = building.buildable() if WANTED else []
 # From Colab's images of 2026: github.com/googlecolab/backend-info.
 COLAB = {
-    "beautifulsoup4": "4.13.5",
     "flax": "0.11.2",
     "gin-config": "0.5.0",
     "huggingface-hub": "1.27.0",
@@ -46,6 +45,7 @@ COLAB = {
     "tensorstore": "0.1.81",
     "tokenizers": "0.22.2",
     "tqdm": "4.67.3",
+    "webencodings": "0.6.1",
 }
 
 
