@@ -4,11 +4,12 @@ import dataclasses
 import difflib
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import named
 from t5x_lite.base.special_tokens import SpecialTokens
+from t5x_lite.vocabulary import iso_codes
 
 # Each matches a code's token. Its group is the code's name.
 FAIRSEQ_CODE = re.compile(r"([a-z]{2,3}_[A-Z][A-Za-z]{1,3})")
@@ -47,10 +48,36 @@ class Languages:
     source_place: Literal["before_input", "after_input"] | None = None
     target_place: Literal["in_input", "start", "forced_first"] = "in_input"
     default_source: str | None = None
+    """The language of inputs when the caller names none, such as "de" or "eng_Latn"."""
     default_target: str | None = None
+    """The language of outputs when the caller names none."""
+    trained_sources: tuple[str, ...] | None = None
+    """The languages that an OPUS-MT reads with no code; empty for a whole family of them."""
+    trained_targets: tuple[str, ...] | None = None
+    """The languages that an OPUS-MT writes with no code; empty for a whole family of them."""
+
+    @classmethod
+    def of_opus_mt(cls, codes: Mapping[str, Code], settings: Mapping[str, Any]) -> "Languages":
+        """Reads the `source_lang` and `target_lang` of an OPUS-MT's tokenizer_config.json."""
+        sources, targets = (
+            iso_codes.languages_in(settings[key]) if settings.get(key) else None
+            for key in ("source_lang", "target_lang")
+        )
+        if codes and len(targets or ()) != 1:
+            targets = None  # Only a code can choose among several.
+        return cls(
+            codes,
+            default_source=sources[0] if sources and len(sources) == 1 else None,
+            default_target=targets[0] if targets and len(targets) == 1 else None,
+            trained_sources=sources,
+            trained_targets=targets,
+        )
 
     def with_source(self, framing: Framing, language: str | None) -> Framing:
         if language is None and self.source_place is None:
+            return framing
+        if language is not None and self.trained_sources is not None:
+            _check_trained("source_language", language, self.trained_sources, "from")
             return framing
         if self.source_place is None and self.codes:
             raise InputError(
@@ -75,6 +102,9 @@ class Languages:
             if self.target_place == "in_input" or self._has_target(framing):
                 return framing
             language = self.default_target
+        elif self.trained_targets is not None and self._find(language) is None:
+            _check_trained("target_language", language, self.trained_targets, "into")
+            return framing
         code = self._code("target_language", language)
         if self.target_place == "in_input":
             return framing._replace(before_input=(*framing.before_input, *encode(code.token)))
@@ -85,6 +115,10 @@ class Languages:
     def _has_target(self, framing: Framing) -> bool:
         first = (framing.start, *framing.forced_first)
         return any(code.id in first for code in self.codes.values())
+
+    def _find(self, language: str) -> Code | None:
+        found = (code for name, code in self.codes.items() if language in (name, code.token))
+        return next(found, None)
 
     def _code(self, option: str, language: str | None) -> Code:
         if not self.codes:
@@ -97,9 +131,8 @@ class Languages:
                 f"This model writes {len(self.codes)} languages. Set {named(option)} to one of "
                 f"its codes, such as {self._nearest('en')[0]!r}."
             )
-        for name, code in self.codes.items():
-            if language in (name, code.token):
-                return code
+        if code := self._find(language):
+            return code
         raise InputError(
             f"{named(option)} is {language!r}, which is not one of this model's "
             f"{len(self.codes)} codes. The nearest are {', '.join(self._nearest(str(language)))}."
@@ -113,3 +146,11 @@ class Languages:
             return name.startswith(wanted[:2]), ratio
 
         return sorted(self.codes, key=closeness, reverse=True)[:_NEAREST]
+
+
+def _check_trained(option: str, language: str, trained: tuple[str, ...], direction: str) -> None:
+    if trained and not iso_codes.is_among(language, trained):
+        raise InputError(
+            f"{named(option)} is {language!r}, but this model translates only {direction} "
+            f"{' or '.join(map(repr, trained))}. Load a model for that language, or leave it out."
+        )

@@ -90,8 +90,10 @@ class PretrainedVocabulary(Vocabulary):
         elif kind in ("MBart", "MBart50", "Nllb"):
             codes = find_codes(FAIRSEQ_CODE, added)
             english = "eng_Latn" if kind == "Nllb" else "en_XX"
+        elif kind == "Marian":
+            return Languages.of_opus_mt(find_codes(MARIAN_CODE, pieces), settings)
         else:
-            return Languages(find_codes(MARIAN_CODE if kind == "Marian" else MADLAD_CODE, pieces))
+            return Languages(find_codes(MADLAD_CODE, pieces))
         if not codes:
             return Languages()
         code_last = kind == "MBart" or (kind == "Nllb" and settings.get("legacy_behaviour"))

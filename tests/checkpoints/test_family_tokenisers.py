@@ -12,6 +12,7 @@ from t5x_lite.constraints import Choices
 from t5x_lite.constraints.base import Start
 from t5x_lite.vocabulary.detokeniser import Detokeniser
 from tests import tokenisers
+from tests.checkpoints.helpers import edit_json
 
 ROOM = 2000
 FRAGMENTS = [
@@ -170,3 +171,35 @@ def test_a_file_that_is_missing_or_wrong_is_named(tmp_path, name, file, content,
         (tmp_path / file).write_text(content)
     with pytest.raises(CheckpointError, match=message):
         tokenizer_reader.read(tmp_path, ROOM)
+
+
+def opus_mt(folder, source, target, *, codes=False):
+    tokenisers.write_original("marian", folder)
+    edit_json(folder / "tokenizer_config.json", source_lang=source, target_lang=target)
+    if not codes:
+        (folder / "vocab.json").write_text((folder / "vocab.json").read_text().replace(">>", "}}"))
+    return tokenizer_reader.read(folder, ROOM)
+
+
+@pytest.mark.parametrize("stated", ["de", "deu"])
+def test_an_opus_mt_takes_the_languages_that_its_settings_state_and_no_others(tmp_path, stated):
+    vocabulary = opus_mt(tmp_path, stated, "no")
+    assert (vocabulary.languages.default_source, vocabulary.languages.default_target) == (
+        "de",
+        "no",
+    )
+    for pair in (("de", "no"), ("deu_Latn", "nb"), ("de-AT", None)):
+        assert vocabulary.framing(*pair) == vocabulary.framing()
+    with pytest.raises(InputError, match=r"source_language is 'nl'.* only from 'de'"):
+        vocabulary.framing("nl")
+    with pytest.raises(InputError, match=r"target_language is 'da'.* only into 'no'"):
+        vocabulary.framing("de", "da")
+
+
+@pytest.mark.parametrize("stated", ["mul", "gmw", "GERMANIC", "de+nl+en"])
+def test_an_opus_mt_of_many_languages_has_no_default_and_picks_a_target_by_code(tmp_path, stated):
+    vocabulary = opus_mt(tmp_path, stated, stated, codes=True)
+    assert vocabulary.languages.default_source is vocabulary.languages.default_target is None
+    assert vocabulary.framing("en", "nld").before_input == (*vocabulary.source.encode(">>nld<<"),)
+    with pytest.raises(InputError, match="not one of this model's 2 codes"):
+        vocabulary.framing("en", "en")

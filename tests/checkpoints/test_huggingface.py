@@ -167,6 +167,21 @@ def test_generation_ends_at_the_eos_that_either_config_file_names(tmp_path):
     assert (list(result.tokens), result.finish_reason) == (expected(eos), "eos")
 
 
+def test_generation_settings_in_config_json_are_read_as_transformers_reads_them(tmp_path):
+    import transformers
+
+    folder = save_model(transformers_model(), tmp_path)
+    settings = {"max_new_tokens": 6, "min_new_tokens": 2, "min_p": 0.1, "stop_strings": ["."]}
+    edit_json(folder / "config.json", renormalize_logits=True, **settings)
+    for _ in ("beside generation_config.json", "alone"):
+        expected = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).generation_config
+        generation = open_checkpoint(folder).generation
+        for key in (*settings, "renormalize_logits"):
+            assert generation.get(key) == getattr(expected, key)
+        (folder / "generation_config.json").unlink(missing_ok=True)
+    assert generation["max_new_tokens"] == 6
+
+
 def test_umt5_is_known_even_when_it_claims_to_be_mt5(tmp_path):
     save_model(transformers_model("UMT5"), tmp_path)
     edit_json(tmp_path / "config.json", model_type="mt5")

@@ -14,11 +14,15 @@ logger = logging.getLogger(__name__)
 FILE = "generation_config.json"
 _ID_KEYS = {"start": "decoder_start_token_id", "end": "eos_token_id", "padding": "pad_token_id"}
 _FORCED_KEY = "forced_bos_token_id"
-# Older folders have no file of their own for these, and keep them in config.json.
+# A folder with no generation_config.json keeps these in config.json. They are the settings of
+# transformers' GenerationConfig that can change an output.
 _IN_CONFIG = f"""{_FORCED_KEY} forced_eos_token_id max_length min_length do_sample early_stopping
 num_beams num_beam_groups diversity_penalty temperature top_k top_p typical_p repetition_penalty
 length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids num_return_sequences
-exponential_decay_length_penalty suppress_tokens begin_suppress_tokens"""
+exponential_decay_length_penalty suppress_tokens begin_suppress_tokens max_new_tokens min_new_tokens
+max_time stop_strings min_p top_h epsilon_cutoff eta_cutoff encoder_repetition_penalty sequence_bias
+renormalize_logits token_healing guidance_scale watermarking_config penalty_alpha dola_layers
+constraints force_words_ids forced_decoder_ids"""
 
 
 def read(folder: Path, settings: Settings, defaults: Settings) -> tuple[SpecialTokens, Settings]:
