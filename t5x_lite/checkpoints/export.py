@@ -66,9 +66,14 @@ def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
     write_json(folder / huggingface.CONFIG_FILE, settings)
     generation = generation_config.to_settings(special, dict(checkpoint.generation))
     write_json(folder / generation_config.FILE, generation)
+    if checkpoint.config.reads_audio:
+        # All of the feature extractor's other settings are transformers' defaults.
+        mels = checkpoint.config.input_shape(1).shape[0]
+        extractor = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": mels}
+        write_json(folder / "preprocessor_config.json", extractor)
     tokenizer_writer.write(checkpoint.vocabulary, folder)
     leaves = dict(flatten(checkpoint.params))
-    arrays = {each: leaves[each.path] for each in checkpoint.config.parameters()}
+    arrays = {each: leaves[each.path] for each in checkpoint.config.parameters() if each.exported}
     groups = _group_by_file(arrays)
     if len(groups) == 1:
         _write_tensors(arrays, folder / WEIGHTS_FILE)
@@ -102,7 +107,9 @@ def _write_tensors(arrays: Arrays, file: Path) -> None:
     tensors = {}
     for parameter, array in arrays.items():
         value = array[...].T if parameter.transposed else array[...]
-        tensors[parameter.name] = np.ascontiguousarray(value)
+        tensors[parameter.name] = np.ascontiguousarray(value).reshape(
+            parameter.stored_shape or value.shape
+        )
     safetensors.numpy.save_file(tensors, file, metadata={"format": "pt"})
     # safetensors writes a file that only its owner can read.
     file.chmod((file.parent / huggingface.CONFIG_FILE).stat().st_mode)

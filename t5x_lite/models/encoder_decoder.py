@@ -91,8 +91,9 @@ class EncoderDecoderModel:
     def init_params(self, rng: Array) -> Params:
         """Random parameters, drawn as T5X draws them."""
         self._check_trainable()
-        tokens = jnp.ones((1, 1), jnp.int32)
-        return self.module.init(rng, tokens, tokens)["params"]
+        source = self.module.config.input_shape(1)
+        inputs, tokens = jnp.ones((1, *source.shape), source.dtype), jnp.ones((1, 1), jnp.int32)
+        return self.module.init(rng, inputs, tokens)["params"]
 
     def predict_batch_with_aux(
         self,
@@ -222,6 +223,9 @@ class EncoderDecoderModel:
             if name not in arrays:
                 raise InputError(f"The batch has no {name!r}; it needs {', '.join(names)}.")
             tokens = arrays[name]
+            if name == "encoder_input_tokens" and self.module.config.reads_audio:
+                self._check_spectrograms(tokens)
+                continue
             shape, rows = np.shape(tokens), np.shape(arrays[names[0]])[:1]
             if len(shape) != 2 or shape[:1] != rows or 0 in shape or tokens.dtype.kind not in "iu":
                 raise InputError(
@@ -239,6 +243,18 @@ class EncoderDecoderModel:
             if not isinstance(tokens, jax.core.Tracer):
                 self._check_ids(name, int(tokens.min()), int(tokens.max()))
         return arrays
+
+    def _check_spectrograms(self, features: Array) -> None:
+        config = self.module.config
+        mels, frames = config.input_shape(config.max_encoder_positions or 1).shape
+        if features.shape[1:] != (mels, frames) or not jnp.issubdtype(features.dtype, jnp.floating):
+            raise InputError(
+                f"encoder_input_tokens is {features.dtype} of shape {features.shape}, but this "
+                f"model reads audio: give floats of shape [batch, {mels}, {frames}], each row from "
+                f"t5x_lite.Audio(...).features({mels})."
+            )
+        if not isinstance(features, jax.core.Tracer) and not np.isfinite(features).all():
+            raise InputError("encoder_input_tokens has NaN or infinite values. Check the audio.")
 
     def _check_ids(self, name: str, low: int, high: int) -> None:
         config = self.module.config
@@ -273,7 +289,7 @@ def _prompts(
 
 @functools.partial(jax.jit, static_argnames="module")
 def _encode(module: Network, params: Params, tokens: Int[Array, "batch tokens"]) -> Cache:
-    return module.bind({"params": params}).encode(tokens, tokens != module.special_tokens.padding)
+    return module.bind({"params": params}).encode(tokens, module.input_mask(tokens))
 
 
 @functools.partial(jax.jit, static_argnames="module")

@@ -30,6 +30,10 @@ class Network(nn.Module):
         """The ids that no search may pick."""
         return ()
 
+    def input_mask(self, tokens: Tokens) -> Bool[Array, "batch positions"]:
+        """Says which of the encoder's positions are not padding."""
+        return tokens != self.special_tokens.padding
+
     def run_encoder(
         self, tokens: Tokens, placement: Placement, run: Pass, part: EncoderPart | None
     ) -> Hidden:
@@ -112,7 +116,7 @@ class Network(nn.Module):
         positions and the targets are not needed.
         """
         del decoder_target_tokens, encoder_positions, decoder_positions
-        mask = encoder_input_tokens != self.special_tokens.padding
+        mask = self.input_mask(encoder_input_tokens)
         cache = self.encode(
             encoder_input_tokens, mask, encoder_segment_ids, enable_dropout=enable_dropout
         )

@@ -43,6 +43,10 @@ class Parameter(NamedTuple):
     """The layers beside it that read the same input, itself included."""
     default: Callable[[], np.ndarray] | None = None
     """Makes it, if transformers' files may leave it out."""
+    stored_shape: tuple[int, ...] | None = None
+    """A convolution's shape in transformers. Here, the axes after the first are one."""
+    exported: bool = True
+    """False if transformers' model has no place for it, and it cannot change a result."""
 
     def inside(self, ours: str, theirs: str) -> "Parameter":
         return self._replace(path=(ours, *self.path), name=f"{theirs}.{self.name}")
@@ -97,6 +101,11 @@ class ModelConfig(abc.ABC):
     @property
     def max_decoder_positions(self) -> int | None:
         return None
+
+    @property
+    def reads_audio(self) -> bool:
+        """Whether the encoder takes a spectrogram, and not token ids."""
+        return False
 
     def input_shape(self, length: int) -> jax.ShapeDtypeStruct:
         """The array from which the encoder makes `length` positions: by default, token ids."""

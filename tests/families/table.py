@@ -97,7 +97,7 @@ def saved(name):
     config = transformers.AutoConfig.for_model(model_type, **sizes | ids | row.config)
     torch.manual_seed(0)
     peer = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
-    _randomise(peer, tokenizer.eos_token_id)
+    randomise(peer, tokenizer.eos_token_id)
     peer.generation_config.update(**row.generation)
     if row.forced and not row.languages:
         peer.generation_config.forced_bos_token_id = first_ids[1]
@@ -108,7 +108,7 @@ def saved(name):
     return Saved(folder, peer, tokenizer, row.languages, first_ids)
 
 
-def _randomise(peer, eos_id):
+def randomise(peer, eos_id):
     """Biases start at zero, where a port that forgot them would pass."""
     import torch
 

@@ -50,6 +50,7 @@ def read(folder: Path, *, needs_tokenizer: bool, adapter: Adapter | None = None)
         if name not in found and each.default is not None:
             found[name] = InlineArray(name, each.default())
     _check_names(list(table), found, folder)
+    tensors |= {name: tensors[name].flattened() for name in table if table[name].stored_shape}
     arrays = {
         each.path: (tables | tensors)[name].transpose() if each.transposed else found[name]
         for name, each in table.items()

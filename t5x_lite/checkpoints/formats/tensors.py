@@ -33,6 +33,10 @@ class Tensor(LazyArray):
     def scaled(self, factor: float) -> "Tensor":
         return self if factor == 1 else _Scaled(self, factor)
 
+    def flattened(self) -> "Tensor":
+        """Joins the axes after the first, which makes a convolution's weights a matrix."""
+        return self if self.ndim <= 2 else _Flattened(self, transposed=False)
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class StoredTensor(Tensor):
@@ -90,6 +94,19 @@ class _Scaled(Tensor):
 
     def read(self, index: Any = ...) -> np.ndarray:
         return self._tensor[index] * np.float32(self._factor)
+
+
+class _Flattened(Tensor):
+    def __init__(self, tensor: Tensor, *, transposed: bool) -> None:
+        self.name, self._tensor, self._transposed = tensor.name, tensor, transposed
+        self.shape = (tensor.shape[0], math.prod(tensor.shape[1:]))[:: -1 if transposed else 1]
+
+    def transpose(self) -> Tensor:
+        return _Flattened(self._tensor, transposed=not self._transposed)
+
+    def read(self, index: Any = ...) -> np.ndarray:
+        matrix = self._tensor.read().reshape(self._tensor.shape[0], -1)
+        return (matrix.T if self._transposed else matrix)[index]
 
 
 def look_equal(first: Tensor, second: Tensor) -> bool:

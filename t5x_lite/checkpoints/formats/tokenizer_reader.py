@@ -28,6 +28,7 @@ _CLASS_OF_MODEL = {
     "marian": "MarianTokenizer",
     "m2m_100": "M2M100Tokenizer",
     "pegasus": "PegasusTokenizer",
+    "whisper": "WhisperTokenizer",
 }
 
 
@@ -59,6 +60,10 @@ def read(folder: Path, model_size: int, *, base: Path | None = None) -> Vocabula
 
 def from_files(files: TokenizerFiles, model_size: int) -> Vocabulary:
     """The vocabulary of any tokeniser but T5's own."""
+    if files.kind == "Whisper":
+        from t5x_lite.vocabulary.whisper import WhisperVocabulary
+
+        return WhisperVocabulary(files, model_size)
     has_pipeline = PIPELINE_FILE in files and files.kind not in ("Marian", "M2M100")
     if has_pipeline or files.kind in ("Bart", "Roberta"):
         from t5x_lite.vocabulary.pipeline import PipelineVocabulary  # T5 starts without it.

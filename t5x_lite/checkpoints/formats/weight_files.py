@@ -8,6 +8,7 @@ from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints.folders import damaged, read_json
 from t5x_lite.checkpoints.formats import safetensors_files, torch_files
 from t5x_lite.checkpoints.formats.tensors import StoredTensor
+from t5x_lite.network.config import OUTPUT_NAME
 
 # The kinds of file, the preferred one first. Each may instead be an index and its shards.
 MODEL = (safetensors_files.WEIGHTS_FILE, "pytorch_model.bin")
@@ -37,7 +38,8 @@ def file_names(folder: Path, kinds: Sequence[str] = MODEL) -> list[str]:
 
 def plain_name(name: str) -> str:
     """A tensor's name with no wrapper, and without the prefix that only some files have."""
-    return _WRAPPERS.sub("", name).removeprefix("model.")
+    plain = _WRAPPERS.sub("", name).removeprefix("model.")
+    return OUTPUT_NAME if plain == "proj_out.weight" else plain  # As Whisper calls it.
 
 
 def open_tensors(folder: Path, kinds: Sequence[str] = MODEL) -> dict[str, StoredTensor]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.network.base import Network
 from t5x_lite.network.config import ModelConfig
-from t5x_lite.network.families import bart, t5
+from t5x_lite.network.families import bart, t5, whisper
 
 
 class Family(NamedTuple):
@@ -13,12 +13,18 @@ class Family(NamedTuple):
     network: type[Network]
 
 
-FAMILIES = {"t5": Family(*t5.FAMILY), "bart": Family(*bart.FAMILY)}
+FAMILIES = {
+    "t5": Family(*t5.FAMILY),
+    "bart": Family(*bart.FAMILY),
+    "whisper": Family(*whisper.FAMILY),
+}
 """By the name that our checkpoints store."""
 
 
 def family_name(config: ModelConfig) -> str:
-    return next(name for name, family in FAMILIES.items() if isinstance(config, family.config))
+    """Finds the nearest family, as one family's config may extend another's."""
+    names = {family.config: name for name, family in FAMILIES.items()}
+    return next(names[kind] for kind in type(config).__mro__ if kind in names)
 
 
 def network_for(config: ModelConfig, special_tokens: SpecialTokens) -> Network:

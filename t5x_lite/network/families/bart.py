@@ -43,15 +43,18 @@ from t5x_lite.network.layers import (
 )
 
 
-class _Variant(NamedTuple):
+class Variant(NamedTuple):
+    """What sets one `model_type` apart from the others that this network runs."""
+
     architecture: str
     norm_first: bool
-    """Each block's input is normalised, and so is the last layer's output. Else each block's."""
+    """Norms come before each block and after the last layer. Otherwise, after each block."""
     embedding_norm: bool
     positions: str
     """A "learned" or a "fixed" table, or sinusoids that are "computed" and have no end."""
     defaults: Settings
-    """Where transformers' differ from BART's."""
+    """The defaults of config.json that differ from BART's."""
+    logits_bias: bool = True
 
 
 _SMALL = nn.initializers.normal(0.02)
@@ -62,11 +65,11 @@ _MARIAN_IDS = {"decoder_start_token_id": 58100, "pad_token_id": 58100, "eos_toke
 _PEGASUS_IDS = {"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1}
 _M2M = {"vocab_size": 128112, "activation_function": "relu", "scale_embedding": True}
 _VARIANTS = {
-    "bart": _Variant("BartForConditionalGeneration", False, True, "learned", {}),
-    "mbart": _Variant("MBartForConditionalGeneration", True, True, "learned", {}),
-    "marian": _Variant("MarianMTModel", False, False, "fixed", {"vocab_size": 58101} | _MARIAN_IDS),
-    "m2m_100": _Variant("M2M100ForConditionalGeneration", True, False, "computed", _M2M),
-    "pegasus": _Variant("PegasusForConditionalGeneration", True, False, "fixed", _PEGASUS_IDS),
+    "bart": Variant("BartForConditionalGeneration", False, True, "learned", {}),
+    "mbart": Variant("MBartForConditionalGeneration", True, True, "learned", {}),
+    "marian": Variant("MarianMTModel", False, False, "fixed", {"vocab_size": 58101} | _MARIAN_IDS),
+    "m2m_100": Variant("M2M100ForConditionalGeneration", True, False, "computed", _M2M, False),
+    "pegasus": Variant("PegasusForConditionalGeneration", True, False, "fixed", _PEGASUS_IDS),
 }
 # Each field's key in config.json, and BART's default there.
 _SETTINGS: dict[str, tuple[str, Any]] = {
@@ -128,13 +131,13 @@ class BartConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("model_type", self.model_type, tuple(_VARIANTS))
+        check_choice("model_type", self.model_type, tuple(self.TRANSFORMERS_DEFAULTS))
         check_choice("activation", self.activation, tuple(ACTIVATION_NAMES))
         if self.emb_dim % self.num_heads or self.emb_dim % self.encoder_heads:
             raise InputError(f"The number of heads must divide the width, {self.emb_dim}.")
 
     @property
-    def variant(self) -> _Variant:
+    def variant(self) -> Variant:
         return _VARIANTS[self.model_type]
 
     @property
@@ -147,11 +150,18 @@ class BartConfig(ModelConfig):
 
     @property
     def max_encoder_positions(self) -> int | None:
-        return None if self.variant.positions == "computed" else self.num_positions
+        return None if self.variant.positions == "computed" else self.positions_of("encoder")
 
     @property
     def max_decoder_positions(self) -> int | None:
-        return self.max_encoder_positions
+        return None if self.variant.positions == "computed" else self.positions_of("decoder")
+
+    @property
+    def first_position_row(self) -> int:
+        return _FIRST_ROW[self.variant.positions]
+
+    def positions_of(self, stack: str) -> int:
+        return self.num_positions
 
     def parameters(self) -> Iterator[Parameter]:
         shared = "shared" if self.encoder_vocab_size is None else "decoder.embed_tokens"
@@ -168,7 +178,7 @@ class BartConfig(ModelConfig):
             yield Parameter(
                 ("logits_dense", "kernel"), ("embed", "vocab"), shape, OUTPUT_NAME, True
             )
-        if self.model_type != "m2m_100":
+        if self.variant.logits_bias:
             shape = 1, self.vocab_size
             zeros = functools.partial(np.zeros, shape, np.float32)
             yield Parameter(
@@ -178,16 +188,16 @@ class BartConfig(ModelConfig):
             ("encoder", self.num_encoder_layers),
             ("decoder", self.num_decoder_layers),
         ):
-            rows = [*self._stack_parameters()]
+            rows = [*self._stack_parameters(stack)]
             for index in range(depth):
                 layer = self._layer_parameters(stack)
                 rows += [each.inside(f"layers_{index}", f"layers.{index}") for each in layer]
             yield from (each.inside(stack, f"model.{stack}") for each in rows)
 
-    def _stack_parameters(self) -> Iterator[Parameter]:
+    def _stack_parameters(self, stack: str) -> Iterator[Parameter]:
         kind = self.variant.positions
         if kind != "computed":
-            shape = self.num_positions + _FIRST_ROW[kind], self.emb_dim
+            shape = self.positions_of(stack) + self.first_position_row, self.emb_dim
             fixed = functools.partial(_fixed_positions, *shape) if kind == "fixed" else None
             axes = "positions", "embed"
             yield Parameter(("positions",), axes, shape, "embed_positions.weight", default=fixed)
@@ -257,13 +267,13 @@ def _dense(
 
 
 def _fixed_positions(count: int, width: int) -> np.ndarray:
-    """Marian's and Pegasus's table: the sines, then the cosines."""
+    """Makes Marian's and Pegasus's table: the sines, then the cosines."""
     angles = np.arange(count)[:, None] / _SINUSOID_BASE ** (np.arange(0, width, 2) / width)
     return np.concatenate([np.sin(angles), np.cos(angles[:, : width // 2])], 1).astype(np.float32)
 
 
 def _computed_positions(rows: Int[Array, "*rows"], width: int) -> Float[Array, "*rows width"]:
-    """M2M100's, whose slowest wave is exactly at the base."""
+    """Computes M2M100's sinusoids, whose slowest wave is exactly at the base."""
     half = width // 2
     step = np.float32(-math.log(_SINUSOID_BASE) / (half - 1))
     angles = rows[..., None].astype(jnp.float32) * np.exp(np.arange(half, dtype=np.float32) * step)
@@ -332,7 +342,7 @@ class DecoderLayer(_Layer):
 
 
 class Stack(Part):
-    """What the encoder and the decoder do before and after their layers."""
+    """An encoder's or a decoder's layers, with its positions and its first and last norms."""
 
     layer: type[Part]
     depth: int
@@ -340,7 +350,7 @@ class Stack(Part):
     def setup(self) -> None:
         config, kind = self.config, self.config.variant.positions
         if kind != "computed":
-            shape = config.num_positions + _FIRST_ROW[kind], config.emb_dim
+            shape = config.positions_of(self.name) + config.first_position_row, config.emb_dim
             initial: Any = (
                 _SMALL if kind == "learned" else lambda _, shape: _fixed_positions(*shape)
             )
@@ -352,7 +362,7 @@ class Stack(Part):
     def enter(self, x: Hidden, placement: Placement, run: Pass) -> Hidden:
         config, kind = self.config, self.config.variant.positions
         x *= math.sqrt(config.emb_dim) if config.scale_embedding else 1.0
-        rows = placement.positions + _FIRST_ROW[kind]
+        rows = placement.positions + config.first_position_row
         if kind == "computed":
             x += _computed_positions(rows, config.emb_dim)
         else:
@@ -375,7 +385,7 @@ class Bart(Network):
         self.encoder = Stack(*parts, EncoderLayer, config.num_encoder_layers)
         self.decoder = Stack(*parts, DecoderLayer, config.num_decoder_layers)
         self.logits_dense = Dense(*parts, config.emb_dim, config.vocab_size)
-        if config.model_type != "m2m_100":
+        if config.variant.logits_bias:
             self.logits_bias = self.param(
                 "logits_bias", nn.initializers.zeros, (1, config.vocab_size)
             )
@@ -410,7 +420,7 @@ class Bart(Network):
             weights = self.token_embedder.weights(self.config.dtype)
         else:
             weights = self.logits_dense.weights()
-        if self.config.model_type != "m2m_100":
+        if self.config.variant.logits_bias:
             weights = replace(weights, bias=jax.lax.stop_gradient(self.logits_bias[0]))
         return self.backend.project(hidden, weights, active=active)[0]
 
