@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import lax
 from jax.experimental import io_callback
 from jax.sharding import Mesh
@@ -28,7 +27,7 @@ from t5x_lite.backends.base import (
     Unpacked,
     Weights,
 )
-from t5x_lite.base import buckets, tuning
+from t5x_lite.base import buckets, memory, tuning
 from t5x_lite.base.state import Tree
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -60,7 +59,7 @@ class XlaBackend(Backend):
 
     def memory_bytes(self) -> int:
         stats = (self.device or jax.local_devices()[0]).memory_stats() or {}
-        return stats.get("bytes_limit") or psutil.virtual_memory().total
+        return stats.get("bytes_limit") or memory.usable_bytes()
 
     def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
         return {}

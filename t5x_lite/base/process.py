@@ -1,4 +1,4 @@
-"""What every command needs of its process: a Ctrl-C that is never lost, and standard streams."""
+"""Guards the process against a lost Ctrl-C, closed standard streams and use after a fork."""
 
 import contextlib
 import os
@@ -11,7 +11,27 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
+from t5x_lite.base.errors import ClosedError
+
 INTERRUPTED = 130
+
+_process_with_threads: int | None = None
+
+
+def refuse_forked_child(*, has_lost_threads: bool = False) -> None:
+    """Raises in a fork of a process that has called this. Call it before relying on JAX.
+
+    A fork copies no threads, so the child would wait for JAX's and the engine's for good.
+    """
+    global _process_with_threads
+    _process_with_threads = _process_with_threads or os.getpid()
+    if has_lost_threads or _process_with_threads != os.getpid():
+        raise ClosedError(
+            "This process is a fork of one that had already used JAX, which cannot run in a fork. "
+            "Start workers with 'spawn', as in multiprocessing.get_context('spawn'), and load a "
+            "predictor in each. Or use one process: a predictor batches a list of inputs, and "
+            "threads can share it."
+        )
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from t5x_lite import backends
+from t5x_lite.backends import forks
 from t5x_lite.base.checks import check_choice
 from t5x_lite.base.limits import PRECISIONS
 from t5x_lite.base.types import Params
@@ -36,6 +37,7 @@ def load(
     """
     if precision is not None:
         check_choice("precision", precision, PRECISIONS)
+    forks.check_not_forked()
     checkpoint = open_checkpoint(
         source, vocabulary=vocabulary, revision=revision, subfolder=subfolder
     )

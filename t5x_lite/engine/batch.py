@@ -30,7 +30,9 @@ class Batch:
         self._limits = limits
         self._limits_if_shared = {False: limits, True: limits.for_sharing()}
         self._callers: dict[Request, Hashable] = {}
-        self._queues: dict[Hashable, collections.deque[Request]] = {}
+        self._requests_of: dict[Hashable, set[Request]] = {}
+        # A plain dict is slow to find its first item once many have been taken from the front.
+        self._queues = collections.OrderedDict[Hashable, collections.deque[Request]]()
         self._admission: Admission | None = None
         self._shape: Shape | None = None
         self._running: dict[Request, int] = {}
@@ -55,10 +57,10 @@ class Batch:
         return waiting, len(self._callers) - waiting, self._shape.slots if self._shape else 0
 
     def has(self, caller: Hashable) -> bool:
-        return caller in self._callers.values()
+        return caller in self._requests_of
 
     def has_others_than(self, caller: Hashable) -> bool:
-        return any(each != caller for each in self._callers.values())
+        return len(self._requests_of) > self.has(caller)
 
     def add(self, caller: Hashable, requests: Iterable[Request]) -> None:
         """Longest first: like lengths share a batch, and the short ones fill the last gaps."""
@@ -70,10 +72,14 @@ class Batch:
         ordered = sorted(requests, key=size, reverse=True)
         self._queues.setdefault(caller, collections.deque()).extend(ordered)
         self._callers |= dict.fromkeys(ordered, caller)
+        self._requests_of.setdefault(caller, set()).update(ordered)
 
-    def cancel(self, caller: Hashable, requests: set[Request]) -> None:
+    def cancel(self, caller: Hashable) -> set[Request]:
+        """Drops the caller's requests, and returns them."""
         self._queues.pop(caller, None)
-        self._remove(requests)
+        if requests := set(self._requests_of.get(caller, ())):
+            self._remove(requests)
+        return requests
 
     def plan(self, max_entries: int, *, is_shared: bool) -> Plan:
         """A bounded piece of work, which may be put off. `max_entries` is its share of memory."""
@@ -151,8 +157,11 @@ class Batch:
         return lost
 
     def _remove(self, requests: set[Request]) -> None:
-        for request in requests:
-            self._callers.pop(request, None)
+        for request in filter(self._callers.__contains__, requests):
+            caller = self._callers.pop(request)
+            self._requests_of[caller].remove(request)
+            if not self._requests_of[caller]:
+                del self._requests_of[caller]
         self._running = {r: count for r, count in self._running.items() if r not in requests}
         self._staged = {r: row for r, row in self._staged.items() if r not in requests}
         if self._admission:
@@ -162,12 +171,14 @@ class Batch:
 
     def _waiting(self, count: int) -> list[tuple[Hashable, Request]]:
         """The next requests, from each caller in turn, so that a large job starves nobody."""
-        queues = [zip(itertools.repeat(caller), queue) for caller, queue in self._queues.items()]
+        first = itertools.islice(self._queues.items(), count)
+        queues = [zip(itertools.repeat(caller), queue) for caller, queue in first]
         merged = itertools.chain.from_iterable(itertools.zip_longest(*queues))
         return list(itertools.islice(filter(None, merged), count))
 
     def _num_waiting(self) -> int:
-        return sum(map(len, self._queues.values()))
+        admitted = self._admission.wanted if self._admission else ()
+        return len(self._callers) - len(self._running) - len(admitted)
 
     def _max_slots(self, newcomers: Sequence[Request] = ()) -> int:
         limits, lanes = self._limits, max(self._kind.lanes, 1)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from t5x_lite.base.memory import trim_heap
+from t5x_lite.base.process import refuse_forked_child
 from t5x_lite.base.stats import Stats
 from t5x_lite.engine.limits import Limits, Shape
 
@@ -109,6 +110,7 @@ class Compiler:
         """Whether a program with too few slots may stand in, for a few rows at a time."""
 
     def start(self, program: Program, *, urgent: bool = False) -> Compilation:
+        refuse_forked_child()
         compilation = self._find(program)
         if is_new := compilation is None or compilation.error is not None:
             compilation = Compilation()

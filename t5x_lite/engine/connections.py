@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import queue
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Self
@@ -67,11 +68,13 @@ class Connection(_Connection):
         super().__init__(engine, self._events.put, deadline)
 
     def next_event(self) -> Event:
+        # Not every platform lets Ctrl-C interrupt a long wait. Only the main thread gets it, and
+        # thousands of others that woke as often would take the engine's time.
+        longest = 0.1 if threading.current_thread() is threading.main_thread() else 3600
         while True:
-            # Not every platform lets Ctrl-C interrupt a wait that has no end.
             with contextlib.suppress(queue.Empty):
                 return self._noted(
-                    self._events.get(timeout=min(self._deadline.seconds_left(), 0.1))
+                    self._events.get(timeout=min(self._deadline.seconds_left(), longest))
                 )
 
     def outputs_of(self, request: Request) -> list[Output]:

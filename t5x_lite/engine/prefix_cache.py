@@ -4,6 +4,7 @@ Storing copies nothing: an entry points at its row of the block that its admissi
 block's bytes count for as long as any entry points at it.
 """
 
+import bisect
 import collections
 import dataclasses
 from collections.abc import Sequence
@@ -37,16 +38,18 @@ class PrefixCache:
         self.size = 0
         # The decoder's state depends on the whole input, so the input is the outer key.
         self._rows: dict[Ids, dict[Ids, tuple[Block, int]]] = {}
+        self._sorted: dict[Ids, list[Ids]] = {}
+        """Each input's prompts, none of which starts with another."""
         self._recency: collections.OrderedDict[tuple[Ids, Ids], None] = collections.OrderedDict()
 
     def find(self, request: Request) -> Hit | None:
-        """The entry for the same input that shares the most of the prompt; the newest, in a tie."""
-        wanted = request.prefill_tokens
-        hits = [
-            Hit(block, row, prefilled, shared_length(prefilled, wanted))
-            for prefilled, (block, row) in reversed(self._rows.get(request.input, {}).items())
-        ]
-        return max(hits, key=lambda hit: hit.reused, default=None)
+        """The entry for the same input that shares the most of the prompt."""
+        if not (rows := self._rows.get(request.input)):
+            return None
+        # The newest wins a tie, so that a group is copied from few blocks.
+        known, wanted = (next(reversed(rows)), *self._neighbours(request)), request.prefill_tokens
+        hits = (Hit(*rows[each], each, shared_length(each, wanted)) for each in known)
+        return max(hits, key=lambda hit: hit.reused)
 
     def touch(self, request: Request, hit: Hit) -> None:
         self._recency.move_to_end((request.input, hit.prefilled))
@@ -57,23 +60,31 @@ class PrefixCache:
             return
         for row, request in enumerate(requests):
             tokens = request.prefill_tokens
-            known = list(self._rows.get(request.input, ()))
+            known = self._neighbours(request)
             if any(other[: len(tokens)] == tokens for other in known):
                 continue
             for other in known:
                 if tokens[: len(other)] == other:
                     self._remove(request.input, other)
             self._rows.setdefault(request.input, {})[tokens] = (block, row)
+            bisect.insort(self._sorted.setdefault(request.input, []), tokens)
             self._recency[request.input, tokens] = None
             self.size += 0 if block.entries else block.size
             block.entries += 1
         while self.size > self.max_bytes:
             self._remove(*next(iter(self._recency)))
 
+    def _neighbours(self, request: Request) -> list[Ids]:
+        """The prompts that sort just before and after the request's. No other shares more of it."""
+        prompts = self._sorted.get(request.input, [])
+        at = bisect.bisect_left(prompts, request.prefill_tokens)
+        return prompts[max(at - 1, 0) : at + 1]
+
     def _remove(self, source: Ids, prefilled: Ids) -> None:
         block, _ = self._rows[source].pop(prefilled)
+        del self._sorted[source][bisect.bisect_left(self._sorted[source], prefilled)]
         if not self._rows[source]:
-            del self._rows[source]
+            del self._rows[source], self._sorted[source]
         del self._recency[source, prefilled]
         block.entries -= 1
         self.size -= 0 if block.entries else block.size

@@ -59,11 +59,11 @@ class Scheduler:
                 self._work[key] = self._starting_work(size)
             self._batches[key].add(caller, own)
 
-    def cancel(self, caller: Hashable, requests: set[Request]) -> None:
-        """`requests` are all that the caller has."""
-        for batch in self._batches.values():
-            batch.cancel(caller, requests)
+    def cancel(self, caller: Hashable) -> list[Request]:
+        """Drops the caller's requests, and returns them."""
+        dropped = [request for batch in self._batches.values() for request in batch.cancel(caller)]
         self._forget_idle()
+        return dropped
 
     def plans(self) -> Iterator[Plan]:
         """Each batch's next plan, in turn. The other methods are about the one given last."""

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 from t5x_lite.base.errors import ClosedError
+from t5x_lite.base.process import refuse_forked_child
 from t5x_lite.engine.core import Engine
 from t5x_lite.engine.request import Event, Failed, Request, Tokens
 from t5x_lite.engine.scheduler import Load
@@ -56,6 +57,7 @@ class EngineThread:
 
     def submit(self, listener: Listener, requests: Sequence[Request]) -> None:
         """`listener` is called with their events, on the engine's thread."""
+        refuse_forked_child()
         self._shared.inbox.put((listener, requests))
         if self._shared.is_closed:  # Asked afterwards, so that no message is left unread.
             raise ClosedError(CLOSED)
@@ -95,9 +97,8 @@ def _read(
         if requests is not None:
             listeners.update(dict.fromkeys(requests, listener))
             engine.scheduler.add(listener, requests)
-        elif cancelled := {r for r, owner in listeners.items() if owner is listener}:
-            engine.scheduler.cancel(listener, cancelled)
-            for request in cancelled:
+        else:
+            for request in engine.scheduler.cancel(listener):
                 del listeners[request]
 
 

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from t5x_lite import backends
 from t5x_lite.backends import compilation_cache as persistent_cache
-from t5x_lite.backends import meshes
+from t5x_lite.backends import forks, meshes
 from t5x_lite.base.checks import check_int
 from t5x_lite.base.errors import ClosedError, DeviceMemoryError
 from t5x_lite.base.options import documents, takes
@@ -75,6 +75,7 @@ class Predictor:
         """
         options = EngineOptions(**_fields_of(EngineOptions, locals()))
         persistent_cache.configure(compilation_cache)
+        forks.check_not_forked()
         checkpoint = open_checkpoint(
             source, vocabulary=vocabulary, revision=revision, subfolder=subfolder
         )

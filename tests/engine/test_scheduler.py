@@ -153,7 +153,7 @@ def test_any_mix_reaches_its_slot_whole(seed):
         setup.steps(rng.randrange(24))
         if rng.random() < 0.3:
             dropped = rng.randrange(len(callers))
-            setup.scheduler.cancel(dropped, callers[dropped])
+            setup.scheduler.cancel(dropped)
             cancelled |= callers[dropped] - setup.ended.keys()
     setup.steps()
     assert setup.ended.keys() == set().union(*callers) - cancelled

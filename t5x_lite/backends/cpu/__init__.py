@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Float, Int
 
@@ -30,7 +29,7 @@ from t5x_lite.backends.base import (
     Weights,
 )
 from t5x_lite.backends.cpu import library, panels
-from t5x_lite.base import tuning
+from t5x_lite.base import memory, tuning
 from t5x_lite.base.state import Tree
 
 # `layers.h` has the same order.
@@ -61,7 +60,7 @@ class CpuBackend(Backend):
         return "float32" if self.precision == "float32" else "bfloat16"
 
     def memory_bytes(self) -> int:
-        return psutil.virtual_memory().total
+        return memory.usable_bytes()
 
     def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
         """With the heavy work in the kernels, waking XLA's threads costs more than it saves."""

@@ -3,10 +3,10 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from t5x_lite.backends.cpu.building import FEATURES
+from t5x_lite.base import cgroups
 
 
 def instruction_sets() -> list[str]:
@@ -19,22 +19,6 @@ def instruction_sets() -> list[str]:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that the process may run on, or fewer if its container has a CPU quota."""
-    return min([len(os.sched_getaffinity(0)), *map(math.ceil, _quotas(root))])
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """In cores, for the process's control groups and those above them, in version 1 or 2."""
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-            # In version 1, "cpu" links to the folder, whose own name differs between systems.
-            mount = "cpu" if "cpu" in controllers.split(",") else controllers
-            group = Path(path.lstrip("/"))
-            for each in (group, *group.parents):
-                folder = root / "sys/fs/cgroup" / mount / each
-                with contextlib.suppress(OSError, ValueError):  # With no quota, it says "max".
-                    text = " ".join((folder / name).read_text() for name in names)
-                    quota, period = map(int, text.split())
-                    if quota > 0:
-                        yield quota / period
+    v1 = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    quotas = cgroups.read_limits("cpu", v1=v1, v2=["cpu.max"], root=root)
+    return min([len(os.sched_getaffinity(0)), *(math.ceil(used / per) for used, per in quotas)])
