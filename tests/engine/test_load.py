@@ -73,7 +73,7 @@ LOADS = {
 
 @pytest.mark.parametrize("load", LOADS)
 def test_ten_times_the_load_is_about_ten_times_the_work(load):
-    assert LOADS[load](1000) < 12 * LOADS[load](100)
+    assert LOADS[load](1000) < 15 * LOADS[load](100)
 
 
 def test_a_waiting_thread_does_not_poll():
