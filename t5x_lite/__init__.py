@@ -11,13 +11,15 @@ from t5x_lite.base.errors import Error
 if TYPE_CHECKING:
     from t5x_lite.checkpoints.loading import load
     from t5x_lite.constraints.terms import Terms
+    from t5x_lite.speech.audio import Audio
     from t5x_lite.text.predictor import Predictor
     from t5x_lite.text.results import Ranked, Result
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Predictor", "Ranked", "Result", "Terms", "load"]
+__all__ = ["Audio", "Error", "Predictor", "Ranked", "Result", "Terms", "load"]
 
 _HOMES = {
+    "Audio": "speech.audio",
     "load": "checkpoints.loading",
     "Predictor": "text.predictor",
     "Ranked": "text.results",
