@@ -16,7 +16,14 @@ from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.checkpoints import hub
 from t5x_lite.checkpoints.checkpoint import Checkpoint, Contents, LazyArray, TreePath
 from t5x_lite.checkpoints.folders import list_checkpoints, name_some
-from t5x_lite.checkpoints.formats import huggingface, lora_config, own_format, t5x, tokenizer_reader
+from t5x_lite.checkpoints.formats import (
+    huggingface,
+    lora_config,
+    own_format,
+    t5x,
+    tokenizer_reader,
+    weight_files,
+)
 from t5x_lite.checkpoints.formats.t5_tokenizer import with_default_sentinels
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import SentencePieceVocabulary, Vocabulary
@@ -54,7 +61,8 @@ def open_checkpoint(
         )
     where = SourceOptions(revision=revision, subfolder=subfolder)
     path = _locate(source, where, needs_tokenizer=vocabulary is None)
-    contents = _read(path, needs_tokenizer=vocabulary is None)
+    is_local = os.path.exists(Path(source).expanduser())  # noqa: PTH110
+    contents = _read(path, needs_tokenizer=vocabulary is None, is_local=is_local)
     if config is None:
         config = contents.config or t5x.infer_config(contents.arrays, path)
     elif contents.config is not None:
@@ -88,18 +96,24 @@ def _locate(source: Source, where: SourceOptions, *, needs_tokenizer: bool) -> P
     raise CheckpointError(f"There is no model at {path.absolute()}: the path does not exist.")
 
 
-def _read(path: Path, *, needs_tokenizer: bool) -> Contents:
+def _read(path: Path, *, needs_tokenizer: bool, is_local: bool) -> Contents:
     steps = list_checkpoints(path)
     # Training may write into a Hugging Face folder, whose own weights are then the old ones.
     is_trained = bool(steps) and own_format.is_checkpoint(steps[-1])
+    has_config = (path / huggingface.CONFIG_FILE).is_file()
     if lora_config.is_adapter(path) and not is_trained:
-        return _read_adapted(lora_config.read(path), needs_tokenizer=needs_tokenizer)
-    if (path / huggingface.CONFIG_FILE).is_file() and not is_trained:
+        # As in transformers, a local folder's own weights are its adapter's base. A repository's
+        # are not: there they usually have the adapter merged in already.
+        is_whole = is_local and has_config and bool(weight_files.file_names(path))
+        if not is_whole or weight_files.file_names(path, weight_files.ADAPTER):
+            adapter = lora_config.read(path, base=path if is_whole else None)
+            return _read_adapted(adapter, needs_tokenizer=needs_tokenizer)
+    if has_config and not is_trained:
         return huggingface.read(path, needs_tokenizer=needs_tokenizer)
     if own_format.is_checkpoint(path):
         return own_format.read(path)
     if steps:
-        return _read(steps[-1], needs_tokenizer=needs_tokenizer)
+        return _read(steps[-1], needs_tokenizer=needs_tokenizer, is_local=is_local)
     if path.is_file() and path.suffix in (".safetensors", ".bin", ".json"):
         raise CheckpointError(f"{path} is only one file of a model. Give its folder.")
     if t5x.is_checkpoint(path):

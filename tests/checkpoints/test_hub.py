@@ -1,8 +1,11 @@
 import hashlib
+import http.server
 import json
+import os
 import shutil
 import subprocess
 import sys
+import threading
 import types
 
 import huggingface_hub
@@ -79,6 +82,7 @@ def hub(tmp_path, monkeypatch):
     remote = save_model(transformers_model(), tmp_path / "remote", max_shard_size="10KB")
     (remote / "pytorch_model.bin").touch()
     fake = FakeHub(remote, tmp_path / "cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "ours"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(fake.cache))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", None)  # Some mirrors fail at it.
@@ -101,8 +105,13 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     assert hub.calls == 0
 
 
-@pytest.mark.parametrize("pattern", ["model-00002*", "spiece.model", "config.json"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["model-00002*", "spiece.model", "config.json", "tokenizer_*", "added_*", "generation_*"],
+)
 def test_an_interrupted_download_is_completed(hub, pattern):
+    for name in ("tokenizer_config.json", "added_tokens.json"):
+        (hub.remote / name).write_text("{}")
     open_checkpoint("someone/model")
     (lost,) = hub.snapshot.glob(pattern)
     lost.unlink()
@@ -209,15 +218,16 @@ def cache_without_generation_config(hub, model_type):
     hub.calls = 0
 
 
-@pytest.mark.parametrize("model_type", ["t5", "mt5", "bart"])
+@pytest.mark.parametrize("model_type", ["t5", "bart"])
 @pytest.mark.parametrize("exists", [True, False])
 def test_a_cached_snapshot_is_asked_about_its_generation_config_once(hub, model_type, exists):
     cache_without_generation_config(hub, model_type)
     if not exists:
         (hub.remote / "generation_config.json").unlink()
     folder = fetch("a/model", needs_tokenizer=True)
-    assert bool(hub.calls) == (model_type == "bart")
-    assert (folder / "generation_config.json").exists() == (model_type == "bart" and exists)
+    assert hub.calls
+    assert (folder / "generation_config.json").exists() == exists
+    assert {path.name for path in folder.parents[1].iterdir()} == {"refs", "snapshots"}
     hub.calls = 0
     assert fetch("a/model", needs_tokenizer=True) == folder
     assert hub.calls == 0
@@ -235,3 +245,67 @@ def test_with_no_network_a_snapshot_loads_with_a_warning_and_is_completed_later(
     assert not file.exists()
     fetch("a/model", needs_tokenizer=True)
     assert file.exists()
+
+
+def test_a_tokeniser_file_that_cannot_be_fetched_is_never_skipped(hub):
+    def fail(repository, name, *, revision):
+        raise OSError("no route")
+
+    (hub.remote / "tokenizer_config.json").write_text('{"extra_ids": 3}')
+    hub.fill_cache("a/model", "config*", "model*", "spiece*", "generation*")
+    with pytest.MonkeyPatch.context() as broken:
+        broken.setattr(huggingface_hub, "hf_hub_download", fail)
+        for _ in range(2):
+            with pytest.raises(CheckpointError, match="no route"):
+                open_checkpoint("a/model")
+    assert open_checkpoint("a/model").vocabulary.extra_ids == 3
+
+
+class BusyHub(http.server.BaseHTTPRequestHandler):
+    """Serves `server.folder`, after the status that `server.refusals` has for a request."""
+
+    def do_GET(self):
+        name = "listing" if self.path.startswith("/api/") else self.path.rpartition("/")[2]
+        status, body = self.server.refusals.pop((self.command, name), 200), b"{}"
+        if status == 200 and name == "listing":
+            siblings = [{"rfilename": path.name} for path in self.server.folder.iterdir()]
+            body = json.dumps({"id": "a/model", "siblings": siblings}).encode()
+        elif status == 200:
+            body = (self.server.folder / name).read_bytes()
+        self.send_response(status)
+        self.send_header("Retry-After", "0")
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+
+def test_a_hub_that_is_busy_once_is_asked_again(tmp_path):
+    script = "import t5x_lite.checkpoints as c; print(c.open_checkpoint('a/model').config.emb_dim)"
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), BusyHub) as server:
+        server.folder = save_model(transformers_model(), tmp_path / "remote")
+        server.refusals = {
+            ("GET", "listing"): 429,
+            ("HEAD", "config.json"): 503,
+            ("GET", "model.safetensors"): 503,
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "XDG_CACHE_HOME": str(tmp_path / "ours"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_TOKEN": "",
+            "no_proxy": "127.0.0.1",
+        }
+        command = [sys.executable, "-c", script]
+        run = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+        server.shutdown()
+    assert run.stdout.split() == ["16"], run.stderr
+    assert not server.refusals

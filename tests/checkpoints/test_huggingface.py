@@ -114,7 +114,7 @@ def test_a_relative_folder_stays_readable_from_another_directory(folder, monkeyp
         ({QUERY: None}, f"lacks {QUERY}"),
         ({"shared.weight": None}, "lacks shared.weight"),
         ({QUERY: np.zeros((16, 12), np.float32)}, rf"{QUERY} .* \(12, 16\), .* \(16, 12\)"),
-        ({QUERY: np.zeros((12, 16), np.int8)}, f"{QUERY} .* stored as I8"),
+        ({QUERY: np.zeros((12, 16), np.int8)}, f"{QUERY} .* stored as int8"),
         ({"decoder.embed_tokens.weight": OTHER_MATRIX}, "decoder.embed_tokens.weight differs"),
         ({"encoder.adapter.weight": OTHER_MATRIX}, "encoder.adapter.weight"),
     ],

@@ -188,3 +188,18 @@ def test_a_tensor_that_is_missing_or_has_no_place_is_named(adapter, name, shape,
     edit_adapter(adapter, {name: shape and np.ones(shape, np.float32)})
     with pytest.raises(CheckpointError, match=message):
         open_checkpoint(adapter)
+
+
+def test_a_folders_own_weights_are_its_adapters_base_as_in_transformers(base, adapter):
+    import transformers
+
+    model = transformers_model()
+    model.encoder.final_layer_norm.weight.data *= 2
+    save_model(model, adapter)
+    expected = torch_logits(transformers.AutoModelForSeq2SeqLM.from_pretrained(adapter))
+    assert not np.allclose(expected, torch_logits(model), atol=1e-3)
+    np.testing.assert_allclose(our_logits(open_checkpoint(adapter)), expected, atol=1e-4)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=None)
+    np.testing.assert_allclose(our_logits(open_checkpoint(adapter)), expected, atol=1e-4)
+    (adapter / "adapter_model.safetensors").unlink()
+    np.testing.assert_allclose(our_logits(open_checkpoint(adapter)), torch_logits(model), atol=1e-4)

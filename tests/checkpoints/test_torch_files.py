@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import shutil
 import tracemalloc
 import zipfile
 
@@ -18,6 +19,7 @@ from tests.checkpoints.helpers import (
     save_model,
     transformers_model,
 )
+from tests.families.table import saved
 
 FILE = "pytorch_model.bin"
 
@@ -170,3 +172,21 @@ def test_an_archive_whose_bytes_are_not_the_numbers_is_refused(
         archive.writestr("archive/byteorder", order)
     with pytest.raises(CheckpointError, match=message):
         open_tensors(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int8"])
+@pytest.mark.parametrize("file", [FILE, "model.safetensors"])
+def test_a_bias_of_whole_numbers_keeps_its_values(tmp_path, dtype, file):
+    import safetensors.torch
+    import torch
+
+    shutil.copytree(saved("bart").folder, tmp_path, dirs_exist_ok=True)
+    state = {name: each.clone() for name, each in saved("bart").peer.state_dict().items()}
+    bias = torch.arange(state["final_logits_bias"].numel())[None] % 7 - 3
+    params = []
+    for each in (bias.float(), bias.to(getattr(torch, dtype))):
+        (tmp_path / "model.safetensors").unlink(missing_ok=True)
+        write = torch.save if file == FILE else safetensors.torch.save_file
+        write(state | {"final_logits_bias": each}, tmp_path / file)
+        params.append(read_params(open_checkpoint(tmp_path)))
+    assert_trees_equal(*params)

@@ -65,7 +65,8 @@ def is_adapter(folder: Path) -> bool:
     return (folder / CONFIG_FILE).is_file()
 
 
-def read(folder: Path) -> Adapter:
+def read(folder: Path, *, base: Path | None = None) -> Adapter:
+    """Reads and checks an adapter's settings. `base` replaces the base model that they name."""
     path = folder / CONFIG_FILE
     given = {key: value for key, value in read_json(path).items() if value is not None}
     if given.get("peft_type") != "LORA":
@@ -80,6 +81,8 @@ def read(folder: Path) -> Adapter:
             raise damaged(path, f"it has {key}={settings[key]!r}")
     adapter = Adapter(folder, **settings)
     _check_numbers(adapter, path)
+    if base is not None:
+        return dataclasses.replace(adapter, base_model_name_or_path=str(base), revision=None)
     if not adapter.base_model_name_or_path:
         raise CheckpointError(
             f"{path} names no base model. Set its base_model_name_or_path to a hub name or a path."

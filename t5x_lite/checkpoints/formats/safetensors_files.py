@@ -10,17 +10,20 @@ import numpy as np
 
 from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints.folders import damaged
-from t5x_lite.checkpoints.formats.tensors import StoredTensor, refuse_quantised
+from t5x_lite.checkpoints.formats.tensors import StoredTensor, quantised
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_DTYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16}
+_DTYPES: dict[str, Any] = {
+    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16, "BOOL": "?"},
+    **{f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)},
+}
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
 
 
 def open_file(path: Path) -> list[StoredTensor]:
-    """The file's floating-point tensors."""
+    """Returns the file's tensors, and reads only its header."""
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
@@ -32,10 +35,9 @@ def open_file(path: Path) -> list[StoredTensor]:
         for name, entry in json.loads(header).items():
             if name == "__metadata__":
                 continue
-            if entry["dtype"] in _DTYPES:
-                tensors.append(_describe(name, entry, path, _LENGTH_BYTES + length, size))
-            else:
-                refuse_quantised(name, entry["dtype"], path)
+            if entry["dtype"] not in _DTYPES:
+                raise quantised(name, entry["dtype"], path)
+            tensors.append(_describe(name, entry, path, _LENGTH_BYTES + length, size))
     except CheckpointError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError):

@@ -123,10 +123,8 @@ def look_equal(first: Tensor, second: Tensor) -> bool:
     return all(np.array_equal(first[n::step], second[n::step], equal_nan=True) for n in starts)
 
 
-def refuse_quantised(name: str, dtype: str, file: Path) -> None:
-    """Checks that a tensor which holds no floats is a buffer, such as `position_ids`."""
-    if name.endswith("weight"):
-        raise CheckpointError(
-            f"{name} in {file} is stored as {dtype}, and quantised files are not read. "
-            f"Load the floating-point weights, with {named('precision', 'int8')} if need be."
-        )
+def quantised(name: str, dtype: str, file: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{name} in {file} is stored as {dtype}, and quantised files are not read. "
+        f"Load the floating-point weights, with {named('precision', 'int8')} if need be."
+    )

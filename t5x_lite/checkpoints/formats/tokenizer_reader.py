@@ -8,6 +8,7 @@ from t5x_lite.checkpoints.formats import t5_tokenizer
 from t5x_lite.vocabulary import Vocabulary, renumbered
 from t5x_lite.vocabulary import files as names
 from t5x_lite.vocabulary.files import MODEL_FILE, PIPELINE_FILE, SETTINGS_FILE, TokenizerFiles
+from t5x_lite.vocabulary.pretrained import PretrainedVocabulary
 
 # Any one of these sets is a tokeniser.
 _LAYOUTS = (
@@ -37,6 +38,15 @@ def has_tokenizer(folder: Path) -> bool:
     return has_files or _class_name(folder) == "ByT5Tokenizer"
 
 
+def files_to_look_for(folder: Path) -> list[str]:
+    """Returns the files that would change the tokeniser if the folder had them too."""
+    if not has_tokenizer(folder):
+        return list(FILES)
+    if "added_tokens_decoder" in read_optional_json(folder / SETTINGS_FILE):
+        return [PIPELINE_FILE]
+    return [SETTINGS_FILE, PIPELINE_FILE, names.SPECIAL_FILE, names.ADDED_FILE]
+
+
 def read(folder: Path, model_size: int, *, base: Path | None = None) -> Vocabulary | None:
     """The vocabulary of outputs, or None if the folder has no tokeniser.
 
@@ -58,7 +68,7 @@ def read(folder: Path, model_size: int, *, base: Path | None = None) -> Vocabula
         raise damaged(f"The tokeniser in {folder}", repr(error)) from None
 
 
-def from_files(files: TokenizerFiles, model_size: int) -> Vocabulary:
+def from_files(files: TokenizerFiles, model_size: int) -> PretrainedVocabulary:
     """The vocabulary of any tokeniser but T5's own."""
     if files.kind == "Whisper":
         from t5x_lite.vocabulary.whisper import WhisperVocabulary

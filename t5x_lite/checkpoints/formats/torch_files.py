@@ -5,12 +5,10 @@ import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import jax.numpy as jnp
-
 from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints.folders import damaged
 from t5x_lite.checkpoints.formats import torch_pickle
-from t5x_lite.checkpoints.formats.tensors import StoredTensor, refuse_quantised
+from t5x_lite.checkpoints.formats.tensors import StoredTensor
 
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # The signature, and the lengths of two fields after it.
@@ -22,7 +20,7 @@ Places = dict[str, range]
 
 
 def open_file(path: Path) -> list[StoredTensor]:
-    """The floating-point tensors of the file's state dict."""
+    """Returns the tensors of the file's state dict."""
     with path.open("rb") as file:
         is_zip = file.read(len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE
         file.seek(0)
@@ -85,9 +83,6 @@ def _describe(state: Any, places: Places, path: Path) -> list[StoredTensor]:
         )
     tensors = []
     for name, (storage, offset, shape, strides) in views.items():
-        if not jnp.issubdtype(storage.dtype, jnp.floating):
-            refuse_quantised(name, storage.dtype.name, path)
-            continue
         place = places[storage.key]
         start = place.start + offset * storage.dtype.itemsize
         tensor = StoredTensor(name, path, start, storage.dtype, shape, strides)

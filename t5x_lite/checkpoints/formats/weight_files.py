@@ -4,10 +4,12 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax.numpy as jnp
+
 from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints.folders import damaged, read_json
 from t5x_lite.checkpoints.formats import safetensors_files, torch_files
-from t5x_lite.checkpoints.formats.tensors import StoredTensor
+from t5x_lite.checkpoints.formats.tensors import StoredTensor, quantised
 from t5x_lite.network.config import OUTPUT_NAME
 
 # The kinds of file, the preferred one first. Each may instead be an index and its shards.
@@ -49,7 +51,17 @@ def open_tensors(folder: Path, kinds: Sequence[str] = MODEL) -> dict[str, Stored
             f"{folder} has no weights: it lacks both {' and '.join(kinds)}. "
             "Flax, TensorFlow, ONNX and GGUF files are not read."
         )
-    return {plain_name(each.name): each for file in files for each in _open_file(folder / file)}
+    tensors = (each for file in files for each in _open_file(folder / file))
+    return {plain_name(each.name): each for each in tensors if _is_parameter(each)}
+
+
+def _is_parameter(tensor: StoredTensor) -> bool:
+    """Integers are quantised weights, a bias of whole numbers, or a buffer like `position_ids`."""
+    if jnp.issubdtype(tensor.stored_dtype, jnp.floating):
+        return True
+    if tensor.name.endswith("weight"):
+        raise quantised(tensor.name, tensor.stored_dtype.name, tensor.file)
+    return not tensor.name.endswith(("_ids", "mask"))
 
 
 def _open_file(path: Path) -> list[StoredTensor]:
