@@ -160,10 +160,14 @@ def _m2m_100():
 def _nllb():
     from transformers.models.nllb.tokenization_nllb import FAIRSEQ_LANGUAGE_CODES
 
+    model = _sentencepiece(model_type="bpe")
+    # Without these ids, transformers 5 numbers <mask> before the codes.
+    added = enumerate([*FAIRSEQ_LANGUAGE_CODES, "<mask>"], start=len(_pieces(model)) + 4)
     return {
-        "sentencepiece.bpe.model": _sentencepiece(model_type="bpe"),
+        "sentencepiece.bpe.model": model,
         "tokenizer_config.json": {
             "tokenizer_class": "NllbTokenizer",
+            "added_tokens_decoder": {n: {"content": text, "special": True} for n, text in added},
             "extra_special_tokens": FAIRSEQ_LANGUAGE_CODES,
         },
     }

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
-from t5x_lite.vocabulary.pieces import parse_model
+from t5x_lite.vocabulary.model_proto import parse_model
 
 _ASCII_CHARACTERS = 128
 

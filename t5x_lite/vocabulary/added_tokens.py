@@ -1,8 +1,9 @@
 """Strings that are one id wherever they stand, such as sentinels."""
 
 import dataclasses
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from t5x_lite.base.errors import InputError
@@ -51,6 +52,31 @@ class TokenFinder:
             neighbours = text[max(start - 1, 0) : start] + text[end : end + 1]
             if not (token.single_word and re.search(r"\w", neighbours)):
                 yield token, start, end
+
+
+def assign_ids(
+    ids: Mapping[str, int], implied: Mapping[str, int], tokens: Sequence[AddedToken]
+) -> dict[str, int]:
+    """Returns every token's id. An id that a file states wins over one that a class implies.
+
+    Args:
+        ids: The base vocabulary, whose ids never change.
+        implied: The ids that the tokeniser's class gives to tokens such as language codes.
+        tokens: The added tokens. One whose id is -1, and is not implied, gets the next free id.
+    """
+    table = dict(ids)
+    owners = {index: text for text, index in table.items()}
+    for token in tokens:
+        if token.id >= 0 and token.content not in table:
+            if token.id in owners:
+                raise InputError(
+                    f"Its files give the id {token.id:,} to both {owners[token.id]!r} and "
+                    f"{token.content!r}. Use the files that were saved with the model."
+                )
+            table[token.content], owners[token.id] = token.id, token.content
+    table |= {text: n for text, n in implied.items() if text not in table and n not in owners}
+    free_ids = itertools.count(max(table.values()) + 1)
+    return table | {t.content: next(free_ids) for t in tokens if t.content not in table}
 
 
 def count_ids(base_size: int, added_ids: list[int]) -> int:

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import sentencepiece
 
@@ -14,6 +13,7 @@ from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.vocabulary.added_tokens import AddedToken, TokenFinder, count_ids
 from t5x_lite.vocabulary.base import UNKNOWN_TEXT, WORD_MARKER, Vocabulary
 from t5x_lite.vocabulary.languages import MADLAD_CODE, Languages, find_codes
+from t5x_lite.vocabulary.model_proto import PieceType, parse_model
 
 SENTINEL_PIECE = re.compile(rf"{WORD_MARKER}?<extra_id_\d+>")
 
@@ -65,10 +65,12 @@ class SentencePieceVocabulary(Vocabulary):
     @functools.cached_property
     def token_bytes(self) -> tuple[bytes, ...]:
         table = [piece.replace(WORD_MARKER, " ").encode() for piece in self._piece_texts]
+        # A control symbol that transformers has as an added token may structure the output.
+        shown = {token.id for token in self.added_tokens} - {self._pieces.bos_id(), self.pad_id}
         for index, piece in enumerate(self._piece_texts):
             if piece.startswith("<0x") and self._pieces.is_byte(index):
                 table[index] = bytes([int(piece[1:-1], 16)])
-            elif self._pieces.is_control(index):
+            elif self._pieces.is_control(index) and (index not in shown or index == self.eos_id):
                 table[index] = b""
         table[self.unk_id] = UNKNOWN_TEXT.encode()
         # A sentinel stands for words, so it brings a space, as seqio's do.
@@ -142,23 +144,15 @@ class SentencePieceVocabulary(Vocabulary):
         if not self.spare_characters:
             return self._pieces
         model = parse_model(self.sp_model)
-        kinds = model.SentencePiece
         for character, spare_id in self.spare_characters.items():
             for index in range(len(model.pieces), spare_id):
-                model.pieces.add(piece=f"<reserved {index}>", type=kinds.CONTROL)
-            model.pieces.add(piece=character, type=kinds.USER_DEFINED)
+                model.pieces.add(piece=f"<reserved {index}>", type=PieceType.CONTROL)
+            model.pieces.add(piece=character, type=PieceType.USER_DEFINED)
         return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
 
     def _content(self) -> Hashable:
         spares = tuple(self.spare_characters.items())
         return (self.sp_model, self.extra_ids, self.added_tokens, spares)
-
-
-def parse_model(model: bytes = b"") -> Any:
-    """A SentencePiece model as a protocol buffer that can be edited."""
-    from sentencepiece import sentencepiece_model_pb2  # Slow to import, and seldom needed.
-
-    return sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
 
 
 def load_model(

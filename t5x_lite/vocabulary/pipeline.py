@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from t5x_lite.base.errors import InputError
-from t5x_lite.vocabulary.added_tokens import AddedToken
+from t5x_lite.vocabulary.added_tokens import AddedToken, assign_ids
 from t5x_lite.vocabulary.base import WORD_MARKER, Vocabulary
 from t5x_lite.vocabulary.files import (
     IDS_FILE,
@@ -46,11 +46,27 @@ class PipelineVocabulary(PretrainedVocabulary):
         self._tokenizer = _load(pipeline, files, model_size)
         self._spelling = _spelling(pipeline)
         self._is_unigram = isinstance(self._tokenizer.model, tokenizers.models.Unigram)
-        added = [
-            AddedToken(token.content, index, special=token.special)
-            for index, token in self._tokenizer.get_added_tokens_decoder().items()
+        library_ids = self._tokenizer.get_vocab()
+        saved = {entry["content"] for entry in pipeline.get("added_tokens", ())}
+        later = [
+            token
+            for token in files.added_tokens()
+            if token.content in library_ids
+            and token.content not in saved
+            and self._tokenizer.model.token_to_id(token.content) is None
         ]
-        super().__init__(files, self._tokenizer.get_vocab(), added)
+        base = dict(library_ids)
+        for token in later:
+            del base[token.content]
+        # The library numbers added tokens in a row, whatever ids the settings state.
+        ids = assign_ids(base, {}, later)
+        moves = ((library_ids[token.content], ids[token.content]) for token in later)
+        self._stated_ids = {old: new for old, new in moves if old != new}
+        added = [
+            AddedToken(token.content, ids[token.content], special=token.special)
+            for token in self._tokenizer.get_added_tokens_decoder().values()
+        ]
+        super().__init__(files, ids, added, base_size=max(base.values()) + 1)
         first = self._tokenizer.encode("a", add_special_tokens=False).tokens[0]
         self.adds_leading_space = self._spell(first).startswith(b" ")
 
@@ -58,7 +74,8 @@ class PipelineVocabulary(PretrainedVocabulary):
         return self._spelling(piece)
 
     def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return [self._stated_ids.get(index, index) for index in ids] if self._stated_ids else ids
 
     def _around_input(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         if self.files.kind in _EOS_ONLY_KINDS:
@@ -70,7 +87,8 @@ class PipelineVocabulary(PretrainedVocabulary):
         return tuple(framed.ids[:first]), tuple(framed.ids[first + length :])
 
     def _add_spares(self, model_vocab_size: int) -> Vocabulary:
-        if not self._is_unigram or not (gained := self._free_ids(model_vocab_size)):
+        can_append = self._is_unigram and not self._stated_ids
+        if not can_append or not (gained := self._free_ids(model_vocab_size)):
             return self
         pipeline = self.files.json(PIPELINE_FILE)
         pieces = pipeline["model"]["vocab"]

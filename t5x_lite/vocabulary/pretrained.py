@@ -25,16 +25,24 @@ _STARTS_WITH_EOS = ("Bart", "Roberta", "MBart", "MBart50", "Nllb", "M2M100")
 
 
 class PretrainedVocabulary(Vocabulary):
-    """It keeps its files, so that a checkpoint or an export can hold them unchanged.
+    """A vocabulary that is read from a Hugging Face tokeniser's files.
+
+    It keeps those files, so that a checkpoint or an export can hold them unchanged.
 
     Args:
         ids: Each token's id, by its text in the files.
-        added_tokens: Those that are found whole in a text.
+        added_tokens: The tokens that are matched in a text before it is split into pieces.
+        base_size: The number of ids before the settings add any.
     """
 
     def __init__(
-        self, files: TokenizerFiles, ids: Mapping[str, int], added_tokens: Iterable[AddedToken]
+        self,
+        files: TokenizerFiles,
+        ids: Mapping[str, int],
+        added_tokens: Iterable[AddedToken],
+        base_size: int,
     ) -> None:
+        self.base_size = base_size
         self.files, self._ids, self._added = files, ids, tuple(added_tokens)
         self.vocab_size = max(ids.values()) + 1
         end = self._id_of("eos", self._id_of("sep", ids.get("</s>", -1)))
@@ -47,6 +55,10 @@ class PretrainedVocabulary(Vocabulary):
             padding=padding,
             unknown=self._id_of("unk", ids.get(UNKNOWN_TEXT, padding)),
         )
+
+    def token_id(self, token: str) -> int | None:
+        """Returns the id of a token as the files spell it, or None if there is no such token."""
+        return self._ids.get(token)
 
     def _id_of(self, role: str, default: int) -> int:
         return self._ids.get(self.files.token(role) or "", default)
@@ -65,11 +77,12 @@ class PretrainedVocabulary(Vocabulary):
             if SENTINEL_PIECE.fullmatch(token.content):
                 # A sentinel stands for words, so it brings a space where words do.
                 text = f" {text.lstrip()}" if self.adds_leading_space else text
-            elif token.special:
-                text = ""
             table[token.id] = text.encode()
         table[self.unk_id] = UNKNOWN_TEXT.encode()
-        for index in (self.pad_id, self.eos_id, *(c.id for c in self.languages.codes.values())):
+        # Other special tokens keep their text, as they may structure the output: `<triplet>`.
+        start = self._id_of("bos", self._id_of("cls", self._ids.get("<s>", self.pad_id)))
+        codes = (code.id for code in self.languages.codes.values())
+        for index in (start, self.pad_id, self.eos_id, *codes):
             table[index] = b""
         return tuple(table)
 

@@ -6,32 +6,14 @@ from collections.abc import Mapping, Sequence
 import sentencepiece
 
 from t5x_lite.vocabulary import files as names
-from t5x_lite.vocabulary.added_tokens import TokenFinder
+from t5x_lite.vocabulary.added_tokens import TokenFinder, assign_ids
 from t5x_lite.vocabulary.base import WORD_MARKER, Vocabulary
+from t5x_lite.vocabulary.fairseq_codes import CODES
 from t5x_lite.vocabulary.files import TokenizerFiles
 from t5x_lite.vocabulary.pieces import load_model
 from t5x_lite.vocabulary.pretrained import PretrainedVocabulary, spell_marked
 
 KINDS = ("Marian", "M2M100", "MBart", "MBart50", "Nllb", "Pegasus")
-# These models' files do not hold their codes, which take the ids after the pieces in this order.
-_MBART = (
-    "ar_AR cs_CZ de_DE en_XX es_XX et_EE fi_FI fr_XX gu_IN hi_IN it_IT ja_XX kk_KZ ko_KR lt_LT "
-    "lv_LV my_MM ne_NP nl_XX ro_RO ru_RU si_LK tr_TR vi_VN zh_CN"
-)
-_CODES = {
-    "MBart": _MBART,
-    "MBart50": (
-        f"{_MBART} af_ZA az_AZ bn_IN fa_IR he_IL hr_HR id_ID ka_GE km_KH mk_MK ml_IN mn_MN mr_IN "
-        "pl_PL ps_AF pt_XX sv_SE sw_KE ta_IN te_IN th_TH tl_XX uk_UA ur_PK xh_ZA gl_ES sl_SI"
-    ),
-    "m2m100": (
-        "af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl "
-        "gu ha he hi hr ht hu hy id ig ilo is it ja jv ka kk km kn ko lb lg ln lo lt lv mg mk ml "
-        "mn mr ms my ne nl no ns oc or pa pl ps pt ro ru sd si sk sl so sq sr ss su sv sw ta th "
-        "tl tn tr uk ur uz vi wo xh yi yo zh zu"
-    ),
-    "wmt21": "en ha is ja cs ru zh de",
-}
 _PEGASUS_OFFSET = 103
 
 
@@ -39,8 +21,8 @@ class RenumberedVocabulary(PretrainedVocabulary):
     """SentencePiece cuts a text into pieces, and a table gives their ids.
 
     Args:
-        ids: The table. Added tokens that it lacks are put after it.
-        implied: Special tokens that the settings need not list.
+        ids: The table, without the added tokens.
+        implied: Special tokens that the settings need not list, with their usual ids.
         source: The vocabulary of inputs, if that is another.
     """
 
@@ -51,16 +33,14 @@ class RenumberedVocabulary(PretrainedVocabulary):
         files: TokenizerFiles,
         pieces: sentencepiece.SentencePieceProcessor,
         ids: Mapping[str, int],
-        implied: Sequence[str] = (),
+        implied: Mapping[str, int] | None = None,
         source: Vocabulary | None = None,
     ) -> None:
-        table, added = dict(ids), []
-        size = max(table.values()) + 1
-        for token in files.added_tokens(implied):
-            index = table.setdefault(token.content, size)
-            size = max(size, index + 1)
-            added.append(dataclasses.replace(token, id=index))
-        super().__init__(files, table, added)
+        implied = implied or {}
+        tokens = files.added_tokens(list(implied))
+        table = assign_ids(ids, implied, tokens)
+        added = [dataclasses.replace(token, id=table[token.content]) for token in tokens]
+        super().__init__(files, table, added, base_size=max(ids.values()) + 1)
         self._pieces, self._source = pieces, source
         self._finder = TokenFinder({token.content: token for token in added})
         self._byte_fallback = pieces.is_byte(pieces.piece_to_id("<0x00>"))
@@ -93,20 +73,49 @@ def read(files: TokenizerFiles) -> RenumberedVocabulary:
         return _marian(files)
     if files.kind == "M2M100":
         ids = files.ids(names.IDS_FILE)
-        codes = _CODES[files.settings.get("language_codes", "m2m100")].split()
-        ids |= {f"__{code}__": index for index, code in enumerate(codes, start=len(ids))}
+        stated = files.numbered_tokens()
+        listed = {token.content for token in stated.values()}
+        usual = _numbered([f"__{code}__" for code in _codes(files)], first=len(ids))
+        ids |= {code: n for code, n in usual.items() if code not in listed and n not in stated}
         return RenumberedVocabulary(files, _model(files, names.FAIRSEQ_FILE), ids)
     model = _model(files, names.MODEL_FILE if files.kind == "Pegasus" else names.FAIRSEQ_FILE)
     pieces = model.id_to_piece(list(range(len(model))))
     if files.kind == "Pegasus":
         offset = files.settings.get("offset", _PEGASUS_OFFSET)
-        implied = ["<mask_1>", "<mask_2>", *(f"<unk_{n}>" for n in range(2, offset))][:offset]
-        pieces[2:2] = implied
-    else:
-        pieces[:3] = ["<s>", "<pad>", "</s>", "<unk>"]
-        implied = _CODES.get(files.kind, "").split()
-        pieces += implied
-    return RenumberedVocabulary(files, model, {text: n for n, text in enumerate(pieces)}, implied)
+        reserved = ["<mask_1>", "<mask_2>", *(f"<unk_{n}>" for n in range(2, offset))][:offset]
+        pieces[2:2] = reserved
+        return RenumberedVocabulary(files, model, _numbered(pieces), _numbered(reserved, first=2))
+    pieces[:3] = ["<s>", "<pad>", "</s>", "<unk>"]
+    return RenumberedVocabulary(files, model, _numbered(pieces), _fairseq_ids(files, len(pieces)))
+
+
+def first_id_after_codes(files: TokenizerFiles, base_size: int) -> int:
+    """Returns the id after the language codes that an mBART or an M2M100 always has."""
+    if files.kind == "M2M100":
+        return len(files.ids(names.IDS_FILE)) + len(_codes(files))
+    return base_size + len(_codes(files)) if files.kind in ("MBart", "MBart50") else base_size
+
+
+def _codes(files: TokenizerFiles) -> list[str]:
+    is_m2m100 = files.kind == "M2M100"
+    return CODES[
+        files.settings.get("language_codes", "m2m100") if is_m2m100 else files.kind
+    ].split()
+
+
+def _fairseq_ids(files: TokenizerFiles, first: int) -> dict[str, int]:
+    """The ids after the pieces of mBART and NLLB: all the language codes, and then `<mask>`."""
+    mask = files.token("mask")
+    usual = _numbered([*_codes(files), *([mask] if mask else [])], first)
+    stated = {token.content: n for n, token in files.numbered_tokens().items()}
+    if any(first <= n < first + len(usual) and usual.get(text) != n for text, n in stated.items()):
+        # Another layout. The files list all of an NLLB's codes, but need not list an mBART's.
+        return {} if files.kind == "Nllb" else usual
+    return usual
+
+
+def _numbered(tokens: Sequence[str], first: int = 0) -> dict[str, int]:
+    return {token: index for index, token in enumerate(tokens, start=first)}
 
 
 def _marian(files: TokenizerFiles) -> RenumberedVocabulary:

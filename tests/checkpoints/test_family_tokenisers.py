@@ -2,17 +2,22 @@
 
 import json
 import random
+import sys
 
 import pytest
+import sentencepiece
 import tokenizers
 
 from t5x_lite.base.errors import CheckpointError, InputError
+from t5x_lite.checkpoints.folders import read_optional_json
 from t5x_lite.checkpoints.formats import stored_vocabulary, tokenizer_reader, tokenizer_writer
 from t5x_lite.constraints import Choices
 from t5x_lite.constraints.base import Start
+from t5x_lite.vocabulary import SentencePieceVocabulary
 from t5x_lite.vocabulary.detokeniser import Detokeniser
+from t5x_lite.vocabulary.model_proto import parse_model
 from tests import tokenisers
-from tests.checkpoints.helpers import edit_json
+from tests.checkpoints.helpers import edit_json, small_sentencepiece
 
 ROOM = 2000
 FRAGMENTS = [
@@ -203,3 +208,93 @@ def test_an_opus_mt_of_many_languages_has_no_default_and_picks_a_target_by_code(
     assert vocabulary.framing("en", "nld").before_input == (*vocabulary.source.encode(">>nld<<"),)
     with pytest.raises(InputError, match="not one of this model's 2 codes"):
         vocabulary.framing("en", "en")
+
+
+def nllb_without_ids(folder, **settings):
+    """Returns the number of ids before the codes, which is 256,001 in the real model."""
+    tokenisers.write_original("nllb", folder)
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=None, **settings)
+    model = sentencepiece.SentencePieceProcessor(str(folder / "sentencepiece.bpe.model"))
+    return len(model) + 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"extra_special_tokens": None}, {"extra_special_tokens": ["tyv_Cyrl", "eng_Latn"]}],
+    ids=["all listed", "none listed", "one added"],
+)
+def test_nllbs_codes_come_before_its_mask_as_in_the_real_model(tmp_path, settings):
+    shift = 256_001 - nllb_without_ids(tmp_path, **settings)
+    vocabulary = tokenizer_reader.read(tmp_path, ROOM)
+    real = {"ace_Arab": 256_001, "eng_Latn": 256_047, "zul_Latn": 256_202, "<mask>": 256_203}
+    if "tyv_Cyrl" in str(settings):
+        real["tyv_Cyrl"] = 256_204
+    assert {text: vocabulary.encode(text)[0] + shift for text in real} == real
+    framing = vocabulary.framing("eng_Latn", "deu_Latn")
+    assert (framing.before_input, framing.forced_first) == ((256_047 - shift,), (256_042 - shift,))
+
+
+def test_a_checkpoint_that_was_trained_with_the_mask_first_keeps_its_ids(tmp_path):
+    first = nllb_without_ids(tmp_path)
+    stored = stored_vocabulary.to_json(tokenizer_reader.read(tmp_path, ROOM))
+    del stored["stated_ids"]
+    for _ in ("as released", "saved again"):
+        vocabulary = stored_vocabulary.from_json(stored)
+        assert vocabulary.encode("<mask>ace_Arabzul_Latn") == [first, first + 1, first + 202]
+        stored = stored_vocabulary.to_json(vocabulary)
+
+
+@pytest.mark.parametrize("name", ["m2m_100", "mbart50", "marian", "pegasus", "bart"])
+@pytest.mark.parametrize("file", ["added_tokens.json", "tokenizer_config.json"])
+def test_an_id_that_a_file_states_is_the_id(tmp_path, name, file):
+    tokenisers.write_original(name, tmp_path)
+    plain = tokenizer_reader.read(tmp_path, ROOM)
+    index = plain.vocab_size + 8  # After M2M100's made-up words.
+    entry = {"added_tokens_decoder": {index: {"content": "<new>"}}}
+    if file == "added_tokens.json":
+        entry = {"<new>": index}
+    (tmp_path / file).write_text(json.dumps(read_optional_json(tmp_path / file) | entry))
+    vocabulary = tokenizer_reader.read(tmp_path, ROOM)
+    assert vocabulary.source.encode("<new>") == [index]
+    assert vocabulary.decode([index]) == "<new>"
+    assert vocabulary.languages == plain.languages
+    stored = stored_vocabulary.to_json(vocabulary)
+    assert stored_vocabulary.from_json(stored).encode("<new>") == [index]
+
+
+def test_an_id_that_is_stated_for_two_tokens_is_refused(tmp_path):
+    tokenisers.write_original("m2m_100", tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"<new>": 3}')
+    with pytest.raises(CheckpointError, match="id 3 to both '<unk>' and '<new>'"):
+        tokenizer_reader.read(tmp_path, ROOM)
+
+
+@pytest.mark.parametrize("name", ["bart", "mbart50", "marian", "m2m_100", "umt5", "madlad"])
+def test_special_tokens_that_structure_an_output_keep_their_text(tmp_path, name):
+    read(name, tmp_path)
+    tokenizer = tokenisers.load(tmp_path)
+    tokenizer.add_tokens(["<triplet>", "<subj>"], special_tokens=True)
+    tokenizer.add_special_tokens({"sep_token": "<obj>"})
+    tokenizer.save_pretrained(tmp_path)
+    vocabulary = tokenizer_reader.read(tmp_path, ROOM)
+    text = "<triplet> Haus<subj> Stadt<obj> steht"
+    framing = vocabulary.framing(*LANGUAGES.get(name, ()))
+    ids = [framing.start, *framing.before_input, *vocabulary.encode(text), vocabulary.pad_id]
+    assert tokenizer.convert_tokens_to_ids("<subj>") in ids
+    assert vocabulary.decode([*ids, vocabulary.eos_id]) == text
+
+
+def test_a_sentencepiece_model_is_edited_without_the_generated_module(tmp_path, monkeypatch):
+    """That module cannot be imported beside an older protobuf, such as Colab's."""
+    tokenizer = tokenisers.write_original("madlad", tmp_path)
+    vocabulary = SentencePieceVocabulary(small_sentencepiece())
+    monkeypatch.delattr(sentencepiece, "sentencepiece_model_pb2", raising=False)
+    monkeypatch.setitem(sys.modules, "sentencepiece.sentencepiece_model_pb2", None)
+    assert parse_model(vocabulary.sp_model).SerializeToString() == vocabulary.sp_model
+    spare = vocabulary.with_spare_characters(ROOM)
+    assert spare.decode(spare.encode("{the}")) == "{the}"
+    tokenizer_writer.write(tokenizer_reader.read(tmp_path, ROOM), tmp_path)
+    (tmp_path / "spiece.model").unlink()
+    assert (
+        framed(tokenizer_reader.read(tmp_path, ROOM), "a house") == tokenizer("a house").input_ids
+    )

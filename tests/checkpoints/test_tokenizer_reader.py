@@ -8,7 +8,7 @@ from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.checkpoints.formats import tokenizer_reader
 from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary
-from t5x_lite.vocabulary.pieces import parse_model
+from t5x_lite.vocabulary.model_proto import PieceType, parse_model
 from tests.checkpoints.helpers import small_sentencepiece
 
 FRAGMENTS = [
@@ -54,7 +54,7 @@ def test_sentinels_inside_the_model_as_in_mt5_are_special_and_not_added_again(tm
     model = parse_model(small_sentencepiece())
     size = len(model.pieces)
     for piece in ("▁<extra_id_1>", "▁<extra_id_0>"):
-        model.pieces.add(piece=piece, score=0, type=model.SentencePiece.USER_DEFINED)
+        model.pieces.add(piece=piece, score=0, type=PieceType.USER_DEFINED)
     (tmp_path / "spiece.model").write_bytes(model.SerializeToString())
     (tmp_path / "tokenizer_config.json").write_text('{"extra_ids": 0}')
     if resaved:

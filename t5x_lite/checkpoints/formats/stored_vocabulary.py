@@ -2,16 +2,20 @@
 
 import base64
 import dataclasses
+import itertools
 import zlib
 from typing import Any
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.checkpoints.formats import tokenizer_reader
-from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary
+from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabulary, renumbered
 from t5x_lite.vocabulary.added_tokens import AddedToken
-from t5x_lite.vocabulary.files import TokenizerFiles
+from t5x_lite.vocabulary.files import SETTINGS_FILE, TokenizerFiles
 from t5x_lite.vocabulary.pretrained import PretrainedVocabulary
+
+# Checkpoints without this key were trained with their added tokens numbered in a row.
+_STATED_IDS = "stated_ids"
 
 Json = dict[str, Any]
 
@@ -34,7 +38,12 @@ def from_json(content: Json) -> Vocabulary:
 def _plain_to_json(vocabulary: Vocabulary) -> Json:
     if isinstance(vocabulary, PretrainedVocabulary):
         packed = {name: _pack(content) for name, content in vocabulary.files.items()}
-        return {"kind": "files", "vocab_size": vocabulary.vocab_size, "zlib_base64": packed}
+        return {
+            "kind": "files",
+            "vocab_size": vocabulary.vocab_size,
+            "zlib_base64": packed,
+            _STATED_IDS: True,
+        }
     if not isinstance(vocabulary, ByteVocabulary | SentencePieceVocabulary):
         raise InputError(
             f"A {type(vocabulary).__name__} cannot be saved in a checkpoint. Use a model's own "
@@ -57,7 +66,8 @@ def _plain_from_json(content: Json) -> Vocabulary:
         files = {name: _unpack(text) for name, text in content["zlib_base64"].items()}
         if unknown := files.keys() - set(tokenizer_reader.FILES):  # An export would write them.
             raise ValueError(f"{min(unknown)!r} is not a tokeniser's file")
-        return tokenizer_reader.from_files(TokenizerFiles(files), content["vocab_size"])
+        vocabulary = tokenizer_reader.from_files(TokenizerFiles(files), content["vocab_size"])
+        return vocabulary if _STATED_IDS in content else _numbered_in_a_row(vocabulary)
     added_tokens = [AddedToken(**token) for token in content["added_tokens"]]
     if content["kind"] == "bytes":
         return ByteVocabulary(added_tokens=added_tokens)
@@ -67,6 +77,23 @@ def _plain_from_json(content: Json) -> Vocabulary:
         added_tokens=added_tokens,
         spare_characters=content["spare_characters"],
     )
+
+
+def _numbered_in_a_row(vocabulary: PretrainedVocabulary) -> Vocabulary:
+    """Writes the ids that an older checkpoint was trained with into its tokeniser's settings."""
+    files, first = vocabulary.files, vocabulary.base_size
+    if isinstance(vocabulary, renumbered.RenumberedVocabulary):
+        first = renumbered.first_id_after_codes(files, first)
+    free_ids, entries, moved = itertools.count(first), {}, False
+    for token in files.added_tokens():
+        if (index := vocabulary.token_id(token.content)) is not None:
+            trained = index if index < first else next(free_ids)
+            moved |= trained != index
+            entries[trained] = {key: value for key, value in vars(token).items() if key != "id"}
+    if not moved:
+        return vocabulary
+    files = files.with_json(SETTINGS_FILE, files.settings | {"added_tokens_decoder": entries})
+    return tokenizer_reader.from_files(files, next(free_ids))
 
 
 def _pack(content: bytes) -> str:

@@ -15,7 +15,12 @@ from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabul
 from t5x_lite.vocabulary.added_tokens import AddedToken
 from t5x_lite.vocabulary.base import SPARE_CHARACTERS, WORD_MARKER
 from t5x_lite.vocabulary.files import MODEL_FILE, TokenizerFiles, stages
-from t5x_lite.vocabulary.pieces import parse_model
+from t5x_lite.vocabulary.model_proto import (
+    PieceType,
+    parse_model,
+    parse_normalizer_spec,
+    parse_trainer_spec,
+)
 
 _T5_SENTINELS = 100
 _BYT5_SENTINELS = 125
@@ -123,22 +128,24 @@ def _assemble(
 
 def _build_model(pipeline: Json, num_pieces: int) -> bytes:
     """A SentencePiece model with tokenizer.json's pieces and normalisation table."""
-    model = parse_model()
-    kinds, unigram = model.SentencePiece, pipeline["model"]
-    model.trainer_spec.byte_fallback = bool(unigram.get("byte_fallback"))
+    model, trainer, normalizer = parse_model(), parse_trainer_spec(), parse_normalizer_spec()
+    unigram = pipeline["model"]
+    trainer.byte_fallback = bool(unigram.get("byte_fallback"))
     # transformers saves unk_id 2 for every T5, though in MADLAD that is the EOS.
     texts = [text for text, _ in unigram["vocab"]]
     unknown = "<unk>" if "<unk>" in texts else texts[unigram["unk_id"]]
     for text, score in unigram["vocab"][:num_pieces]:
         piece = model.pieces.add(piece=text, score=score)
         if text == unknown:
-            piece.type = kinds.UNKNOWN
-            model.trainer_spec.unk_piece = text
+            piece.type = PieceType.UNKNOWN
+            trainer.unk_piece = text
         elif text in ("<pad>", "</s>", "<s>"):
-            piece.type = kinds.CONTROL
-        elif model.trainer_spec.byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", text):
-            piece.type = kinds.BYTE
+            piece.type = PieceType.CONTROL
+        elif trainer.byte_fallback and re.fullmatch("<0x[0-9A-F]{2}>", text):
+            piece.type = PieceType.BYTE
     for stage in stages(pipeline.get("normalizer")):
         if table := stage.get("precompiled_charsmap"):
-            model.normalizer_spec.precompiled_charsmap = base64.b64decode(table)
+            normalizer.precompiled_charsmap = base64.b64decode(table)
+            model.normalizer_spec = normalizer.SerializeToString()
+    model.trainer_spec = trainer.SerializeToString()
     return model.SerializeToString()

@@ -11,7 +11,12 @@ from t5x_lite.vocabulary import ByteVocabulary, SentencePieceVocabulary, Vocabul
 from t5x_lite.vocabulary.added_tokens import AddedToken
 from t5x_lite.vocabulary.base import WORD_MARKER
 from t5x_lite.vocabulary.files import MODEL_FILE, PIPELINE_FILE, SETTINGS_FILE
-from t5x_lite.vocabulary.pieces import parse_model
+from t5x_lite.vocabulary.model_proto import (
+    UNIGRAM,
+    parse_model,
+    parse_normalizer_spec,
+    parse_trainer_spec,
+)
 from t5x_lite.vocabulary.pretrained import PretrainedVocabulary
 
 Json = dict[str, Any]
@@ -43,7 +48,7 @@ def _by_id(tokens: tuple[AddedToken, ...]) -> dict[str, Json]:
 
 def _write_sentencepiece(vocabulary: SentencePieceVocabulary, folder: Path) -> Json:
     model = parse_model(vocabulary.sp_model)
-    if model.trainer_spec.model_type != model.trainer_spec.UNIGRAM:
+    if parse_trainer_spec(model.trainer_spec).model_type != UNIGRAM:
         raise InputError("transformers' T5 tokeniser takes only Unigram SentencePiece models.")
     # transformers splits at whitespace before it looks up pieces, so these must be found earlier.
     blanks = (AddedToken(c, n) for c, n in vocabulary.spare_characters.items() if c.isspace())
@@ -74,7 +79,8 @@ def _scored_pieces(vocabulary: SentencePieceVocabulary, model: Any) -> list[tupl
 def _pipeline(
     vocabulary: SentencePieceVocabulary, model: Any, tokens: tuple[AddedToken, ...]
 ) -> Json:
-    table = base64.b64encode(model.normalizer_spec.precompiled_charsmap).decode()
+    normalizer = parse_normalizer_spec(model.normalizer_spec)
+    table = base64.b64encode(normalizer.precompiled_charsmap).decode()
     marker = {"type": "Metaspace", "replacement": WORD_MARKER, "prepend_scheme": "always"}
     eos = model.pieces[vocabulary.eos_id].piece
     first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
@@ -97,7 +103,7 @@ def _pipeline(
         "model": {
             "type": "Unigram",
             "unk_id": vocabulary.unk_id,
-            "byte_fallback": model.trainer_spec.byte_fallback,
+            "byte_fallback": parse_trainer_spec(model.trainer_spec).byte_fallback,
             "vocab": _scored_pieces(vocabulary, model),
         },
     }
