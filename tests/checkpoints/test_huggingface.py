@@ -182,6 +182,15 @@ def test_generation_settings_in_config_json_are_read_as_transformers_reads_them(
     assert generation["max_new_tokens"] == 6
 
 
+def test_a_second_end_token_is_refused_and_not_written_past(tmp_path):
+    folder = save_model(transformers_model(), tmp_path)
+    edit_json(folder / "generation_config.json", eos_token_id=[5, 5])
+    assert open_checkpoint(folder).vocabulary.eos_id == 5
+    edit_json(folder / "generation_config.json", eos_token_id=[1, 5])
+    with pytest.raises(CheckpointError, match=r"eos_token_id=\[1, 5\], and only one"):
+        open_checkpoint(folder)
+
+
 def test_umt5_is_known_even_when_it_claims_to_be_mt5(tmp_path):
     save_model(transformers_model("UMT5"), tmp_path)
     edit_json(tmp_path / "config.json", model_type="mt5")

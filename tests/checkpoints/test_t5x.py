@@ -131,6 +131,20 @@ def test_t5_1_0_is_inferred_from_its_shapes(tmp_path):
     assert open_bytes(file).config == config
 
 
+@pytest.mark.parametrize(
+    "gin",
+    [
+        "network.T5Config.mlp_activations = ('silu', 'linear')\n",
+        'network.T5Config:\r\n  mlp_activations = ["silu", "linear"]',
+    ],
+)
+def test_the_activations_come_from_the_runs_gin_config(native, gin):
+    assert open_bytes(native).config.mlp_activations == ("gelu", "linear")
+    (native.parent / "config.gin").write_text(gin)
+    for source in (native, native.parent):
+        assert open_bytes(source).config.mlp_activations == ("silu", "linear")
+
+
 def test_a_model_directory_stands_for_its_latest_finished_checkpoint(tmp_path, params):
     for name in ("checkpoint_10", "checkpoint_9"):
         write_inline(tmp_path / name, jax.tree.map(lambda x, n=name: x + len(n), params))

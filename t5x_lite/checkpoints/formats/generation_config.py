@@ -1,15 +1,13 @@
-"""What a Hugging Face folder says of how to generate: its special ids and its search settings."""
+"""Reads a Hugging Face folder's special ids and generation settings."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
 from t5x_lite.base.errors import CheckpointError
+from t5x_lite.base.options import named
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.checkpoints.folders import read_json
 from t5x_lite.network.config import Settings
-
-logger = logging.getLogger(__name__)
 
 FILE = "generation_config.json"
 _ID_KEYS = {"start": "decoder_start_token_id", "end": "eos_token_id", "padding": "pad_token_id"}
@@ -26,7 +24,12 @@ constraints force_words_ids forced_decoder_ids"""
 
 
 def read(folder: Path, settings: Settings, defaults: Settings) -> tuple[SpecialTokens, Settings]:
-    """The special ids, and the other settings. `settings` are config.json's, with `defaults`."""
+    """Returns the special ids, and the other generation settings.
+
+    Args:
+        settings: The content of config.json, with `defaults` filled in.
+        defaults: transformers' defaults for this model type.
+    """
     if (folder / FILE).is_file():
         generation = {k: v for k, v in read_json(folder / FILE).items() if v is not None}
     else:
@@ -35,7 +38,7 @@ def read(folder: Path, settings: Settings, defaults: Settings) -> tuple[SpecialT
             generation[_FORCED_KEY] = settings.get("bos_token_id", 0)
     ids = {}
     for field, key in _ID_KEYS.items():
-        # Someone who changes an id seldom does so in both files.
+        # People change an id in only one of the files, so the one that is not the default wins.
         default = defaults.get(key, getattr(SpecialTokens, field))
         given = generation.pop(key, default), settings.get(key, default)
         ids[field] = _id(folder, key, next((each for each in given if each != default), default))
@@ -49,8 +52,12 @@ def _id(folder: Path, key: str, value: Any) -> int:
     first, *others = value if isinstance(value, list) and value else [value]
     if type(first) is not int or first < 0:
         raise CheckpointError(f"{folder} has {key}={value!r}; it must be a token's id.")
-    if others:
-        logger.warning("%s has %s=%s. Only the first is used.", folder, key, value)
+    if any(other != first for other in others):
+        # With only the first, an output would run on past the others.
+        raise CheckpointError(
+            f"{folder} has {key}={value!r}, and only one id is supported. Set it to the one that "
+            f"the model uses, and pass the text of any other end token as {named('stop')}."
+        )
     return first
 
 

@@ -1,5 +1,6 @@
-"""Reading T5X's own checkpoints, native and Orbax."""
+"""Reads T5X's own checkpoints, native and Orbax."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,11 @@ from t5x_lite.network.families.t5 import T5Config
 _MSGPACK_FILE = "checkpoint"
 _NEWEST_VERSION = 3
 _STEP = ("state", "step")
+# T5X writes this into the model directory, with every binding on a line of its own.
+_GIN_FILE = "config.gin"
+_ACTIVATIONS = re.compile(
+    r"^\s*(?:[\w.]*T5Config\.)?mlp_activations\s*=[\s\\]*[(\[](.*?)[)\]]", re.M
+)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -64,7 +70,10 @@ def _msgpack_leaves(file: Path) -> dict[TreePath, Any]:
 
 
 def infer_config(arrays: Mapping[TreePath, LazyArray], path: Path) -> T5Config:
-    """Sizes from the shapes; activations from the convention of T5 1.0 and 1.1."""
+    """Infers the sizes from the shapes.
+
+    The activations are those of the run's config.gin, or else those of T5 1.0 or 1.1.
+    """
 
     def matrix(*key: str) -> tuple[int, ...]:
         if key not in arrays or arrays[key].ndim != 2:
@@ -95,7 +104,16 @@ def infer_config(arrays: Mapping[TreePath, LazyArray], path: Path) -> T5Config:
         num_decoder_layers=depth("decoder"),
         head_dim=matrix("encoder", "layers_0", "attention", "query", "kernel")[1] // num_heads,
         mlp_dim=matrix("encoder", "layers_0", "mlp", "wo", "kernel")[0],
-        mlp_activations=("gelu", "linear") if gated else ("relu",),
+        mlp_activations=_gin_activations(path) or (("gelu", "linear") if gated else ("relu",)),
         logits_via_embedding=not has_output,
         relative_attention_num_buckets=num_buckets,
     )
+
+
+def _gin_activations(path: Path) -> tuple[str, ...]:
+    """Reads `mlp_activations` from a config.gin in the checkpoint or in its model directory."""
+    for folder in (path, path.parent) if step_in_name(path) is not None else (path,):
+        if (file := folder / _GIN_FILE).is_file():
+            bindings = _ACTIVATIONS.findall(file.read_text("utf-8", errors="replace"))
+            return tuple(re.findall(r"\w+", bindings[-1])) if bindings else ()
+    return ()
