@@ -1,4 +1,4 @@
-"""What every reader returns: a model's description, and arrays that are read on demand."""
+"""The types that checkpoint readers return: a model's description, and its lazy arrays."""
 
 import abc
 import dataclasses
@@ -54,7 +54,7 @@ class Checkpoint:
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """What a reader found, before it is checked. T5X's checkpoints hold no config or vocabulary."""
+    """A checkpoint as it was read, not yet checked. T5X's have no config or vocabulary."""
 
     arrays: Mapping[TreePath, LazyArray]
     step: int = 0

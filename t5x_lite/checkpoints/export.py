@@ -19,7 +19,7 @@ from t5x_lite.checkpoints.formats import (
 )
 from t5x_lite.checkpoints.formats.safetensors_files import INDEX_FILE, WEIGHTS_FILE
 from t5x_lite.checkpoints.formats.stored_arrays import flatten
-from t5x_lite.checkpoints.opening import Source, open_checkpoint
+from t5x_lite.checkpoints.opening import PathOrName, open_checkpoint
 from t5x_lite.checkpoints.staging import check_unused, filled_whole
 from t5x_lite.network.config import ModelConfig, Parameter
 from t5x_lite.vocabulary import Vocabulary
@@ -33,10 +33,10 @@ Arrays = Mapping[Parameter, LazyArray]
 
 
 def export(
-    source: Source,
+    source: PathOrName,
     folder: str | os.PathLike[str],
     *,
-    vocabulary: Vocabulary | Source | None = None,
+    vocabulary: Vocabulary | PathOrName | None = None,
     config: ModelConfig | None = None,
     revision: str | None = None,
     subfolder: str | None = None,

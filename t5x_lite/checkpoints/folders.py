@@ -1,4 +1,4 @@
-"""Finding checkpoints in folders, and reading their JSON files."""
+"""Finds checkpoints in folders, and reads their JSON files."""
 
 import json
 import os
@@ -54,5 +54,5 @@ def damaged(what: object, reason: str) -> CheckpointError:
 
 
 def name_some(names: list[str]) -> str:
-    """The first few names, for an error message."""
+    """Lists the first few names, for an error message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

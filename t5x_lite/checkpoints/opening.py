@@ -1,4 +1,4 @@
-"""From a name or a path to a checked `Checkpoint`, whatever its format."""
+"""Opens a hub name or a path as a checked `Checkpoint`, whatever its format."""
 
 import dataclasses
 import logging
@@ -30,16 +30,16 @@ from t5x_lite.vocabulary import SentencePieceVocabulary, Vocabulary
 
 logger = logging.getLogger(__name__)
 
-Source = str | os.PathLike[str]
+PathOrName = str | os.PathLike[str]
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # These change a model's output and leave its shapes alone.
 _UNSHAPED_FIELDS = ("mlp_activations", "relative_attention_max_distance", "layer_norm_epsilon")
 
 
 def open_checkpoint(
-    source: Source,
+    source: PathOrName,
     *,
-    vocabulary: Vocabulary | Source | None = None,
+    vocabulary: Vocabulary | PathOrName | None = None,
     config: ModelConfig | None = None,
     revision: str | None = None,
     subfolder: str | None = None,
@@ -74,7 +74,7 @@ def open_checkpoint(
     return Checkpoint(config, chosen, contents.step, params, contents.generation)
 
 
-def _locate(source: Source, where: SourceOptions, *, needs_tokenizer: bool) -> Path:
+def _locate(source: PathOrName, where: SourceOptions, *, needs_tokenizer: bool) -> Path:
     revision, subfolder = where.revision, where.subfolder or ""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise InputError(f"The model is {source!r}; give a hub name or a path.")
@@ -125,7 +125,7 @@ def _read(path: Path, *, needs_tokenizer: bool, is_local: bool) -> Contents:
 
 
 def _read_adapted(adapter: lora_config.Adapter, *, needs_tokenizer: bool) -> Contents:
-    """The adapter's base model, with the adapter merged in."""
+    """Reads the adapter's base model, and merges the adapter into it."""
     from_base = needs_tokenizer and not tokenizer_reader.has_tokenizer(adapter.folder)
     name, where = adapter.base_model_name_or_path, SourceOptions(revision=adapter.revision or None)
     advice = f"It is the base_model_name_or_path of {adapter.folder / lora_config.CONFIG_FILE}."
@@ -152,8 +152,8 @@ def _check_arrays(arrays: Mapping[TreePath, LazyArray], config: ModelConfig, pat
         raise CheckpointError(f"{path} lacks {name_some(missing)}. {advice}")
     if unused := [array.name for key, array in arrays.items() if key not in expected]:
         raise CheckpointError(
-            f"{path} has {name_some(unused)}, for which the config has no place. "
-            "The architecture is another, or the config is not this model's."
+            f"{path} has {name_some(unused)}, which the config does not call for. "
+            "The weights are of another architecture, or the config is not this model's."
         )
     for key, shape in expected.items():
         if arrays[key].shape != shape:
@@ -166,7 +166,7 @@ def _check_arrays(arrays: Mapping[TreePath, LazyArray], config: ModelConfig, pat
 def _with_special_tokens(
     vocabulary: Vocabulary, special: SpecialTokens, model_size: int, path: Path
 ) -> Vocabulary:
-    """T5's ids are also what a file gets by saying nothing, so they leave a vocabulary alone."""
+    """Applies the config's special ids. T5's are the defaults, so they override nothing."""
     if special == SpecialTokens():
         return vocabulary
     for token in (special.start, special.end, special.padding, *special.forced_first):
@@ -183,7 +183,7 @@ def _with_special_tokens(
 
 
 def _choose_vocabulary(
-    given: Vocabulary | Source | None, own: Vocabulary | None, model_size: int, path: Path
+    given: Vocabulary | PathOrName | None, own: Vocabulary | None, model_size: int, path: Path
 ) -> Vocabulary:
     if given is None:
         if own is None:
@@ -196,7 +196,7 @@ def _choose_vocabulary(
         vocabulary = given
     else:
         vocabulary = with_default_sentinels(SentencePieceVocabulary(given), model_size)
-    # An embedding is padded a little, to a round size. One that is half unused is another's.
+    # An embedding has a few padding rows. If half are unused, this is another model's vocabulary.
     too_small = given is not None and 2 * vocabulary.vocab_size < model_size
     if vocabulary.vocab_size > model_size or too_small:
         raise CheckpointError(

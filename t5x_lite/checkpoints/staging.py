@@ -11,7 +11,7 @@ _SCRATCH = ".t5x-lite-partial-"
 
 
 def check_unused(target: Path) -> None:
-    """A new file system's lost+found does not count, nor does what a killed writer left."""
+    """Refuses a folder that is not empty, but for lost+found and a killed export's scratch."""
     if target.exists() and (
         not target.is_dir()
         or any(not path.name.startswith((_SCRATCH, "lost+found")) for path in target.iterdir())
@@ -21,7 +21,7 @@ def check_unused(target: Path) -> None:
 
 @contextlib.contextmanager
 def filled_whole(target: Path, *, last: str) -> Iterator[Path]:
-    """Yields a folder whose files become those of `target`, the one named `last` last.
+    """Yields a scratch folder, and then moves its files to `target`, with `last` at the end.
 
     A `target` that exists is kept, as it may be a mount point or a shell's current folder.
     """

@@ -1,4 +1,4 @@
-"""Text to token ids and back, with the interface of seqio's vocabularies."""
+"""Converts text to token ids and back, with the interface of seqio's vocabularies."""
 
 from t5x_lite.vocabulary.base import Vocabulary
 from t5x_lite.vocabulary.pieces import SentencePieceVocabulary

@@ -1,4 +1,4 @@
-"""Strings that are one id wherever they stand, such as sentinels."""
+"""Added tokens: strings that always encode as one id, such as sentinels."""
 
 import dataclasses
 import itertools
@@ -23,13 +23,13 @@ class AddedToken:
 
     @classmethod
     def from_json(cls, index: int | str, entry: Mapping[str, Any]) -> "AddedToken":
-        """From an entry of a tokeniser's JSON files."""
+        """Reads an entry of a tokeniser's JSON files."""
         options = ("special", "normalized", "lstrip", "rstrip", "single_word")
         return cls(entry["content"], int(index), *(bool(entry.get(name)) for name in options))
 
 
 class TokenFinder:
-    """Cuts a text at added tokens: the leftmost first, and there the longest."""
+    """Splits a text at its added tokens, preferring the leftmost and then the longest."""
 
     def __init__(self, tokens: Mapping[str, AddedToken]) -> None:
         self._tokens = {text: token for text, token in tokens.items() if text}
@@ -80,7 +80,7 @@ def assign_ids(
 
 
 def count_ids(base_size: int, added_ids: list[int]) -> int:
-    """An added token may stand for an id of the base vocabulary; the others follow it."""
+    """Returns the vocabulary's size. Added ids that are not in the base must follow it."""
     new_ids = sorted(index for index in added_ids if not 0 <= index < base_size)
     for expected, index in enumerate(new_ids, start=base_size):
         if index != expected:

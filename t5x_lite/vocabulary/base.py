@@ -1,4 +1,4 @@
-"""What every vocabulary offers."""
+"""The base class of all vocabularies."""
 
 import abc
 import functools
@@ -14,7 +14,7 @@ UNKNOWN_TEXT = "<unk>"
 WORD_MARKER = "▁"
 # In the order in which they get free ids: what JSON and SQL need comes first.
 SPARE_CHARACTERS = "{}<\\^`~\t\n"
-# Bounds the last word in scripts that have no spaces.
+# Limits the length of the last word in scripts that have no spaces.
 _MAX_WORD_TOKENS = 8
 # A private-use character, which is in no word's token. Put before a text, it takes the space that
 # the tokeniser adds.
@@ -22,13 +22,13 @@ _ANCHOR = "\ue000"
 
 
 class Vocabulary(abc.ABC):
-    """Immutable, hashable, and equal to another with the same content."""
+    """Converts text to ids and back. It is immutable, hashable, and compared by content."""
 
     special_tokens: SpecialTokens = SpecialTokens()
     adds_leading_space: bool = False
     """Whether a text's first token starts with a space that the text does not have."""
     vocab_size: int
-    """Counts the ids that have text. A model may have a few more."""
+    """The number of ids that the tokeniser has. A model's embedding may have a few more."""
 
     pad_id = property(lambda self: self.special_tokens.padding)
     eos_id = property(lambda self: self.special_tokens.end)
@@ -82,12 +82,12 @@ class Vocabulary(abc.ABC):
 
     @property
     def source(self) -> "Vocabulary":
-        """The one for inputs. This one is for outputs and prompts; most models have only one."""
+        """The vocabulary of inputs. It differs from this one, of outputs, only in OPUS-MT."""
         return self
 
     @property
     def plain(self) -> "Vocabulary":
-        """This vocabulary with the tokeniser's own special tokens."""
+        """This vocabulary without the special ids that the model's config overrides."""
         return self
 
     @property
@@ -95,13 +95,13 @@ class Vocabulary(abc.ABC):
         return Languages()
 
     def _around_input(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The ids before and after every input, language codes aside."""
+        """Returns the ids that go before and after every input, without language codes."""
         return (), (self.eos_id,)
 
     def framing(
         self, source_language: str | None = None, target_language: str | None = None
     ) -> Framing:
-        """A language that is left out is the model's default, if it needs one and has one."""
+        """Returns the ids around inputs and outputs. A language of None is the model's default."""
         special, plain = self.special_tokens, self.plain
         framing = Framing(*plain.source._around_input(), special.start, special.forced_first)
         languages = plain.source.languages
@@ -126,7 +126,7 @@ class Vocabulary(abc.ABC):
         return text.removeprefix(b" ") if self.adds_leading_space else text
 
     def encodings_inside(self, text: str) -> Iterator[list[int]]:
-        """Lists of ids that may end with those that `text` has in the middle of a line."""
+        """Yields encodings that may end with the ids that `text` has in the middle of a line."""
         if not self.adds_leading_space:
             yield self.encode(text)
             return
@@ -135,9 +135,10 @@ class Vocabulary(abc.ABC):
         yield self.encode(_ANCHOR + text)
 
     def last_word(self, text: str, ids: Sequence[int]) -> tuple[str, int]:
-        """The end of `text` that more text could tokenise anew, and how many of `ids` spell it.
+        """Returns the last word of `text`, and the number of `ids` that spell it.
 
-        It is empty if the tokeniser rewrote that word, so that no tokens spell what was typed.
+        More text could change that word's tokens, so prompt healing removes it. The word is empty
+        if the tokeniser normalised it, as then no tokens spell what was typed.
         """
         pieces: list[bytes] = []
         for token in reversed(ids[-_MAX_WORD_TOKENS:]):
@@ -155,7 +156,7 @@ class Vocabulary(abc.ABC):
         return (word, len(pieces)) if marked.endswith(word) else ("", 0)
 
     def text_before(self, text: str, last_word: str) -> str:
-        """What is left of `text` without the word, and the space, that the next tokens bring."""
+        """Returns `text` without its last word and the space that the word's token carries."""
         if self.adds_leading_space:
             return text.removesuffix(last_word.lstrip()).rstrip(" ")
         return text.removesuffix(last_word)

@@ -36,7 +36,7 @@ Json = dict[str, Any]
 
 
 class TokenizerFiles(Mapping[str, bytes]):
-    """The content of each file, by name. The settings name the tokeniser's class."""
+    """Maps each file's name to its content. The `settings` are tokenizer_config.json's."""
 
     def __init__(self, contents: Mapping[str, bytes]) -> None:
         self._contents = dict(sorted(contents.items()))
@@ -64,7 +64,7 @@ class TokenizerFiles(Mapping[str, bytes]):
             raise InputError(f"{name}: {error}") from None
 
     def json(self, name: str) -> Json:
-        """Empty if there is no such file."""
+        """Parses a JSON file. A missing file gives an empty dict."""
         try:
             return json.loads(self.get(name, b"{}"))
         except ValueError as error:
@@ -73,7 +73,7 @@ class TokenizerFiles(Mapping[str, bytes]):
             ) from None
 
     def ids(self, name: str) -> dict[str, int]:
-        """A file that gives each token's id."""
+        """Parses and checks a file that maps tokens to ids."""
         self.require(name)
         ids = self.json(name)
         for token, index in ids.items():
@@ -90,12 +90,12 @@ class TokenizerFiles(Mapping[str, bytes]):
         return self.json(SETTINGS_FILE)
 
     def with_class(self, name: str) -> "TokenizerFiles":
-        """These files, with the class and special_tokens_map.json moved into the settings.
+        """Returns a copy whose settings hold the class name and special_tokens_map.json.
 
         transformers 5 fails on a list of tokens with options in that file, which CodeT5 has.
         """
         settings = self.settings | {"tokenizer_class": name}
-        if "added_tokens_decoder" not in settings:  # Which replaces the older file.
+        if "added_tokens_decoder" not in settings:  # That key supersedes the file.
             settings |= {key: _typed(entry) for key, entry in self.json(SPECIAL_FILE).items()}
         rest = {file: content for file, content in self.items() if file != SPECIAL_FILE}
         return TokenizerFiles(rest).with_json(SETTINGS_FILE, settings)
@@ -128,7 +128,7 @@ class TokenizerFiles(Mapping[str, bytes]):
         }
 
     def added_tokens(self, implied: Sequence[str] = ()) -> list[AddedToken]:
-        """All that are found whole in a text. The id is -1 where the settings do not give it.
+        """Returns the added and special tokens. An id is -1 if the files do not state it.
 
         Args:
             implied: Special tokens that the class has, whether or not the settings list them.
@@ -155,7 +155,7 @@ class TokenizerFiles(Mapping[str, bytes]):
 
 
 def _typed(entry: Any) -> Any:
-    """A token, or a list of them, as the settings spell it."""
+    """Converts entries of special_tokens_map.json to the form of tokenizer_config.json."""
     if isinstance(entry, list):
         return [_typed(each) for each in entry]
     has_options = isinstance(entry, dict) and "content" in entry

@@ -20,7 +20,7 @@ _NEAREST = 5
 
 
 class Framing(NamedTuple):
-    """What a model expects around its texts, for one pair of languages."""
+    """The ids that a model expects around its input and output, for one pair of languages."""
 
     before_input: tuple[int, ...]
     after_input: tuple[int, ...]
@@ -36,7 +36,7 @@ class Code(NamedTuple):
 
 
 def find_codes(pattern: re.Pattern[str], tokens: Iterable[tuple[int, str]]) -> dict[str, Code]:
-    """The codes among numbered tokens, by name."""
+    """Finds the language codes among (id, text) pairs, and returns them by name."""
     return {match[1]: Code(text, n) for n, text in tokens if (match := pattern.fullmatch(text))}
 
 
@@ -96,7 +96,12 @@ class Languages:
         own: SpecialTokens,
         encode: Callable[[str], list[int]],
     ) -> Framing:
-        """`own` are the tokeniser's special tokens, and `encode` is that of inputs."""
+        """Adds the target language's code to `framing`.
+
+        Args:
+            own: The tokeniser's special tokens, without the config's overrides.
+            encode: Encodes input text.
+        """
         if language is None:
             # A code that belongs in the input may have been typed there.
             if self.target_place == "in_input" or self._has_target(framing):

@@ -49,7 +49,7 @@ class SentencePieceVocabulary(Vocabulary):
 
     @functools.cached_property
     def whole_tokens(self) -> tuple[AddedToken, ...]:
-        """What is found in a text before SentencePiece sees it: `</s>`, sentinels, added tokens."""
+        """The tokens that are matched before SentencePiece runs: `</s>`, sentinels, added ones."""
         controls = (self.pad_id, self.eos_id, self.unk_id)
         texts = {index: self._pieces.id_to_piece(index) for index in controls}
         last_sentinel = self.num_pieces + self.extra_ids - 1
@@ -140,7 +140,7 @@ class SentencePieceVocabulary(Vocabulary):
 
     @functools.cached_property
     def _encoder(self) -> sentencepiece.SentencePieceProcessor:
-        """Has the spare characters as user-defined pieces, which no normalisation touches."""
+        """A processor with the spare characters as user-defined pieces, so they are kept as is."""
         if not self.spare_characters:
             return self._pieces
         model = parse_model(self.sp_model)
@@ -178,7 +178,7 @@ def load_model(
 
 
 def _special_tokens(pieces: sentencepiece.SentencePieceProcessor) -> SpecialTokens:
-    """T5 pads with id 0. MADLAD has no padding piece, and pads with `<s>`."""
+    """Finds the special ids. T5 pads with id 0; MADLAD has no padding piece, and uses `<s>`."""
     end = pieces.eos_id()
     candidates = (0, pieces.pad_id(), pieces.bos_id())
     padding = [n for n in candidates if n >= 0 and n != end and pieces.is_control(n)]
@@ -191,6 +191,6 @@ def _special_tokens(pieces: sentencepiece.SentencePieceProcessor) -> SpecialToke
 
 
 def _ends_with_piece(model: bytes, piece: str) -> bool:
-    """A file that is cut between two pieces still parses, but lacks the settings after them."""
+    """Detects a file that was cut off between two pieces: it parses, but lacks its settings."""
     score_and_type = rb"\x15.{4}(\x18.)?\Z"
     return bool(re.search(re.escape(piece.encode()) + score_and_type, model[-1024:], re.DOTALL))

@@ -21,7 +21,7 @@ from t5x_lite.vocabulary.files import (
 from t5x_lite.vocabulary.pretrained import PretrainedVocabulary, spell_marked
 
 _BYTE_LEVEL_KINDS = ("Bart", "Roberta")
-# Their post-processors hold the language that was set when they were saved, if anything.
+# These only append EOS. Their saved post-processors may hold a stale language code.
 _EOS_ONLY_KINDS = ("MBart", "MBart50", "Nllb", "Pegasus", "T5")
 # Byte-level BPE writes each byte that has no visible Latin-1 character as one from U+0100 up.
 _INVISIBLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
@@ -31,7 +31,7 @@ Json = dict[str, Any]
 
 
 class PipelineVocabulary(PretrainedVocabulary):
-    """Normalises, splits and looks up as its files say, but never truncates or pads.
+    """Runs a `tokenizers` pipeline as its files describe it, without truncation or padding.
 
     Special tokens from `model_size` up are left out, and read as ordinary text: the tokeniser of
     bart-large-cnn has a `<mask>` for which the model has no row.
@@ -116,7 +116,7 @@ def _byte_level_pipeline(files: TokenizerFiles) -> Json:
 
 
 def _load(pipeline: Json, files: TokenizerFiles, model_size: int) -> tokenizers.Tokenizer:
-    """The tokeniser, with the tokens that its settings add and without those that do not fit."""
+    """Builds the tokeniser with its added tokens, less the special ones beyond `model_size`."""
     tokenizer = _build(pipeline, files, without=set())
     added = tokenizer.get_added_tokens_decoder()
     surplus = range(model_size, tokenizer.get_vocab_size())
@@ -147,7 +147,7 @@ def _build(pipeline: Json, files: TokenizerFiles, without: set[str]) -> tokenize
 
 
 def _spelling(pipeline: Json) -> Callable[[str], bytes]:
-    """How a token becomes bytes. The library's decoders give only whole characters."""
+    """Returns a function from token to bytes, as the library decodes only whole characters."""
     steps = [*stages(pipeline.get("pre_tokenizer")), *stages(pipeline.get("decoder"))]
     by_type = {step["type"]: step for step in steps}
     model = pipeline["model"]

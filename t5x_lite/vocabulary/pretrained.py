@@ -1,4 +1,4 @@
-"""What the vocabularies that are made from a Hugging Face tokeniser's files share."""
+"""The base class of vocabularies that are read from a Hugging Face tokeniser's files."""
 
 import abc
 import functools

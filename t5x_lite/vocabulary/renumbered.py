@@ -1,4 +1,4 @@
-"""SentencePiece models whose pieces have other ids in the network: Marian's and its like."""
+"""SentencePiece tokenisers whose ids differ from the pieces' own, as in Marian and mBART."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class RenumberedVocabulary(PretrainedVocabulary):
     Args:
         ids: The table, without the added tokens.
         implied: Special tokens that the settings need not list, with their usual ids.
-        source: The vocabulary of inputs, if that is another.
+        source: The vocabulary of inputs, if it differs from this one.
     """
 
     adds_leading_space = True

@@ -1,4 +1,4 @@
-"""Reading a Hugging Face folder as a family's parameter tree."""
+"""Reads a Hugging Face folder as a family's parameter tree."""
 
 import logging
 import re
@@ -66,7 +66,10 @@ def read(folder: Path, *, needs_tokenizer: bool, adapter: Adapter | None = None)
 
 
 def _take_token_tables(tensors: dict[str, Tensor], *, declared_tied: bool) -> dict[str, Tensor]:
-    """Each of them under its own name. A file may hold a shared one under any, or under several."""
+    """Removes the embeddings and the output matrix from `tensors`, and returns each by name.
+
+    A file may store a tied matrix under any one of its names, or under several.
+    """
     names = (OUTPUT_TABLE, EMBEDDING_NAME, INPUT_TABLE, OUTPUT_NAME)
     stored = {name: tensors.pop(name) for name in names if name in tensors}
     stand_ins = {
@@ -84,7 +87,7 @@ def _take_token_tables(tensors: dict[str, Tensor], *, declared_tied: bool) -> di
 
 
 def _are_same(tables: dict[str, Tensor], first: str, second: str) -> bool:
-    """Without the second, the model is incomplete, which is reported later."""
+    """Whether two matrices are tied. A missing second one is reported later, by name."""
     return second not in tables or (first in tables and look_equal(tables[first], tables[second]))
 
 
@@ -97,8 +100,8 @@ def _check_names(needed: list[str], tensors: dict[str, LazyArray], folder: Path)
     unused = sorted(tensors.keys() - set(needed))
     if inside := [name for name in unused if name.startswith(("encoder.", "decoder."))]:
         raise CheckpointError(
-            f"{folder} has {name_some(inside)}, for which {CONFIG_FILE} has no place. "
-            "The architecture is another, or the config is another model's."
+            f"{folder} has {name_some(inside)}, which {CONFIG_FILE} does not call for. "
+            "The weights are of another architecture, or the config is another model's."
         )
     if unused:
         logger.warning(

@@ -1,4 +1,4 @@
-"""A Hugging Face config.json to a family's settings, and back."""
+"""Converts between a Hugging Face config.json and a family's settings."""
 
 import math
 from pathlib import Path
@@ -12,7 +12,7 @@ from t5x_lite.network.families import FAMILIES
 
 
 def read_settings(path: Path) -> tuple[type[ModelConfig], Settings]:
-    """The family, and the file's settings, checked, with transformers' defaults filled in."""
+    """Returns the family and the file's checked settings, with transformers' defaults added."""
     given = {key: value for key, value in read_json(path).items() if value is not None}
     model_type = str(given.get("model_type"))
     if given.get("architectures") == ["UMT5ForConditionalGeneration"]:

@@ -1,4 +1,4 @@
-"""Merging a PEFT LoRA adapter into its base model's tensors, as each is read.
+"""Merges a PEFT LoRA adapter into its base model's tensors, as each is read.
 
 The result computes what PEFT's unmerged model does. There an update belongs to one module, even
 if that module's matrix is tied to another's.
@@ -29,7 +29,7 @@ _COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 
 
 def merge(adapter: Adapter, base: Tensors, settings: Settings) -> tuple[Tensors, Settings]:
-    """The adapted model's tensors, and its settings, whose vocabulary the adapter may resize.
+    """Returns the merged tensors, and the settings, whose vocabulary the adapter may resize.
 
     `base` has the token tables under the name of each module that uses one.
     """
@@ -38,7 +38,7 @@ def merge(adapter: Adapter, base: Tensors, settings: Settings) -> tuple[Tensors,
     tables += [OUTPUT_NAME] * bool(settings["tie_word_embeddings"])
     tied = [n for n in tables if n in base and look_equal(base[n], base[EMBEDDING_NAME])]
     whole, factors = _open(adapter)
-    # A base model's own tensors are set first, with their ties; a module's copy then hides them.
+    # Replaced base tensors go first and keep their ties. Copies in modules_to_save override them.
     for name in sorted(
         whole, key=lambda name: (_is_copy(adapter, name), not _ORIGINAL.search(name))
     ):
@@ -95,7 +95,10 @@ def _check_place(adapter: Adapter, key: str, tensors: Tensors) -> None:
 
 
 def _updated(adapter: Adapter, module: str, weight: Tensor, parts: Tensors) -> Tensor:
-    """A linear layer's weight is [outputs, inputs], and an embedding's the other way round."""
+    """Adds a module's low-rank update to its weight.
+
+    A linear layer's weight is [outputs, inputs], and an embedding's is [inputs, outputs].
+    """
     is_table = "embedding_A" in parts or "embedding_B" in parts
     weight = weight.transpose() if is_table else weight
     a, b = ("embedding_A", "embedding_B") if is_table else ("A", "B")
@@ -118,7 +121,7 @@ def _updated(adapter: Adapter, module: str, weight: Tensor, parts: Tensors) -> T
 
 
 class _Resized(Tensor):
-    """Cut off or padded with zeros. PEFT does not save the bias of a resized vocabulary."""
+    """A tensor cut or zero-padded to a resized vocabulary, whose bias PEFT does not save."""
 
     def __init__(self, tensor: Tensor, size: int, axis: int) -> None:
         self.name, self._tensor, self._axis = tensor.name, tensor, axis

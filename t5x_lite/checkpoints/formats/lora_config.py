@@ -1,4 +1,4 @@
-"""PEFT's adapter_config.json, checked."""
+"""Reads and checks PEFT's adapter_config.json."""
 
 import dataclasses
 import math
@@ -22,14 +22,14 @@ _READ: dict[str, tuple[Any, Any]] = {
     "use_dora": (False, bool),
     "modules_to_save": ([], list),
 }
-# These bear on training alone, or say which tensors the file holds, as the file itself does.
+# These affect only training, or list the adapted modules, which the tensors' names give too.
 _WITHOUT_EFFECT = (
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "lora_dropout"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("ensure_weight_tying", "fan_in_fan_out", "merge_weights", "runtime_config", "eva_config"),
     *("megatron_core", "qalora_group_size"),
 )
-# The others, such as PiSSA, OLoRA and LoftQ, rewrite the base model's weights too.
+# Values of init_lora_weights. Others, such as PiSSA, OLoRA and LoftQ, change the base weights too.
 _PLAIN_STARTS = (True, "gaussian", "eva", "orthogonal")
 
 
@@ -116,5 +116,5 @@ def _look_up(patterns: dict[str, Any], module: str, default: Any) -> Any:
 
 
 def _matches(pattern: str, module: str) -> bool:
-    """A pattern stands for the last parts of a module's name."""
+    """Whether a pattern matches the end of a module's dotted name, as in PEFT."""
     return re.fullmatch(rf"(.*\.)?({pattern})", module) is not None

@@ -1,4 +1,8 @@
-"""The tensors of a safetensors file, from its header."""
+"""Lists the tensors of a safetensors file, from its header.
+
+The safetensors library does not give a tensor's offset, which `StoredTensor` needs to read it
+into aligned memory of its own. docs/models.md compares the two.
+"""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The arrays of T5X's native and Orbax checkpoints, through TensorStore.
+"""Reads the arrays of T5X's native and Orbax checkpoints, through TensorStore.
 
 Orbax's own reader wants the devices that wrote a checkpoint or a whole tree to restore into, and
 is slow to import. TensorStore, on which it is built, reads any part of any array.
@@ -77,7 +77,7 @@ class ArrayFolder:
         if isinstance(leaf, str):
             return self.open(leaf.removeprefix(_PLACEHOLDER))
         if isinstance(leaf, Mapping):
-            # The driver and bucket say where it was written. Only the relative path holds now.
+            # The driver and bucket say where it was written. Only the relative path is used.
             return self.open(Path(leaf.get("path") or leaf["kvstore"]["path"]).name)
         return InlineArray(".".join(path), leaf)
 

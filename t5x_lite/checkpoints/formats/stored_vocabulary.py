@@ -1,4 +1,4 @@
-"""A vocabulary as the JSON that our checkpoints hold."""
+"""Converts between a vocabulary and the JSON that our checkpoints hold."""
 
 import base64
 import dataclasses

@@ -1,4 +1,4 @@
-"""T5's own tokenisers, read as SentencePiece or as bytes.
+"""Reads T5's own tokenisers, as SentencePiece models or as bytes.
 
 A tokenizer.json that only restates a SentencePiece model is read as that model. It loads sooner,
 and it can keep a spare tab or newline apart from a space, which that pipeline cannot.
@@ -81,7 +81,7 @@ def read_model(files: TokenizerFiles, model_size: int) -> Vocabulary:
 
 
 def read_pipeline(files: TokenizerFiles, pipeline: Json) -> Vocabulary:
-    """tokenizer.json lists pieces, sentinels and spare characters as one vocabulary."""
+    """Reads a tokenizer.json, whose one list holds pieces, sentinels and spare characters."""
     tokens = {
         each["id"]: AddedToken.from_json(each["id"], each) for each in pipeline["added_tokens"]
     }
@@ -97,7 +97,7 @@ def read_pipeline(files: TokenizerFiles, pipeline: Json) -> Vocabulary:
             break  # The model's own, as mT5's sentinels are.
         texts.pop()
     if MODEL_FILE in files:
-        # The usual case, and the quick one. A file that disagrees with tokenizer.json loses to it.
+        # Use spiece.model, which is quicker, unless it disagrees with tokenizer.json.
         with contextlib.suppress(InputError):
             vocabulary = _assemble(files[MODEL_FILE], len(texts), tokens, spares)
             if vocabulary.num_pieces == len(texts):

@@ -1,4 +1,4 @@
-"""The vocabulary that a Hugging Face folder's tokeniser files describe."""
+"""Reads a Hugging Face folder's tokeniser files as a vocabulary."""
 
 from pathlib import Path
 
@@ -48,9 +48,9 @@ def files_to_look_for(folder: Path) -> list[str]:
 
 
 def read(folder: Path, model_size: int, *, base: Path | None = None) -> Vocabulary | None:
-    """The vocabulary of outputs, or None if the folder has no tokeniser.
+    """Returns the output vocabulary, or None if the folder has no tokeniser.
 
-    An adapter's folder has no config.json, so that of its `base` model counts.
+    An adapter's folder has no config.json, so its `base` model's is used.
     """
     if not has_tokenizer(folder):
         return None
@@ -101,7 +101,7 @@ def _read_t5(files: TokenizerFiles, model_size: int) -> Vocabulary | None:
 
 
 def _class_name(folder: Path, base: Path | None = None) -> str:
-    """The class that transformers would load."""
+    """Returns the name of the tokeniser class that transformers would load."""
     config = read_optional_json((base or folder) / _CONFIG_FILE)
     model_type = str(config.get("model_type"))
     if model_type == "umt5" and (folder / PIPELINE_FILE).is_file():

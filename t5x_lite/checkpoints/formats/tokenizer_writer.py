@@ -1,4 +1,4 @@
-"""A vocabulary as the tokeniser files of a Hugging Face folder."""
+"""Writes a vocabulary as the tokeniser files of a Hugging Face folder."""
 
 import base64
 import dataclasses
@@ -67,7 +67,10 @@ def _write_sentencepiece(vocabulary: SentencePieceVocabulary, folder: Path) -> J
 
 
 def _scored_pieces(vocabulary: SentencePieceVocabulary, model: Any) -> list[tuple[str, float]]:
-    """Spare characters are pieces, as transformers would start a new word after an added token."""
+    """Returns the pieces of tokenizer.json, with their scores.
+
+    Spare characters are written as pieces, as transformers starts a new word after an added token.
+    """
     appended = {token.id: token.content for token in vocabulary.whole_tokens}
     appended |= {index: character for character, index in vocabulary.spare_characters.items()}
     last_sentinel = vocabulary.num_pieces + vocabulary.extra_ids - 1

@@ -1,4 +1,4 @@
-"""The tensors of a file that `torch.save` wrote, as a zip archive or in the older format."""
+"""Lists the tensors of a file that `torch.save` wrote, as a zip archive or in the older format."""
 
 import struct
 import zipfile
@@ -51,14 +51,14 @@ def _read_zip(file: BinaryIO) -> tuple[Any, Places]:
         if file.read(3) == b"big":
             raise _unusual(file, "is big-endian")
     file.seek(records["data.pkl"].start)
-    reader = torch_pickle.Reader(file)
+    reader = torch_pickle.PickleReader(file)
     state = reader.load()
     return state, {key: records[f"data/{key}"] for key in reader.storages}
 
 
 def _read_older(file: BinaryIO) -> tuple[Any, Places]:
-    """Five pickles, then the storages, in the order that the last one lists."""
-    reader = torch_pickle.Reader(file)
+    """Reads the format before torch 1.6: five pickles, then the storages that the last lists."""
+    reader = torch_pickle.PickleReader(file)
     if reader.load() != _OLDER_SIGNATURE:
         raise ValueError("it lacks torch's signature")
     _version, _system, state, keys = (reader.load() for _ in range(4))
@@ -75,7 +75,9 @@ def _describe(state: Any, places: Places, path: Path) -> list[StoredTensor]:
     if any(place.stop > size for place in places.values()):
         raise damaged(path, f"it is cut off at byte {size:,}")
     entries = state.items() if isinstance(state, dict) else ()
-    views = {str(name): view for name, view in entries if isinstance(view, torch_pickle.View)}
+    views = {
+        str(name): view for name, view in entries if isinstance(view, torch_pickle.PickledTensor)
+    }
     if not views:
         raise CheckpointError(
             f"{path} is not a state dict: it has no tensors by name at its top level. "

@@ -1,4 +1,4 @@
-"""Reading `torch.save`'s pickles as descriptions of tensors, with no torch.
+"""Reads `torch.save`'s pickles as descriptions of tensors, with no torch.
 
 A pickle can call whatever it can name. Here it can name only `OrderedDict` and stand-ins for the
 functions that rebuild tensors, which record their arguments.
@@ -38,7 +38,7 @@ class Storage(NamedTuple):
     dtype: np.dtype
 
 
-class View(NamedTuple):
+class PickledTensor(NamedTuple):
     """A tensor's place in its storage, in elements."""
 
     storage: Storage
@@ -55,13 +55,13 @@ def _tensor(
     requires_grad: Any = None,
     hooks: Any = None,
     flags: Any = None,
-) -> View:
+) -> PickledTensor:
     numbers = (offset, *shape, *strides)
     if not isinstance(storage, Storage) or any(type(n) is not int or n < 0 for n in numbers):
         raise ValueError("a tensor is malformed")
     if len(shape) != len(strides) or flags:  # A flag negates or conjugates the stored numbers.
         raise ValueError("a tensor is not a plain view of its storage")
-    return View(storage, offset, tuple(shape), tuple(strides))
+    return PickledTensor(storage, offset, tuple(shape), tuple(strides))
 
 
 _REBUILDERS: dict[str, Callable[..., Any]] = {
@@ -74,7 +74,7 @@ _REBUILDERS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Reader:
+class PickleReader:
     """Reads the pickles of an open file, and notes the storages that they refer to."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -82,7 +82,7 @@ class Reader:
         self._file = file
 
     def load(self) -> Any:
-        """The pickle at the file's position, which moves to its end."""
+        """Loads the pickle at the file's position, and leaves the file at that pickle's end."""
         start = self._file.tell()
         for count, (opcode, argument, _) in enumerate(pickletools.genops(self._file)):
             # The unpickler would make a table as long as a damaged index, which may be gigabytes.

@@ -1,4 +1,4 @@
-"""Which files of a Hugging Face folder hold its weights, and the tensors in them."""
+"""Finds a Hugging Face folder's weight files, and lists their tensors."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def index_name(kind: str) -> str:
 
 
 def file_names(folder: Path, kinds: Sequence[str] = MODEL) -> list[str]:
-    """The weight files that the folder should have; none if it shows no sign of any."""
+    """Returns the folder's weight file, or the shards that its index lists, or nothing."""
     for kind in kinds:
         if (folder / kind).is_file():
             return [kind]
@@ -39,7 +39,7 @@ def file_names(folder: Path, kinds: Sequence[str] = MODEL) -> list[str]:
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name with no wrapper, and without the prefix that only some files have."""
+    """Strips "model." and the wrappers' prefixes from a tensor's name."""
     plain = _WRAPPERS.sub("", name).removeprefix("model.")
     return OUTPUT_NAME if plain == "proj_out.weight" else plain  # As Whisper calls it.
 
@@ -56,7 +56,7 @@ def open_tensors(folder: Path, kinds: Sequence[str] = MODEL) -> dict[str, Stored
 
 
 def _is_parameter(tensor: StoredTensor) -> bool:
-    """Integers are quantised weights, a bias of whole numbers, or a buffer like `position_ids`."""
+    """Keeps floats and integer biases, skips buffers, and refuses quantised weights."""
     if jnp.issubdtype(tensor.stored_dtype, jnp.floating):
         return True
     if tensor.name.endswith("weight"):
