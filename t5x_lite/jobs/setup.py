@@ -25,6 +25,11 @@ from t5x_lite.models import EncoderDecoderModel
 def check_model(model: EncoderDecoderModel) -> None:
     if not isinstance(model, EncoderDecoderModel):
         raise InputError(f"MODEL is {model!r}; give @models.EncoderDecoderModel().")
+    if model.module.config.reads_audio:
+        raise InputError(
+            "The model is Whisper, which reads audio, and the jobs' tasks hold only text. "
+            "Use Predictor.transcribe."
+        )
 
 
 def checked_mesh(model: EncoderDecoderModel, partitioner: PjitPartitioner | None) -> Mesh:

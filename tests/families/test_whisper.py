@@ -93,6 +93,13 @@ def test_an_adapter_is_merged_and_its_export_opens_in_transformers(tmp_path):
     assert merged.generation_config.lang_to_id == model.peer.generation_config.lang_to_id
 
 
+def test_the_jobs_refuse_it_by_name():
+    from t5x_lite.jobs.setup import check_model
+
+    with pytest.raises(t5x_lite.Error, match="Whisper"):
+        check_model(t5x_lite.load(saved("multilingual").folder)[0])
+
+
 def test_a_text_starts_with_a_space_and_cannot_spell_a_control_token():
     model = saved("multilingual")
     vocabulary = open_checkpoint(model.folder).vocabulary
