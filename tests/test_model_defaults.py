@@ -11,7 +11,7 @@ import t5x_lite
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.constraints import Choices, Gbnf, Regex
 from t5x_lite.text.sentences import split
-from tests.families.table import saved
+from tests.families.table import POSITIONS, saved
 
 TEXT = "The small house stands near a river."
 
@@ -127,3 +127,19 @@ def test_renormalising_and_a_forced_end_treat_the_devices_constraints_as_the_hos
         results = predictor.generate([TEXT] * 2, constraint=pair, max_new_tokens=limit, **options)
         device, host = ({(h.text, h.finish_reason): h.score for h in r.hypotheses} for r in results)
         assert len(host) > 1 and device == pytest.approx(host, abs=1e-4)
+
+
+def test_the_models_limit_on_new_tokens_shrinks_to_fit_beside_a_prompt(tmp_path):
+    predictor = with_settings(tmp_path, max_new_tokens=POSITIONS, min_length=POSITIONS)
+    result = predictor.generate(TEXT, prompts=[7, 8, 9], num_beams=1)
+    forced = predictor.vocabulary.special_tokens.forced_first
+    assert len(forced) + 3 + len(result.tokens) == POSITIONS
+
+
+def test_a_limit_on_new_tokens_in_config_json_holds(tmp_path):
+    shutil.copytree(saved("bart").folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").unlink()
+    settings = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"max_new_tokens": 6}))
+    (request,) = t5x_lite.Predictor.from_pretrained(tmp_path).calls.generate(TEXT, "a", {}).requests
+    assert request.max_new_tokens == 6

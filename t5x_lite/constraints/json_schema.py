@@ -33,6 +33,11 @@ class JsonSchema(Grammar):
     def __init__(self, schema: Mapping[str, Any] | str | Any) -> None:
         super().__init__(schema if isinstance(schema, str) else _as_text(schema))
 
+    @property
+    def text(self) -> str:
+        """The schema as JSON."""
+        return self._source
+
     @classmethod
     def _parse(cls, text: str) -> ex.Node:
         # jsonschema is slow to import.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from t5x_lite.base.checks import check_flag, check_int
@@ -12,9 +12,9 @@ from t5x_lite.engine.connections import Found
 from t5x_lite.engine.request import RANKING, Request
 from t5x_lite.engine.trees import as_trees
 from t5x_lite.text import ranking, sentences
-from t5x_lite.text.arguments import blaming, choices_of, items_of, prompts_for, unpacked
+from t5x_lite.text.arguments import blaming, choices_of, items_of, prompts_for, stream_of, unpacked
 from t5x_lite.text.model_defaults import ModelDefaults
-from t5x_lite.text.options import OptionTable, check_count
+from t5x_lite.text.options import OptionTable, check_count, from_column
 from t5x_lite.text.sentences import Document
 from t5x_lite.text.tasks import Task, TaskMaker, is_one_item
 
@@ -41,6 +41,7 @@ class Calls:
     defaults: ModelDefaults
 
     def generate(self, inputs: Any, prompts: Any, options: Options) -> Call:
+        inputs = from_column("inputs", inputs)
         items = items_of("inputs", inputs)
         table = self._table(options, len(items))
         rows = enumerate(zip(items, prompts_for(prompts, len(items)), strict=True))
@@ -53,13 +54,11 @@ class Calls:
     def generate_iter(
         self, inputs: Any, prompts: Any, options: Options
     ) -> Iterator[Task | Document]:
-        if isinstance(inputs, str) or not isinstance(inputs, Iterable):
-            raise InputError("generate_iter takes an iterable of inputs. For one, use generate.")
-        table = self._table(options, None)
-        return (self._task(i, table, *unpacked(item, prompts)) for i, item in enumerate(inputs))
+        items, table = enumerate(stream_of(inputs)), self._table(options, None)
+        return (self._task(index, table, *unpacked(item, prompts)) for index, item in items)
 
     def stream(self, inputs: Any, prompts: Any, options: Options) -> Document:
-        if not is_one_item(inputs):
+        if not is_one_item(from_column("inputs", inputs)):
             raise InputError("stream takes one input. For many, use generate or generate_iter.")
         # One sequence, whatever the model's settings say.
         own = {"num_return_sequences": 1} | {k: v for k, v in options.items() if k != "progress"}
@@ -71,6 +70,7 @@ class Calls:
 
     def score(self, inputs: Any, targets: Any, options: Options, *, per_token: bool) -> Call:
         check_flag("per_token", per_token)
+        inputs, targets = from_column("inputs", inputs), from_column("targets", targets)
         sources, answers = items_of("inputs", inputs), items_of("targets", targets)
         if is_one_item(inputs):
             sources *= len(answers)
@@ -90,6 +90,7 @@ class Calls:
         return Call([[request] for request, _ in pairs], answer)
 
     def rank(self, inputs: Any, choices: Any, top_k: int | None, options: Options) -> Call:
+        inputs = from_column("inputs", inputs)
         sources, texts = items_of("inputs", inputs), choices_of(choices)
         top_k = None if top_k is None else check_int(named("top_k"), top_k, minimum=1)
         table, rankings, forests = OptionTable(options, len(sources)), [], {}
@@ -99,6 +100,9 @@ class Calls:
                 request, forced = self.maker.scoring(source, "", row)
                 if (key := (request.start_token, request.prompt)) not in forests:
                     targets = [self.maker.target(text, row) for text in texts]
+                    ranking.check_distinct(texts, targets)
+                    for text, ids in zip(texts, targets, strict=True):
+                        self.maker.check_readable(text, ids)
                     trees, edges = as_trees(request.start_token, targets)
                     forests[key] = trees, [path[forced:] for path in edges]
             trees, edges = forests[key]
@@ -111,12 +115,12 @@ class Calls:
 
     def alternatives(self, source: Any, prompt: Any, count: int, options: Options) -> Call:
         count = check_int("count", count, minimum=1, maximum=ranking.MAX_ALTERNATIVES)
-        if not is_one_item(source):
+        if not is_one_item(from_column("inputs", source)):
             raise InputError("alternatives takes one input.")
         own = {**options, "num_beams": ranking.beams_for(count)}
         if isinstance(prompt, str) and prompt != prompt.rstrip():  # Its last word is whole.
             prompt, own["heal_prompt"] = prompt.rstrip(), False
-        defaults = ModelDefaults(most_new_tokens=ranking.MAX_WORD_TOKENS)
+        defaults = ModelDefaults(max_new_tokens=ranking.MAX_WORD_TOKENS)
         row = OptionTable(own, 1).row(0)
         with blaming(0):
             task = self.maker.task(source, prompt, row, defaults)
@@ -139,7 +143,9 @@ class Calls:
                 raise InputError(
                     f"has ids or a prompt, but {named('split_sentences')} takes only text."
                 )
-            found, gaps = sentences.split(source, options.source_language, options.placeholders)
+            own_language = self.maker.vocabulary.source.languages.default_source
+            language = options.source_language or own_language
+            found, gaps = sentences.split(source, language, options.placeholders)
             return Document(
                 [self.maker.task(each, None, options, defaults) for each in found], gaps
             )

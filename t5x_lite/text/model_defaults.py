@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 _MAX_BANNED_IDS = 16
 _SAME_NAME = ("num_beams", "num_return_sequences", "length_penalty", "early_stopping")
 # These shape free text, and could make a constraint's own text impossible.
-_FREE_TEXT = ("max_new_tokens", "min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
+_FREE_TEXT = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": None}
 # These change nothing in the output.
 _HARMLESS = """bos_token_id transformers_version use_cache cache_implementation low_memory
@@ -31,13 +31,13 @@ class ModelDefaults:
     sampling: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     min_length: int = 0
     max_length: int | None = None
+    max_new_tokens: int | None = None
+    """It comes before `max_length`, as in transformers."""
     forces_end: bool = False
     """The last token that the limit allows is EOS."""
     renormalises: bool = False
     """Beams are ranked by their probabilities among the ids that are allowed."""
     banned_ids: tuple[int, ...] = ()
-    most_new_tokens: int = 256
-    """Where neither the caller nor `max_length` sets a limit."""
 
     @classmethod
     def read(cls, generation: Mapping[str, Any], eos_id: int) -> "ModelDefaults":
@@ -66,13 +66,14 @@ class ModelDefaults:
             sampling if samples else {},
             min_length=max(left.pop("min_length", 0) - 1, 0),
             max_length=left.pop("max_length") - 1 if "max_length" in left else None,
+            max_new_tokens=left.pop("max_new_tokens", None),
             forces_end=forced_end in (eos_id, [eos_id]),
             renormalises=bool(left.pop("renormalize_logits", False)),
             banned_ids=tuple(banned),
         )
         if defaults.forces_end:
             del left["forced_eos_token_id"]
-        GenerateOptions(**defaults.fill_in({}))
+        GenerateOptions(**defaults.fill_in({}), max_new_tokens=defaults.max_new_tokens)
         _warn_of(left)
         return defaults
 
@@ -89,7 +90,6 @@ class ModelDefaults:
             or temperature is not None
             or given.get("split_sentences"),
             "min_new_tokens": filled.get("min_new_tokens", 0) > given.get("max_new_tokens", 2**31),
-            "max_new_tokens": filled.get("max_new_tokens", 2**31) < given.get("min_new_tokens", 0),
         }
         if "constraint" in given:
             dropped |= dict.fromkeys([*_FREE_TEXT, "stop"], True)

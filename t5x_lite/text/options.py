@@ -167,7 +167,10 @@ class GenerateOptions(Options):
         "once no live beam is ahead at its present length. In Python, 'never' is T5X's rule.",
     )
     max_new_tokens: int | None = option(
-        None, whole(1), "Counted after the prompt. By default 256, or what fits.", per_input=True
+        None,
+        whole(1),
+        "Counted after the prompt. By default 3 for each input token, at least 256, or what fits.",
+        per_input=True,
     )
     min_new_tokens: int = option(0, whole(0), "EOS may not come before this many.", per_input=True)
     temperature: float = option(0.0, real(0, 1e6), "Samples, if above 0.", per_input=True)
@@ -216,13 +219,20 @@ class GenerateOptions(Options):
         per_input=True,
     )
     allow_unknown: bool = option(
-        False, SWITCH, "Lets the model write the unknown id and sentinels, as transformers does."
+        False,
+        SWITCH,
+        "Lets the model read and write the unknown id, and write sentinels, as transformers does.",
     )
     truncate: bool = option(False, SWITCH, "Cuts an input that is over the limit.")
-    source_language: str | None = option(None, _CODE, "In the model's codes.", per_input=True)
+    source_language: str | None = option(
+        None,
+        _CODE,
+        "In the model's codes. It also chooses the rules that split sentences.",
+        per_input=True,
+    )
     target_language: str | None = option(None, _CODE, "In the model's codes.", per_input=True)
     split_sentences: bool = option(
-        False, SWITCH, "Answers each sentence, and joins them with the input's own white space."
+        False, SWITCH, "Answers each sentence, and joins the answers in the input's lines."
     )
 
     def __post_init__(self) -> None:
@@ -283,6 +293,18 @@ def is_listed(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
+def from_column(name: str, value: Any) -> Any:
+    """A column or an array of NumPy, pandas, Polars or Arrow as a list, and all else as it is."""
+    if hasattr(value, "columns") or hasattr(value, "column_names"):
+        raise InputError(
+            f"{name} is a {type(value).__name__}, which is a whole table. Pass one of its columns, "
+            "as in table['text']."
+        )
+    converters = (getattr(value, each, None) for each in ("to_pylist", "tolist", "to_list"))
+    convert = next(filter(None, converters), None)
+    return value if convert is None else convert()
+
+
 def check_count(name: str, values: Sequence[Any], count: int) -> None:
     if len(values) != count:
         raise InputError(
@@ -310,6 +332,7 @@ class OptionTable:
     ) -> None:
         """`count` is None when the number of inputs is not known. `fill_in` adds the model's."""
         known = _known(values)
+        values = {n: from_column(n, v) if known[n] else v for n, v in values.items()}
         if values.get("glossary") is not None:  # It is indexed once, not for each input.
             values = {**values, "glossary": _check_glossary(named("glossary"), values["glossary"])}
         self._columns = {n: list(v) for n, v in values.items() if known[n] and is_listed(v)}

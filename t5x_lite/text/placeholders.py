@@ -13,7 +13,7 @@ import regex
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import named
-from t5x_lite.vocabulary.detokeniser import Detokeniser
+from t5x_lite.vocabulary.detokeniser import PieceMaker
 from t5x_lite.vocabulary.words import LETTER
 
 MATCH_SECONDS = 1.0
@@ -60,7 +60,7 @@ class Placeholders:
 class Restorer:
     """A `Detokeniser` that also holds back what may be the start of a marker."""
 
-    def __init__(self, placeholders: Placeholders, plain: Detokeniser) -> None:
+    def __init__(self, placeholders: Placeholders, plain: PieceMaker) -> None:
         self._plain = plain
         self._originals, self._text, self._sent = placeholders.originals, "", 0
         letter, *digits = list(next(iter(self._originals)))

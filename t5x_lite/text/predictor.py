@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from tqdm.auto import tqdm
@@ -164,30 +165,26 @@ class Predictor:
         prompts: TextOrIds | None = None,
         timeout: float | None = None,
         **options: Any,
-    ) -> Iterator[str]:
+    ) -> delivery.Stream:
         """Yields pieces that join to the completion of one input, with `generate`'s options.
 
-        Under beam search, a piece comes once all the beams agree on it.
+        Under beam search, a piece comes once all the beams agree on it. After the last piece,
+        the stream's `result` is the whole `Result`. A stream that ends at its limit logs a warning.
         """
         deadline = Deadline(timeout)
-        return delivery.pieces(self.engine, self.calls.stream(inputs, prompts, options), deadline)
+        return delivery.Stream(self.engine, self.calls.stream(inputs, prompts, options), deadline)
 
-    async def astream(
+    def astream(
         self,
         inputs: TextOrIds,
         *,
         prompts: TextOrIds | None = None,
         timeout: float | None = None,
         **options: Any,
-    ) -> AsyncGenerator[str, None]:
+    ) -> delivery.AsyncStream:
         """As `stream`. Closing it, or cancelling the task that reads it, frees its slot."""
-        deadline = Deadline(timeout)
-        document = await asyncio.to_thread(self.calls.stream, inputs, prompts, options)
-        parts = delivery.pieces_and_result(self.engine, document, deadline)
-        async with contextlib.aclosing(parts):
-            async for part in parts:
-                if isinstance(part, str):
-                    yield part
+        prepare = functools.partial(self.calls.stream, inputs, prompts, options)
+        return delivery.AsyncStream(self.engine, prepare, Deadline(timeout))
 
     def score(
         self,
@@ -267,11 +264,13 @@ class Predictor:
             check_int("prompt_tokens", prompt_tokens, minimum=0),
         )
         progress = options.pop("progress", None)
-        options |= {"constrain_prompt": False, "split_sentences": False}
+        options |= {"constrain_prompt": False}
         if (runner := self._runner) is None:
             raise ClosedError(CLOSED)
         # Healing is another program, and healing a trailing space needs the largest table.
         prompts = ("", "1", "1 ") if prompt_tokens or options.get("heal_prompt") else ("",)
+        if options.get("split_sentences"):  # It takes no prompt.
+            prompts = ("",)
         variants = [options]
         if options.get("glossary") or options.get("placeholders"):
             # An input that has a term needs another search than one that has none.

@@ -1,18 +1,21 @@
 """Exact ranking of given choices, and the likeliest next words."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from t5x_lite.engine.request import Output, Request
+from t5x_lite.base.errors import InputError
+from t5x_lite.engine.request import Ids, Output, Request
 from t5x_lite.search.state import Reason
 from t5x_lite.text.results import Ranked
 from t5x_lite.text.tasks import Task
 
 MAX_ALTERNATIVES = 50
 MAX_WORD_TOKENS = 48
+_SHOWN_CHOICES = 10
 _SPARE_BEAMS = 3  # Two spellings of one word take two beams.
 
 
@@ -33,6 +36,20 @@ class Ranking:
         return [Ranked(text, each, math.exp(each - total)) for text, each in pairs[: self.top_k]]
 
 
+def check_distinct(choices: Sequence[str], targets: Sequence[Ids]) -> None:
+    """Refuses choices that have the same ids, which would share one probability."""
+    by_ids = collections.defaultdict(list)
+    for choice, ids in zip(choices, targets, strict=True):
+        by_ids[ids].append(choice)
+    if same := next((each for each in by_ids.values() if len(each) > 1), None):
+        shown = ", ".join(f"{each!r:.40}" for each in same[:_SHOWN_CHOICES])
+        more = f" and {len(same) - _SHOWN_CHOICES:,} more" * (len(same) > _SHOWN_CHOICES)
+        raise InputError(
+            f"has choices that the model cannot tell apart, as they have the same tokens: {shown}"
+            f"{more}. Reword them, or use a model whose vocabulary has their characters."
+        )
+
+
 def beams_for(count: int) -> int:
     return count + _SPARE_BEAMS
 
@@ -46,8 +63,10 @@ def for_one_word(task: Task) -> Request:
 
 def next_words(task: Task, outputs: Sequence[Output], count: int) -> list[Ranked]:
     words: dict[str, float] = {}
+    # The caller's own spelling of the healed word, which may have had a stand-in.
+    typed = task.prompt[max(len(task.prompt) - len(task.start.pending), 0) :]
     for output in outputs:
-        word = task.start.pending + "".join(task.detokeniser().add(output.tokens, final=True))
+        word = typed + "".join(task.detokeniser().add(output.tokens, final=True))
         if output.reason == Reason.EOS and (word := word.strip()):
             words[word] = float(np.logaddexp(words.get(word, -np.inf), output.score))
     best = sorted(words, key=words.__getitem__, reverse=True)[:count]

@@ -5,10 +5,16 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+import regex
+
 from t5x_lite.engine.request import Output, Request
 from t5x_lite.text.placeholders import blanked
 from t5x_lite.text.results import Result
 from t5x_lite.text.tasks import Task
+
+# Chinese and Japanese put no space between sentences. Thai and Korean do.
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}ー]")
+_ENDS_UNSPACED = regex.compile(r"[\u3002\uff01\uff1f][\p{Pe}\p{Pf}]*\Z")
 
 
 def split(
@@ -42,16 +48,27 @@ class Document:
     def requests(self) -> list[Request]:
         return [request for task in self.tasks for request in task.requests]
 
+    def gap_after(self, index: int, answer: str) -> str:
+        """The white space after an answer. Inside a line, it is what the answer's script wants."""
+        gap = self.gaps[index + 1]
+        if not answer or index + 1 == len(self.tasks) or gap.strip(" \u3000"):
+            return gap
+        unspaced, letters = len(_UNSPACED.findall(answer)), sum(map(str.isalpha, answer))
+        if _ENDS_UNSPACED.search(answer) or 2 * unspaced > letters:
+            return gap.replace(" ", "")
+        return gap.replace("\u3000", " ") or " "
+
     def result(self, found: Mapping[Request, list[Output]]) -> Result:
         parts = [task.result(found) for task in self.tasks]
         if len(self.gaps) == 2 and not any(self.gaps):
             return parts[0]
-        texts = itertools.zip_longest(self.gaps, (part.text for part in parts), fillvalue="")
+        gaps = [self.gaps[0], *(self.gap_after(n, part.text) for n, part in enumerate(parts))]
+        texts = itertools.zip_longest(gaps, (part.text for part in parts), fillvalue="")
         text = "".join(itertools.chain.from_iterable(texts))
         reasons = (part.finish_reason for part in parts if part.finish_reason != "eos")
         pieces = [
             gap * (index == 0) + piece
-            for gap, part in zip(self.gaps, parts, strict=False)
+            for gap, part in zip(gaps, parts, strict=False)
             for index, piece in enumerate(part.pieces)
         ]
         if pieces:

@@ -20,6 +20,7 @@ from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.request import SCORING, Ids, Kind, Output, Request
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.search.state import Reason, best_first
+from t5x_lite.text.copying import Rewriting, rewritten
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import GenerateOptions, is_listed
 from t5x_lite.text.placeholders import Placeholders, Restorer
@@ -28,7 +29,7 @@ from t5x_lite.text.results import Result
 from t5x_lite.text.search_options import search_options
 from t5x_lite.text.steering import guide_of, has_ended_ban, steered
 from t5x_lite.vocabulary import Vocabulary
-from t5x_lite.vocabulary.detokeniser import Detokeniser
+from t5x_lite.vocabulary.detokeniser import Detokeniser, PieceMaker
 from t5x_lite.vocabulary.languages import Framing
 from t5x_lite.vocabulary.sentinels import sentinels_of
 
@@ -37,6 +38,8 @@ TextOrIds = str | Sequence[int]
 _EMPTY = "an empty list of ids. Give at least EOS, or a string."
 # Samples in one request share their prompt's cache, but each attends over all their entries.
 _SAMPLES_PER_REQUEST = 4
+# The default limit on new tokens. A translation may take far more tokens than its source.
+_USUAL_LIMIT, _LIMIT_PER_INPUT_TOKEN = 256, 3
 _TOP_SIZES = (5, MAX_TOP_LOG_PROBS)
 
 
@@ -47,6 +50,8 @@ def is_one_item(value: Any) -> bool:
     if not is_listed(value) or len(value) == 0:
         return False
     first = next(iter(value))
+    if isinstance(first, str | bytes):  # NumPy's have the shape of a number.
+        return False
     return isinstance(first, Integral) or getattr(first, "shape", None) == ()
 
 
@@ -63,12 +68,14 @@ class Task:
     placeholders: Placeholders | None
     top: int | None
     unknown: str
+    rewriting: Rewriting
 
-    def detokeniser(self) -> Detokeniser | Restorer:
+    def detokeniser(self) -> PieceMaker:
         start = self.start
         skip = len(start.pending.encode())
         plain = Detokeniser(start.vocabulary.token_bytes, skip=skip, drops_space=start.drops_space)
-        return plain if self.placeholders is None else Restorer(self.placeholders, plain)
+        restored = self.rewriting.restorer(plain)
+        return restored if self.placeholders is None else Restorer(self.placeholders, restored)
 
     def result(self, found: Mapping[Request, list[Output]]) -> Result:
         outputs = [each for request in self.requests for each in found[request]][: self.num_results]
@@ -108,7 +115,7 @@ class Task:
 
 @dataclasses.dataclass(frozen=True)
 class TaskMaker:
-    """Its errors read on from "Input 3 "."""
+    """Builds requests. Callers put the input's index before its errors."""
 
     vocabulary: Vocabulary
     config: ModelConfig
@@ -116,7 +123,7 @@ class TaskMaker:
     grammar_seconds: float = math.inf
     most_new_tokens: int = 2**31
     on_made: Callable[[Sequence[Request]], None] = lambda requests: None
-    """May refuse them."""
+    """Is shown each input's requests, and may raise to refuse them."""
     default_prefix: str = ""
     """The prefix of a text whose options give none."""
 
@@ -132,6 +139,12 @@ class TaskMaker:
         if options.placeholders:
             placeholders, source, prompt = _with_markers(options, source, prompt)
         ids, truncated = self._input_ids(source, framing, options)
+        unknown = self.vocabulary.source.unknown_in(source, ids)
+        required = self._required(source, options, placeholders)
+        rewriting = rewritten(self.vocabulary, source, prompt, options, has_unknown=bool(unknown))
+        if rewriting.source is not source:
+            ids, truncated = self._input_ids(rewriting.source, framing, options)
+        source, prompt, options = rewriting.source, rewriting.prompt, rewriting.options
         vocabulary = self.vocabulary
         if options.constraint is not None:
             vocabulary = vocabulary.with_spare_characters(vocab_size)
@@ -139,10 +152,8 @@ class TaskMaker:
         # As in transformers, the forced tokens belong to the prompt if there is one, or are new.
         forced = () if prefix.ids else framing.forced_first
         given = len(framing.forced_first) + len(prefix.ids) - len(forced)
-        new_tokens = max(
-            min(self._new_tokens(given, options, defaults), self.most_new_tokens) - len(forced), 1
-        )
-        unknown = self.vocabulary.source.unknown_in(source, ids)
+        limit = min(self._new_tokens(len(ids), given, options, defaults), self.most_new_tokens)
+        new_tokens = max(limit - len(forced), 1)
         unknown = "".join(dict.fromkeys(unknown + vocabulary.unknown_in(prompt, prefix.ids)))
         healed = prefix.healed(vocabulary) if options.heal_prompt else prefix
         prefix = prefix if has_ended_ban(healed.pending, options.terms) else healed
@@ -160,7 +171,7 @@ class TaskMaker:
         if not options.allow_unknown and options.constraint is None:
             row["bans_unknown"] = True
             row["bans_sentinels"] = sentinels_of(vocabulary).ids.isdisjoint(ids + prompt_ids)
-        draft = self._draft(options.draft, source, ids, vocabulary)
+        draft = self._draft(options.draft, source, vocabulary)
         if options.num_beams > 1:
             kind, count = Kind(beams=True, lanes=options.num_beams, merges=has_spellings(guide)), 1
         else:
@@ -170,7 +181,6 @@ class TaskMaker:
         kind = kind._replace(top=buckets.fit((0, *_TOP_SIZES), options.top_log_probs or 0))
         common = ids, framing.start, prompt_ids, kind, start.max_new_tokens
         first = Request(*common, row, guide, draft=draft, grammar_seconds=self.grammar_seconds)
-        required = self._required(source, options, placeholders)
         try:
             first = steered(
                 first,
@@ -188,9 +198,18 @@ class TaskMaker:
             for at in range(count)
         ]
         self.on_made(requests)
-        text = typed if isinstance(typed, str) else prefix.text
-        details = truncated, forced, text, placeholders, options.top_log_probs, unknown
-        return Task(requests, start, options.num_return_sequences, *details)
+        return Task(
+            requests,
+            start,
+            num_results=options.num_return_sequences,
+            truncated=truncated,
+            forced=forced,
+            prompt=typed if isinstance(typed, str) else prefix.text,
+            placeholders=placeholders,
+            top=options.top_log_probs,
+            unknown=unknown,
+            rewriting=rewriting,
+        )
 
     def _required(
         self, source: TextOrIds, options: GenerateOptions, placeholders: Placeholders | None
@@ -210,6 +229,7 @@ class TaskMaker:
         framing = self._framing(options)
         given, _ = self._input_ids(source, framing, options)
         request = Request(given, framing.start, self.target(target, options), SCORING)
+        self.check_readable(target, request.prompt)
         self.on_made([request])
         return request, len(framing.forced_first)
 
@@ -227,9 +247,23 @@ class TaskMaker:
             )
         return ids
 
+    def check_readable(self, target: TextOrIds, ids: Ids) -> None:
+        """Refuses a text whose ids have the unknown one, with no letter or digit beside it."""
+        unknown = self.vocabulary.unk_id
+        if not isinstance(target, str) or unknown not in ids[:-1]:
+            return
+        if not any(map(str.isalnum, self.vocabulary.decode(t for t in ids if t != unknown))):
+            raise InputError(
+                f"has the target {target!r:.40}, of which the model can read nothing. Use a model "
+                "whose vocabulary has those characters."
+            )
+
     def _framing(self, options: GenerateOptions) -> Framing:
+        languages, source = self.vocabulary.source.languages, options.source_language
+        if options.split_sentences and not (languages.source_place or languages.trained_sources):
+            source = None  # It only chooses the rules for sentences.
         try:
-            return self.vocabulary.framing(options.source_language, options.target_language)
+            return self.vocabulary.framing(source, options.target_language)
         except InputError as error:
             raise InputError(f"has a bad option: {error}") from None
 
@@ -290,16 +324,20 @@ class TaskMaker:
         )
         return Prompt(prompt if isinstance(prompt, str) else vocabulary.decode(ids), ids)
 
-    def _draft(self, draft: bool | str, source: TextOrIds, ids: Ids, vocabulary: Vocabulary) -> Ids:
+    def _draft(self, draft: bool | str, source: TextOrIds, vocabulary: Vocabulary) -> Ids:
         """It cannot change a result, so what is past the limit on inputs is simply not used."""
-        if draft is True and self.vocabulary.source is self.vocabulary:
-            return ids
-        if draft is True:  # The output has other ids than the input.
-            draft = source if isinstance(source, str) else self.vocabulary.source.decode(ids)
-        found = self._ids(draft or "", vocabulary, self.config.vocab_size, "has a draft that is")
+        text = source if draft is True else draft or ""
+        if not isinstance(text, str) and self.vocabulary.source is not self.vocabulary:
+            text = self.vocabulary.source.decode(text)  # The output has other ids than the input.
+        found = self._ids(text, vocabulary, self.config.vocab_size, "has a draft that is")
+        if draft is True and isinstance(text, str):
+            found += (vocabulary.eos_id,)
         return found[: self.limits.max_input_tokens]
 
-    def _new_tokens(self, given: int, options: GenerateOptions, defaults: ModelDefaults) -> int:
+    def _new_tokens(
+        self, input_length: int, given: int, options: GenerateOptions, defaults: ModelDefaults
+    ) -> int:
+        """The limit on new tokens, after a prompt of `given`. A default one shrinks to fit."""
         room = self.limits.max_length - given
         needed = options.max_new_tokens or max(options.min_new_tokens, 1)
         if needed > room:
@@ -309,8 +347,10 @@ class TaskMaker:
             )
         if options.max_new_tokens:
             return options.max_new_tokens
+        if defaults.max_new_tokens is not None:
+            return min(max(defaults.max_new_tokens, needed), room)
         if defaults.max_length is None:
-            return min(max(defaults.most_new_tokens, needed), room)
+            return min(max(_USUAL_LIMIT, _LIMIT_PER_INPUT_TOKEN * input_length, needed), room)
         if defaults.max_length <= given and not options.min_new_tokens:
             raise InputError(
                 f"has a prompt of {given:,} tokens, but the model's settings end an output at "
@@ -329,7 +369,9 @@ def _with_markers(
     forms = [*(options.terms.required if options.terms else ())]
     forms += options.glossary.terms_in(source) if options.glossary else ()
     # The digit stands for the marker's own, which could follow a prompt's last letter.
-    others = " ".join([f"{prompt or ''}0", *itertools.chain.from_iterable(forms)])
+    others = " ".join(
+        [options.prefix or "", f"{prompt or ''}0", *itertools.chain.from_iterable(forms)]
+    )
     placeholders, hidden = Placeholders.hide(options.placeholders or "", source, others)
     if not placeholders.originals:
         return None, source, prompt

@@ -2,6 +2,13 @@
 
 import codecs
 from collections.abc import Sequence
+from typing import Protocol
+
+
+class PieceMaker(Protocol):
+    """A `Detokeniser`, or a wrapper that edits the text of one."""
+
+    def add(self, tokens: Sequence[int], *, final: bool) -> list[str]: ...
 
 
 class Detokeniser:
