@@ -98,6 +98,11 @@ def test_a_row_has_its_first_line_and_every_column(read):
     assert rows[0].columns == {"column_1": "0", "input": "a\nb", "Note": "x", "Note_4": "y"}
 
 
+def test_notes_to_the_right_of_the_header_are_kept(read):
+    (row,) = read("a.csv", "input,,\na,,check this\n")
+    assert row.columns == {"input": "a", "column_3": "check this"}
+
+
 def test_json_keeps_the_types_of_other_columns(read):
     (row,) = read("a.jsonl", '\n{"tags": [1], "input": 12, "prompt": null}\n')
     assert (row.line, row.values) == (2, {"input": "12", "prompt": ""})
@@ -115,6 +120,12 @@ def test_a_json_array_gives_a_row_for_each_object(read, indent, numbers):
 def test_only_line_ends_divide_plain_text(read):
     texts = ["a\u2028b\x0cc", "d\re", '"f", g\th']
     assert [row["input"] for row in read("a.txt", "\n".join(texts))] == texts
+
+
+def test_a_text_that_is_its_columns_name_is_an_input(read):
+    assert [row["input"] for row in read("a.csv", "input\na\nInput\n")] == ["a", "Input"]
+    assert len(read("a.txt", "Input, output and errors\ninput,b\n")) == 2
+    assert len(read("a.txt", TABLE, format="text")) == 3
 
 
 def test_unescaped_quotes_in_tsv_are_text(read):
@@ -169,9 +180,7 @@ def test_a_wrapped_column_name_is_matched_as_one_line(tmp_path):
     "name, content, warning",
     [
         ("a.csv", "id,input\n1,a\nTotal,\n", "line 3: 'input' is empty"),
-        ("a.csv", "input\na\ninput\nb\n", "line 3: the header comes again"),
-        ("a.txt", TABLE, "--input-format"),
-        ("a.txt", JSON_LINES, "--input-format"),
+        ("a.csv", "id,input\n1,a\nid,input\n2,b\n", "line 3: the header comes again"),
     ],
 )
 def test_a_likely_mistake_gets_a_warning(read, caplog, name, content, warning):
@@ -199,6 +208,9 @@ def test_a_likely_mistake_gets_a_warning(read, caplog, name, content, warning):
         ("a.csv", 'input,"size\na,5\nb,6\n', "line 1: a quote is not closed"),
         ("a.csv", "id,input\n1,a\ninput,id\nb,2\n", "line 3: the header comes again.*order"),
         ("a.csv", "\n", "is empty"),
+        ("a.txt", TABLE, "line 1: .*CSV.*--input-format"),
+        ("a.txt", table("\t").encode("utf-16"), "line 1: .*TSV.*--input-format"),
+        ("a.txt", JSON_LINES, "line 1: .*JSONL.*--input-format"),
         ("a.jsonl", '{"input": "a"}\n{"input": "b\n', "line 2: not valid JSON"),
         ("a.json", '[{"input": "a"},\n"b"]', "line 2: not a JSON object"),
         ("a.json", '\n[{"input": "a"}\n{"input": "b"}]', "line 3: not valid JSON"),
@@ -239,14 +251,15 @@ def test_a_cell_may_hold_a_long_document(read):
     assert len(read("a.csv", "input\n" + "x" * 300_000)[0]["input"]) == 300_000
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])
-def test_memory_does_not_follow_the_size_of_the_file(read, tmp_path, name):
+@pytest.mark.parametrize("kind", ["text", "csv", "jsonl"])
+def test_memory_does_not_follow_the_size_of_the_file(read, tmp_path, kind):
+    name = f"a.{kind}"
     read("imports.txt", "a")
     line = json.dumps({"input": "x" * 2000}) + "\n"
     (tmp_path / name).write_text("input\n" * (name == "a.csv") + line * 2000)
     tracemalloc.start()
     try:
-        count = sum(1 for _ in read_rows(tmp_path / name, required=["input"]))
+        count = sum(1 for _ in read_rows(tmp_path / name, required=["input"], format=kind))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

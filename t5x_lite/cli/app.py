@@ -13,7 +13,7 @@ from t5x_lite.cli.parser import command_module, parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status. `--help` and `--version` exit by themselves."""
+    """Runs a command line, and returns its exit status. `--help` exits by itself."""
     process.fill_closed_streams()
     interrupted = "interrupted."
     try:
@@ -54,7 +54,7 @@ def _logging_to_stderr(*, quiet: bool) -> Iterator[None]:
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        """An input file is read twice, and its warnings are worth giving once."""
+        """Drops a repeated message. An input file is read twice."""
         message = record.getMessage()
         new = message not in said
         said.add(message)

@@ -23,8 +23,9 @@ def add_input(parser: argparse.ArgumentParser) -> None:
     add("-i", "--input", metavar="FILE", help="a file of inputs (default: standard input)")
     add("--input-format", choices=FORMATS, help="(default: by extension, or else text)")
     add("--input-column", type=values.text, metavar="NAME", help="(default: input)")
-    add("--prefix", type=values.text, metavar="TEXT", default="",
+    add("--prefix", type=values.text, metavar="TEXT",
         help="put before each input, or each of its sentences, such as 'summarize: '")  # fmt: skip
+    add("--sheet", type=values.text, metavar="NAME", help="(default: the one with the columns)")
     add_encoding(add)
     add("--delimiter", type=values.delimiter, metavar="CHAR", help="(default: the header's)")
     add("--no-quotes", dest="quotes", action="store_false", help="a table's quotes are plain text")

@@ -28,8 +28,8 @@ class Input:
     """Rows, and what is known of them before any is answered.
 
     Attributes:
-        name: Of the file; None for arguments.
-        columns: Those of all the rows; of a pipe, those of its first row.
+        name: The file's name; None for arguments.
+        columns: The columns of all the rows. For a pipe, those of its first row.
         total: The number of rows; None for a pipe or a terminal.
         status: Identifies the file, so that it is never written to.
     """
@@ -45,17 +45,17 @@ class Input:
         return f"{self.name}, line {row.line}" if self.name else f"Text {row.line}"
 
     def peek(self) -> Row | None:
-        """The next row, which stays among `rows`."""
+        """Returns the next row, and leaves it in `rows`."""
         ahead = list(itertools.islice(self.rows, 1))
         self.rows = itertools.chain(ahead, self.rows)
         return ahead[0] if ahead else None
 
     def is_blank(self, row: Row) -> bool:
-        """A blank line of plain text only separates paragraphs, so the model never sees it."""
-        return self.is_plain_text and not any(row.values.values())
+        """Whether a file's row has no text for the model, which would make up an answer to it."""
+        return self.name is not None and not any(map(str.strip, row.values.values()))
 
     def bursts(self) -> Iterator[Iterator[Row]]:
-        """The remaining rows, in runs that end wherever the writer of a pipe pauses."""
+        """Splits the remaining rows into runs, which end wherever a pipe's writer pauses."""
         return iter([self.rows]) if self.total is not None else _split_at_pauses(self.rows)
 
 
@@ -63,8 +63,12 @@ def from_arguments(args: argparse.Namespace, records: Sequence[Mapping[str, str]
     if args.input or args.input_column or args.input_format:
         raise UsageError("Give texts as arguments or with --input and its flags, not both.")
     for text in args.texts:
-        if os.path.isfile(text):  # noqa: PTH113 (Path raises on a name that is too long)
-            logger.warning("%s is taken as text. To read that file, put --input before it.", text)
+        # Path raises on a name that is too long. A mere word may be a file's name by chance.
+        if "." in text and os.path.isfile(text):  # noqa: PTH113
+            raise UsageError(
+                f"{text} is a file. To read it, put --input before it. If its name is the input, "
+                "give that on standard input."
+            )
     rows = [Row(number, record, record) for number, record in enumerate(records, 1)]
     return Input(None, iter(rows), list(records[0]), len(rows))
 
@@ -72,9 +76,9 @@ def from_arguments(args: argparse.Namespace, records: Sequence[Mapping[str, str]
 def from_file(
     args: argparse.Namespace, required: Mapping[str, str], optional: Sequence[str] = ()
 ) -> Input:
-    """Checks a whole file first, so that its last row cannot stop an hour's work.
+    """Opens `--input`. A file is checked whole first, so that its last row cannot stop a long run.
 
-    `required` has the flag that chooses each column that every row needs.
+    `required` maps each column that every row needs to the flag that chooses it.
     """
     path = STANDARD_INPUT if args.input is None else args.input
     name = name_of(path)
@@ -91,6 +95,7 @@ def from_file(
         decoding=encodings.of_input(args, path),
         delimiter=args.delimiter,
         quotes=args.quotes,
+        sheet=args.sheet,
     )
     status = _status(path)
     rows, total = read(), None
@@ -126,7 +131,7 @@ def _survey(rows: Iterator[Row]) -> tuple[list[str], int]:
 
 
 def _split_at_pauses(rows: Iterator[Row]) -> Iterator[Iterator[Row]]:
-    """The sender may be waiting for an answer, so a batch cannot wait for more rows."""
+    """Ends a run when no row comes for a moment, as the sender may be waiting for an answer."""
     arrivals: queue.Queue[Row | Exception | None] = queue.Queue(_READ_AHEAD_ROWS)
     ended = False
 

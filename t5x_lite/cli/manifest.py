@@ -1,10 +1,18 @@
-"""The hidden file beside an output, which says what run wrote it.
+"""The manifest: a hidden file beside an output, which says what run wrote it.
 
-Its "run" has that run's settings, and the output's first bytes, so that it is not believed of
-another file of the same name. Its "overwrite" has the settings of a run that was asked to replace
-the output, and has not yet touched it.
+Its first line is a JSON object:
+
+- "run" has that run's settings, and the output's first bytes. Those tell the output from another
+  file that has since taken its name.
+- "overwrite" has the settings of a run that was asked to replace the output, and has not yet
+  touched it.
+
+Plain text output does not hold its inputs, so its manifest goes on with a line for each row: the
+digest of that row's input. Where those lines are missing, "run" may have "first_row", a digest of
+the first row alone.
 """
 
+import dataclasses
 import json
 import logging
 import os
@@ -15,9 +23,35 @@ from t5x_lite.base.errors import InputError
 from t5x_lite.cli.settings import Settings, differences, digest
 from t5x_lite.readers import Row
 
+RESUME_ADVICE = "Resume with the same input and flags, or start again with --overwrite."
+
 _START_BYTES = 1024
 
 logger = logging.getLogger(__name__)
+
+
+def digest_line(row: Row) -> bytes:
+    """Returns a row's line in the manifest. All are of one length."""
+    values = sorted((name.casefold(), text) for name, text in row.values.items() if text)
+    return f"{digest(values)}\n".encode()
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordedRows:
+    """What a manifest knows of the rows that its output answers."""
+
+    digest_lines: bytes = b""
+    first_row: str | None = None
+
+    def has(self, index: int, row: Row) -> bool | None:
+        """Whether `row` is the one that was answered at `index`. None if that is not recorded."""
+        line = digest_line(row)
+        recorded = self.digest_lines[index * len(line) : (index + 1) * len(line)]
+        if len(recorded) == len(line):
+            return recorded == line
+        if index == 0 and self.first_row is not None:
+            return self.first_row == digest(sorted(filter(None, row.values.values())))
+        return None
 
 
 class Manifest:
@@ -25,40 +59,44 @@ class Manifest:
         self._output, self._settings = output, settings
         real = Path(os.path.realpath(output))
         self._path = real.parent / f".{real.name}.t5x-lite.json"
+        self._is_of_this_run = False
 
     def note_overwrite(self) -> None:
-        """From here on, `--resume` with these settings replaces the present content."""
+        """Records that `--resume` with these settings is to replace the output's content."""
         if (stamp := self._stamp()) is not None:
-            self._write(self._read() | {"overwrite": {"settings": self._settings, "of": stamp}})
+            head, digest_lines = self._read()
+            pending = {"settings": self._settings, "of": stamp}
+            self._write(head | {"overwrite": pending}, digest_lines)
 
     def overwrite_is_pending(self) -> bool:
-        noted = self._read().get("overwrite")
+        noted = self._read()[0].get("overwrite")
         if noted is None or noted["of"] != self._stamp():
             return False
         return not differences(noted["settings"], self._settings)
 
-    def note_run(self, first_row: Row | None, data: bytes) -> None:
+    def note_run(self, digest_lines: bytes, data: bytes) -> None:
         """Records that this run owns the output, to which `data` is about to be appended."""
-        start = (self._start() + data)[:_START_BYTES].hex()
-        run = {"settings": self._settings, "first_row": _digest_of(first_row), "start": start}
-        self._write({"run": run})
+        run = {"settings": self._settings, "start": (self._start() + data)[:_START_BYTES].hex()}
+        self._is_of_this_run = self._write({"run": run}, digest_lines)
 
-    def check_run(self, first_row: Row | None) -> bool:
-        """Refuses the output of another run. False if there is no record of what wrote it."""
-        run, start = self._read().get("run"), self._start().hex()
-        if not run or not run["start"]:
-            return False
+    def note_row(self, row: Row) -> None:
+        """Records the input of the line that is about to be appended to plain text output."""
+        if self._is_of_this_run:
+            with self._path.open("ab") as file:
+                file.write(digest_line(row))
+
+    def check_run(self) -> RecordedRows | None:
+        """Refuses the output of a run with other settings. None if no run is recorded."""
+        (head, digest_lines), start = self._read(), self._start().hex()
+        if not (run := head.get("run")) or not run["start"]:
+            return None
         if not (start.startswith(run["start"]) or run["start"].startswith(start)):
-            return False
-        changes = differences(run["settings"], self._settings)
-        if not changes and run["first_row"] not in (None, _digest_of(first_row)):
-            changes = ["the input began with another row"]
-        if changes:
+            return None
+        if changes := differences(run["settings"], self._settings):
             raise InputError(
-                f"{self._output} was written by another run: {'; '.join(changes)}. Resume with "
-                "the same input and flags, or start again with --overwrite."
+                f"{self._output} was written by another run: {'; '.join(changes)}. {RESUME_ADVICE}"
             )
-        return True
+        return RecordedRows(digest_lines, run.get("first_row"))
 
     def _stamp(self) -> list[int] | None:
         if not os.path.isfile(self._output):  # noqa: PTH113 (Path raises on a long name)
@@ -70,17 +108,18 @@ class Manifest:
         with self._output.open("rb") as file:
             return file.read(_START_BYTES)
 
-    def _read(self) -> dict[str, Any]:
+    def _read(self) -> tuple[dict[str, Any], bytes]:
         try:
-            content = json.loads(self._path.read_bytes())
+            first_line, _, digest_lines = self._path.read_bytes().partition(b"\n")
+            head = json.loads(first_line)
         except (OSError, ValueError):
-            return {}
-        return content if isinstance(content, dict) else {}
+            return {}, b""
+        return (head, digest_lines) if isinstance(head, dict) else ({}, b"")
 
-    def _write(self, content: dict[str, Any]) -> None:
+    def _write(self, head: dict[str, Any], digest_lines: bytes) -> bool:
         partial = self._path.with_suffix(".tmp")
         try:
-            partial.write_text(json.dumps(content) + "\n", encoding="ascii")
+            partial.write_bytes(f"{json.dumps(head)}\n".encode() + digest_lines)
             partial.replace(self._path)
         except OSError as error:
             logger.warning(
@@ -88,7 +127,5 @@ class Manifest:
                 self._path,
                 error.strerror,
             )
-
-
-def _digest_of(row: Row | None) -> str | None:
-    return None if row is None else digest(sorted(filter(None, row.values.values())))
+            return False
+        return True

@@ -1,4 +1,4 @@
-"""The library's options as flags. One that is not given is not passed, so defaults live there."""
+"""Makes flags of the library's options. Only given flags are passed on, so it sets the defaults."""
 
 import argparse
 import dataclasses
@@ -41,4 +41,5 @@ def add_flags(group: Any, options: Iterable[dataclasses.Field[Any]]) -> None:
 
 
 def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Returns the value of each of these options whose flag was given."""
     return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}

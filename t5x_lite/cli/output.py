@@ -16,12 +16,12 @@ from t5x_lite.readers import Row
 
 
 class Output(contextlib.AbstractContextManager["Output"]):
-    """Touches the file only when there is something to write, so a failed start costs nothing."""
+    """Writes records. It opens the file at the first one, so a failed start changes nothing."""
 
     def __init__(self, path: Path | None, layout: Layout, manifest: Manifest | None) -> None:
         self._path, self._layout, self._manifest = path, layout, manifest
         self._file: BinaryIO | None = None
-        self._first_row: Row | None = None
+        self._kept_digest_lines = b""
         self._size = 0
         self._size_when_checked = 0
 
@@ -46,21 +46,21 @@ class Output(contextlib.AbstractContextManager["Output"]):
             )
 
     def resume(self, source: Input) -> EarlierOutput | None:
-        """Goes on after the rows that the file already answers. None if it is to start afresh."""
+        """Skips the rows that the file already answers. Returns None if it is to start afresh."""
         if self._path is None or self._manifest is None or not self._size_when_checked:
             return None
         if self._manifest.overwrite_is_pending():
             return None
         earlier = EarlierOutput(self._path, self._layout, self._manifest, source)
-        self._size, self._first_row = earlier.size, earlier.first_row
+        self._size, self._layout = earlier.size, earlier.layout
+        self._kept_digest_lines = bytes(earlier.digest_lines)
         return earlier
 
     def write(self, row: Row, answer: Answer) -> None:
-        self._first_row = self._first_row or row
-        self._append(self._layout.record(row, answer))
+        self._append(self._layout.record(row, answer), row)
 
     def finish(self) -> None:
-        """Makes sure of the file and its header, even if there were no rows."""
+        """Creates the file and its header, if no row has."""
         self._append("")
 
     def __exit__(self, *exception: object) -> None:
@@ -73,7 +73,7 @@ class Output(contextlib.AbstractContextManager["Output"]):
             return self._path.stat() if self._path else os.fstat(sys.stdout.fileno())
         return None
 
-    def _append(self, text: str) -> None:
+    def _append(self, text: str, row: Row | None = None) -> None:
         data = (text if self._size else self._layout.header + text).encode()
         try:
             if self._file is None:
@@ -81,6 +81,8 @@ class Output(contextlib.AbstractContextManager["Output"]):
                 self._take_over(self._file, data)
             elif self._is_regular(self._file):
                 self._check_size(self._file, self._size)
+            if row and self._manifest and not self._layout.has_input_columns:
+                self._manifest.note_row(row)
             self._file.write(data)
             self._file.flush()
         except FileError:
@@ -96,15 +98,15 @@ class Output(contextlib.AbstractContextManager["Output"]):
         self._size += len(data)
 
     def _take_over(self, file: BinaryIO, data: bytes) -> None:
-        """Cuts off a half-written record, or an old run's.
+        """Cuts off a half-written record, or all of an old run's records.
 
-        The manifest follows the cut and precedes the data, so that it never claims old rows.
+        The manifest is written after the cut and before the data, so that it never claims old rows.
         """
         if self._manifest and self._is_regular(file):
             self._check_size(file, self._size_when_checked)
             if self._size != self._size_when_checked:
                 file.truncate(self._size)
-            self._manifest.note_run(self._first_row, data)
+            self._manifest.note_run(self._kept_digest_lines, data)
 
     def _is_regular(self, file: BinaryIO) -> bool:
         return self._path is not None and stat.S_ISREG(os.fstat(file.fileno()).st_mode)

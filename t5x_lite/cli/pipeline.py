@@ -32,15 +32,17 @@ class Work:
 
     Attributes:
         answer: Answers rows in order, given how many have been answered before them.
-        empty_answer: Every field of an answer, as for a blank line. Plain text has the first.
+        empty_answer: Every field of an answer, as a blank row has it. Plain text has the first.
         table_fields: The fields that a table has.
-        is_repeatable: Whether any release gives a row the same answer each time.
+        is_random: Whether a row's answer differs from run to run.
+        is_repeatable: Whether every run, of any release, gives a row much the same answer.
         on_written: Is called with each row and its answer, once they are written.
     """
 
     answer: Callable[[Iterator[Row], int], Iterator[Answer]]
     empty_answer: Answer
     table_fields: Sequence[str]
+    is_random: bool = False
     is_repeatable: bool = True
     on_written: Callable[[Row, Answer], None] = lambda row, answer: None
 
@@ -69,7 +71,7 @@ def in_batches(
 
 
 def output_format(args: argparse.Namespace) -> str:
-    """The format to write. Checks the output flags too."""
+    """Returns the format to write, after checking the output flags."""
     path = _output_path(args)
     if path is None and sys.stdout is None:
         raise FileError("Standard output is closed. Give an --output file.")
@@ -77,8 +79,8 @@ def output_format(args: argparse.Namespace) -> str:
         raise UsageError("--resume needs the --output file that it should finish.")
     if path and path.suffix.lower() == ".json" and not args.output_format:
         raise UsageError("The output has one object on each line. Name it .jsonl, not .json.")
-    if path and path.suffix.lower() == ".xlsx":
-        raise UsageError("Workbooks are not written. Name the output .csv, which Excel opens.")
+    if path and path.suffix.lower() in (".xlsx", ".xlsm"):
+        raise UsageError("Workbooks are not written. Write .csv, and import it as UTF-8.")
     return args.output_format or (format_of(path) if path else "text")
 
 
@@ -100,14 +102,16 @@ def begin(args: argparse.Namespace, files: Mapping[str, Any]) -> Manifest | None
 def run(args: argparse.Namespace, source: Input, work: Work, manifest: Manifest | None) -> None:
     layout = _layout(args, source, work)
 
-    def first_records(rows: Sequence[Row]) -> Iterator[str]:
-        return (layout.record(*pair) for pair in _paired(iter(rows), source, work, 0))
+    def records_for(rows: Sequence[Row], answered: int) -> Iterator[str]:
+        return (layout.record(*pair) for pair in _paired(iter(rows), source, work, answered))
 
     with Output(_output_path(args), layout, manifest) as output:
         output.check(source, may_exist=args.resume or args.overwrite)
         written = answered = 0
         if args.resume and (earlier := output.resume(source)):
-            earlier.check_answers(first_records, is_repeatable=work.is_repeatable)
+            earlier.check_answers(
+                records_for, is_random=work.is_random, is_repeatable=work.is_repeatable
+            )
             written, answered = earlier.rows, earlier.answered
         if written:
             logger.info("%s already has %s row(s).", args.output, f"{written:,}")
@@ -125,7 +129,7 @@ def run(args: argparse.Namespace, source: Input, work: Work, manifest: Manifest 
 def _paired(
     rows: Iterator[Row], source: Input, work: Work, answered: int
 ) -> Iterator[tuple[Row, Answer]]:
-    """Each row with its answer; the model reads ahead, and skips blank lines."""
+    """Yields each row with its answer. The model reads ahead, and never sees a blank row."""
     waiting: collections.deque[tuple[int | None, Row]] = collections.deque()
 
     def for_the_model() -> Iterator[Row]:
@@ -138,19 +142,19 @@ def _paired(
                 index += 1
                 yield row
 
-    def blank_lines() -> Iterator[tuple[Row, Answer]]:
+    def blank_rows() -> Iterator[tuple[Row, Answer]]:
         while waiting and waiting[0][0] is None:
             yield waiting.popleft()[1], {}
 
     try:
         for answer in work.answer(for_the_model(), answered):
-            yield from blank_lines()
+            yield from blank_rows()
             yield waiting.popleft()[1], answer
     except InputError as error:
         if error.index is None or (row := dict(waiting).get(error.index)) is None:
             raise
         raise InputError(f"{source.place(row)}: the input {error.problem}") from error
-    yield from blank_lines()
+    yield from blank_rows()
 
 
 def _output_path(args: argparse.Namespace) -> Path | None:
@@ -164,17 +168,6 @@ def _layout(args: argparse.Namespace, source: Input, work: Work) -> Layout:
     if kind == "jsonl":
         return JsonLinesLayout(work.empty_answer)
     delimiter, guarded = "," if kind == "csv" else "\t", not args.no_formula_guard
-    path = _output_path(args)
-    if args.resume and path and path.is_file():
-        former = TableLayout(
-            source.columns,
-            [f for f in work.table_fields if not f.startswith("score_")],
-            delimiter,
-            guarded=guarded,
-        )
-        with path.open("rb") as file:
-            if file.read(len(header := former.header.encode())) == header:
-                return former
     return TableLayout(source.columns, work.table_fields, delimiter, guarded=guarded)
 
 

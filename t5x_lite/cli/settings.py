@@ -20,7 +20,7 @@ Settings = dict[str, Any]
 
 _NOT_DECISIVE = {
     # The rows themselves are compared, wherever they come from.
-    *("texts", "input", "input_format", "encoding", "delimiter", "quotes"),
+    *("texts", "input", "input_format", "encoding", "delimiter", "quotes", "sheet"),
     *("output", "resume", "overwrite", "progress", "quiet"),
     # Speed and memory.
     *("max_batch_size", "prefill_chunk_size", "prefill_buckets", "decode_buckets"),
@@ -40,26 +40,28 @@ _SAMPLE_BYTES = 1 << 16
 
 
 def settings_of(args: argparse.Namespace, resolved: Mapping[str, Any]) -> Settings:
-    """The flags that are not at their defaults. `resolved` replaces the values of some."""
+    """Returns the flags that are not at their defaults. `resolved` replaces some values."""
     values = {**vars(args), "model": _model_identity(args.model, args.subfolder), **resolved}
-    defaults = _DEFAULTS | dict.fromkeys(SEARCH_OPTIONS if may_have_own_settings(args) else ())
+    defaults = _DEFAULTS | dict.fromkeys(
+        [*SEARCH_OPTIONS, "prefix"] if may_have_own_settings(args) else ()
+    )
     settings = {
         name if name == "command" else flag(name): value
         for name, value in values.items()
         if name not in _NOT_DECISIVE and value is not None and value != defaults.get(name)
     }
-    if args.truncate:
+    if getattr(args, "truncate", False):
         settings[_CUT_AT] = args.max_input_tokens or _DEFAULTS["max_input_tokens"]
     return json.loads(json.dumps(settings, default=repr))
 
 
 def may_have_own_settings(args: argparse.Namespace) -> bool:
-    """Whether a search flag that is left out may be the model's to set. Only loading it tells."""
+    """Whether the model may have its own defaults for the search. Only loading it would tell."""
     return args.defaults == "model" if args.defaults else args.model != DEFAULT_MODEL
 
 
 def differences(earlier: Settings, present: Settings) -> list[str]:
-    """A clause for each setting that has changed."""
+    """Describes each setting that has changed."""
     return [
         f"{name} was {_shown(earlier.get(name))} and is {_shown(present.get(name))}"
         for name in earlier | present
@@ -77,7 +79,7 @@ def _shown(value: Any) -> str:
 
 
 def _model_identity(model: str, subfolder: str | None) -> str:
-    """A folder may be trained further, or replaced, so its checkpoints and weights count too."""
+    """Identifies a model. A folder may be trained further, so its weights count too."""
     folder = path_of(model) / (subfolder or "")
     if not os.path.isdir(folder):  # noqa: PTH112 (Path raises on a name that is too long)
         return model

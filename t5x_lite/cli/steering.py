@@ -1,28 +1,29 @@
 """Builds the constraint, the choices and the terms that the flags describe."""
 
 import argparse
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import t5x_lite
 from t5x_lite.base.errors import ConstraintError
-from t5x_lite.cli import encodings
+from t5x_lite.cli import encodings, option_flags
 from t5x_lite.readers import read_choices, read_glossary, read_text
-
-_READERS: dict[str, Callable[..., Any]] = {
-    "choices_file": read_choices,
-    "json_schema": read_text,
-    "grammar": read_text,
-    "glossary": read_glossary,
-}
 
 
 def read_files(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the content of each file that a flag names, by the flag's name."""
+    languages = option_flags.given(args, ["source_language", "target_language"])
+    readers: dict[str, Callable[..., Any]] = {
+        "choices_file": read_choices,
+        "json_schema": read_text,
+        "grammar": read_text,
+        "glossary": functools.partial(read_glossary, **languages),
+    }
     return {
         name: read(path, encodings.of_other_file(args, path))
-        for name, read in _READERS.items()
+        for name, read in readers.items()
         if (path := getattr(args, name, None)) is not None
     }
 
@@ -34,10 +35,6 @@ def options(args: argparse.Namespace, files: Mapping[str, Any]) -> dict[str, Any
         "glossary": files.get("glossary"),
         "terms": args.ban and t5x_lite.Terms(banned=args.ban),
     }
-    if args.glossary and args.prefix:
-        from t5x_lite.text.glossary import Glossary
-
-        found["glossary"] = Glossary(files["glossary"], args.prefix)
     return {name: value for name, value in found.items() if value is not None}
 
 

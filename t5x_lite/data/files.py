@@ -20,7 +20,9 @@ Columns = dict[str, list[str]]
 # The readers' advice names the flags of the t5x-lite command.
 _JOB_FLAGS = {
     "--no-quotes": "--gin.FileTask.quotes=False",
+    "--sheet ": "--gin.FileTask.sheet=",
     ", or pass --input-format": "",
+    " (text, if each line is an input)": "",
 }
 
 
@@ -44,6 +46,7 @@ class FileTask:
         encoding: The files' encoding, if it is not UTF-8. A byte-order mark overrides it.
         quotes: False if the quotes in a table are plain text.
         source_language, target_language: The model's own codes, if it has any.
+        sheet: The sheet to read, where several of a workbook's have the columns.
     """
 
     files: Mapping[str, str | None]
@@ -58,6 +61,7 @@ class FileTask:
     quotes: bool = True
     source_language: str | None = None
     target_language: str | None = None
+    sheet: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.files, Mapping):
@@ -121,6 +125,7 @@ class FileTask:
                 chosen_by={self.input_column: "INPUT_COLUMN", self.target_column: "TARGET_COLUMN"},
                 decoding=Decoding(self.encoding, option="--gin.FileTask.encoding="),
                 quotes=self.quotes,
+                sheet=self.sheet,
             )
         except InputError as error:
             message = str(error)

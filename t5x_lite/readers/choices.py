@@ -9,7 +9,7 @@ from t5x_lite.readers.lines import UTF_8, Decoding, FilePath, name_of, read_text
 
 
 def read_choices(path: FilePath, decoding: Decoding = UTF_8) -> list[str]:
-    """The strings of a .json array, or else the lines that are not blank, trimmed."""
+    """Reads the strings of a .json array, or else the lines that are not blank, trimmed."""
     text, name = read_text(path, decoding), name_of(path)
     if Path(path).suffix.lower() == ".json":
         try:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from t5x_lite.base.errors import InputError
-from t5x_lite.readers.headers import Dialect
+from t5x_lite.readers.headers import SHEET_DIALECT, Dialect, MissingHeaderError, find_header
 from t5x_lite.readers.json_lines import read_json_lines
 from t5x_lite.readers.lines import (
     UTF_8,
@@ -19,9 +19,11 @@ from t5x_lite.readers.lines import (
 )
 from t5x_lite.readers.rows import Row, Wanted
 from t5x_lite.readers.tables import read_table
-from t5x_lite.readers.workbooks import read_sheet
+from t5x_lite.readers.workbooks import Sheet, open_workbook, sheet_named, titles_of
 
 FORMATS = ("text", "jsonl", "csv", "tsv")
+# The delimiters that are tried for each format, in order.
+DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
 
 _SUFFIXES = {
     ".jsonl": "jsonl",
@@ -31,16 +33,18 @@ _SUFFIXES = {
     ".tsv": "tsv",
     ".tab": "tsv",
     ".xlsx": "xlsx",
+    ".xlsm": "xlsx",
 }
-_BINARY_SUFFIXES = (".xls", ".ods", ".parquet", ".gz", ".zip")
-_DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}
-_SHEET = [Dialect(",", quotes=True)]
+_BINARY_SUFFIXES = (
+    *(".xls", ".xlsb", ".ods", ".numbers", ".parquet", ".gz", ".zip"),
+    *(".doc", ".docx", ".odt", ".pdf", ".rtf"),
+)
 
 logger = logging.getLogger(__name__)
 
 
 def format_of(path: FilePath) -> str:
-    """The one of `FORMATS` that a file's extension stands for, or "xlsx"; "text" if unknown."""
+    """Returns the format that a file's extension stands for: one of `FORMATS`, or "xlsx"."""
     suffix = Path(path).suffix.lower()
     if suffix in _BINARY_SUFFIXES:
         raise InputError(
@@ -60,6 +64,7 @@ def read_rows(
     decoding: Decoding = UTF_8,
     delimiter: str | None = None,
     quotes: bool = True,
+    sheet: str | None = None,
 ) -> Iterator[Row]:
     """Yields the rows of a file, holding one at a time.
 
@@ -73,43 +78,71 @@ def read_rows(
         chosen_by: The flag or macro that chooses each required column, for an error to name.
         format: One of `FORMATS`. By default, the extension's.
         decoding: The file's encoding, if it is not UTF-8.
-        delimiter: Of a table. By default the comma, semicolon, tab or bar that its header uses.
+        delimiter: A table's delimiter. By default the comma, semicolon, tab or bar of its header.
         quotes: False if the quotes in a table are plain text.
+        sheet: A workbook's sheet. By default, the only visible one with the required columns.
     """
     name, wanted = name_of(path), Wanted(required, optional, chosen_by or {})
     kind = format or format_of(path)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise InputError(f"The delimiter must be one character, such as ';', not {delimiter!r}.")
     if kind == "xlsx":
-        return _warn_of_empty_cells(
-            read_table(read_sheet(path), name, wanted, _SHEET), name, wanted
-        )
-    lines = read_lines(path, decoding, any_line_end=kind in _DELIMITERS)
+        return _warn_of_empty_cells(_read_workbook(path, wanted, sheet), name, wanted)
+    lines = read_lines(path, decoding, any_line_end=kind in DELIMITERS)
     if kind != "text":
         lines = refuse_fence(lines, name)
     if kind == "jsonl":
         return _warn_of_empty_cells(read_json_lines(lines, name, wanted), name, wanted)
-    if kind in _DELIMITERS:
-        dialects = [Dialect(each, quotes) for each in delimiter or _DELIMITERS[kind]]
+    if kind in DELIMITERS:
+        dialects = [Dialect(each, quotes) for each in delimiter or DELIMITERS[kind]]
         return _warn_of_empty_cells(read_table(lines, name, wanted, dialects), name, wanted)
     if len(required) > 1:
         raise InputError(
             f"{name} is read as plain text, which has one column, but {' and '.join(required)} "
             "are needed. Use a .jsonl, .csv or .tsv file, or pass --input-format."
         )
-    return _read_plain_text(lines, name, wanted, guessed=format is None)
+    return _read_plain_text(lines, name, wanted, is_assumed=format is None)
 
 
-def table_lines(path: FilePath, decoding: Decoding) -> tuple[Lines, list[Dialect]]:
-    """For a file that must be a table: its lines, and the dialects that it may have."""
-    if (kind := format_of(path)) == "xlsx":
-        return read_sheet(path), _SHEET
-    lines = refuse_fence(read_lines(path, decoding), name_of(path))
-    return lines, [Dialect(each, quotes=True) for each in _DELIMITERS.get(kind, _DELIMITERS["tsv"])]
+def _read_workbook(path: FilePath, wanted: Wanted, title: str | None) -> Iterator[Row]:
+    name = name_of(path)
+    with open_workbook(path) as sheets:
+        if title is None:
+            sheet = _sheet_with_header(sheets, name, wanted)
+        else:
+            sheet = sheet_named(title, sheets, name)
+        for row in read_table(sheet.lines(), name, wanted, [SHEET_DIALECT]):
+            for number, column in enumerate(row.columns, 1):
+                if column in row.values:
+                    sheet.check_cell(row.line, number)
+            yield row
+
+
+def _sheet_with_header(sheets: Sequence[Sheet], name: str, wanted: Wanted) -> Sheet:
+    """Finds the sheet that has the required columns. Others often hold notes or totals."""
+    visible = [sheet for sheet in sheets if sheet.is_visible] or sheets
+    if len(visible) == 1:
+        return visible[0]
+    found, errors = [], []
+    for sheet in visible:
+        try:
+            find_header(sheet.lines(), f"{name}, sheet {sheet.title!r}", wanted, [SHEET_DIALECT])
+            found.append(sheet)
+        except MissingHeaderError as error:
+            errors.append(error)
+    if len(found) > 1:
+        raise InputError(
+            f"{name}: the sheets {titles_of(found)} all have the column {wanted.required[0]!r}. "
+            f"Choose one with --sheet NAME."
+        )
+    if not found:
+        raise max(errors, key=lambda error: error.filled, default=InputError(f"{name} is empty."))
+    logger.info("%s: reading the sheet %r.", name, found[0].title)
+    return found[0]
 
 
 def _warn_of_empty_cells(rows: Iterator[Row], name: str, wanted: Wanted) -> Iterator[Row]:
-    """Such a row is often one of totals or units, or a sign that the wrong column was chosen."""
+    """Warns once for each required column with an empty cell, which may be the wrong column."""
     unreported = list(wanted.required)
     for row in rows:
         for column in [column for column in unreported if not row[column]]:
@@ -123,11 +156,25 @@ def _warn_of_empty_cells(rows: Iterator[Row], name: str, wanted: Wanted) -> Iter
         yield row
 
 
-def _read_plain_text(lines: Lines, name: str, wanted: Wanted, *, guessed: bool) -> Iterator[Row]:
+def _read_plain_text(lines: Lines, name: str, wanted: Wanted, *, is_assumed: bool) -> Iterator[Row]:
     column = wanted.required[0]
-    header_or_key = rf'(^|[,;\t{{])\s*"?{re.escape(column)}("\s*:|"?([,;\t]|$))'
     for number, line in lines:
         text = line.rstrip()
-        if guessed and number == 1 and re.search(header_or_key, text, re.IGNORECASE):
-            logger.warning("%s is read as plain text. If it has columns, see --input-format.", name)
+        if is_assumed and number == 1 and (kind := _format_that_names(column, text)):
+            raise InputError(
+                f"{name}, line 1: this looks like {kind.upper()} with the column {column!r}. "
+                f"Name the file .{kind}, or pass --input-format (text, if each line is an input)."
+            )
         yield Row(number, dict.fromkeys(wanted.optional, "") | {column: text}, {column: text})
+
+
+def _format_that_names(column: str, line: str) -> str | None:
+    """Recognises a header or an object, as in a pipe or in Excel's tab-separated .txt files."""
+    if re.match(rf'\s*(\[\s*)?\{{.*"{re.escape(column)}"\s*:', line, re.IGNORECASE):
+        return "jsonl"
+    for kind, delimiter in (("tsv", "\t"), ("csv", ","), ("csv", ";")):
+        cells = [cell.strip('"').casefold() for cell in line.split(delimiter)]
+        is_prose = f"{delimiter} " in line and delimiter != "\t"
+        if len(cells) > 1 and column.casefold() in cells and not is_prose:
+            return kind
+    return None

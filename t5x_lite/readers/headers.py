@@ -32,6 +32,15 @@ class Dialect:
         )
 
 
+SHEET_DIALECT = Dialect(",", quotes=True)
+
+
+class MissingHeaderError(InputError):
+    """No line names the required columns. `filled` counts the likeliest header's names."""
+
+    filled = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Header:
     """A record that may be the header. A quoted line break makes it several lines long."""
@@ -40,6 +49,8 @@ class Header:
     line_count: int
     dialect: Dialect
     cells: list[str]
+    width: int
+    """The number of cells, with the empty ones at the end that `cells` leaves out."""
 
     @functools.cached_property
     def keys(self) -> list[str]:
@@ -53,7 +64,7 @@ class Header:
 def find_header(
     lines: Lines, name: str, wanted: Wanted, dialects: Sequence[Dialect]
 ) -> tuple[Header, Lines]:
-    """The first record that names every required column, and the lines from its first on."""
+    """Returns the first record that names every required column, and the lines from there on."""
     above: list[dict[Dialect, Header]] = []
     for number in range(1, MAX_HEADER_LINE + 1):
         readings = {}
@@ -70,7 +81,7 @@ def find_header(
 
 
 def trimmed(cells: Sequence[str]) -> list[str]:
-    """The cells without their outer spaces, less the empty ones at the end."""
+    """Strips each cell, and drops the empty ones at the end."""
     kept = [cell.strip() for cell in cells]
     while kept and not kept[-1]:
         kept.pop()
@@ -81,10 +92,10 @@ def _first_record(lines: Lines, number: int, dialect: Dialect) -> Header:
     texts = (text for _, text in itertools.islice(lines, MAX_HEADER_LINE))
     reader = dialect.reader(texts, strict=False)
     try:
-        cells = trimmed(next(reader, []))
+        cells = next(reader, [])
     except csv.Error:  # An open quote has made a cell that is over the limit.
         cells = []
-    return Header(number, reader.line_num, dialect, cells)
+    return Header(number, reader.line_num, dialect, trimmed(cells), width=len(cells))
 
 
 def _check_above(header: Header, above: Sequence[Header], name: str, wanted: Wanted) -> None:
@@ -99,9 +110,13 @@ def _check_above(header: Header, above: Sequence[Header], name: str, wanted: Wan
 
 
 def _no_header(above: Sequence[dict[Dialect, Header]], name: str, wanted: Wanted) -> InputError:
-    """Shows the likeliest header: the first line that has more than one cell."""
+    """Makes an error that shows the likeliest header: the first line with several cells."""
     widest = (max(each.values(), key=lambda header: len(header.cells)) for each in above)
     if not (candidates := [header for header in widest if header.cells]):
-        return InputError(f"{name} is empty. It needs a header that has {wanted.required[0]!r}.")
+        return MissingHeaderError(f"{name} is empty. It needs the header {wanted.required[0]!r}.")
     likeliest = max(candidates, key=lambda header: header.filled > 1)
-    return wanted.not_among(likeliest.cells, f"{name}, line {likeliest.line}")
+    error = MissingHeaderError(
+        str(wanted.not_among(likeliest.cells, f"{name}, line {likeliest.line}"))
+    )
+    error.filled = likeliest.filled
+    return error

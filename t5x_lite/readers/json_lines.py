@@ -40,7 +40,7 @@ def _records(lines: Lines, name: str) -> Iterator[tuple[int, Any]]:
 
 
 def _items(array: str, name: str, number: int) -> Iterator[tuple[int, Any]]:
-    """Each item with the line on which it starts, given that of the array."""
+    """Yields each item of an array with its first line. The array starts on line `number`."""
     start = end = 0
     for item in _parse(array, name, number):
         previous, start = start, _BEFORE_ITEM.match(array, end).end()  # type: ignore[union-attr]

@@ -52,7 +52,7 @@ class Wanted:
         return names
 
     def not_among(self, found: Collection[str], place: str) -> InputError:
-        """The error for a header or a record that lacks a required column."""
+        """Makes the error for a header or a record that lacks a required column."""
         missing = self.missing_from(found)[0]
         shown = ", ".join(repr(name.strip()[:40]) for name in list(found)[:12]) or "nothing"
         how = f"with {self.chosen_by[missing]}" if missing in self.chosen_by else "of these"
@@ -63,5 +63,5 @@ class Wanted:
 
 
 def key_of(name: str) -> str:
-    """What two spellings of a column's name have in common."""
+    """Normalises the case and the white space of a column's name."""
     return " ".join(name.split()).casefold()

@@ -3,10 +3,10 @@
 import csv
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from t5x_lite.base.errors import InputError
-from t5x_lite.readers.headers import Dialect, Header, find_header, trimmed
+from t5x_lite.readers.headers import SHEET_DIALECT, Dialect, Header, find_header, trimmed
 from t5x_lite.readers.lines import MAX_LINE_CHARACTERS, Lines
 from t5x_lite.readers.rows import Row, Wanted, key_of
 
@@ -33,24 +33,38 @@ def read_table(
     for number, cells in records(lines, name, dialect, len(names)):
         if not "".join(cells).strip() or _repeats_header(cells, header, f"{name}, line {number}"):
             continue
-        if any(cell.strip() for cell in cells[len(names) :]) or any(
-            absent not in wanted.optional for absent in names[len(cells) :]
-        ):
+        # Notes may be to the right of the header, which a spreadsheet then pads to their width.
+        unnamed = {
+            f"column_{position}": cell
+            for position, cell in enumerate(cells[len(names) :], len(names) + 1)
+            if cell.strip()
+        }
+        is_too_wide = unnamed and dialect is not SHEET_DIALECT and len(cells) != header.width
+        if is_too_wide or any(absent not in wanted.optional for absent in names[len(cells) :]):
             raise InputError(
                 f"{name}, line {number}: the row has {len(cells)} cell(s), and the header on line "
                 f"{header.line} has {len(names)}. Give each row one cell for each column, and put "
                 f"quotes around a cell that holds {dialect.delimiter!r} or a line break."
             )
         columns = dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+        columns |= {key: cell for key, cell in unnamed.items() if key not in columns}
         # Optional columns hold prompts, where a final space means that a word has ended.
         values = {key: columns.get(key, "") for key in wanted.optional}
         values |= {key: columns[key].strip() for key in wanted.required}
+        # A header of two rows has its single names merged downwards.
+        is_below_header = number == header.line + header.line_count and len(names) > 1
+        if dialect is SHEET_DIALECT and is_below_header and _names_itself(values, wanted):
+            continue
         yield Row(number, values, columns)
 
 
+def _names_itself(values: Mapping[str, str], wanted: Wanted) -> bool:
+    return all(key_of(values[name]) == key_of(name) for name in wanted.required)
+
+
 def _repeats_header(cells: Sequence[str], header: Header, place: str) -> bool:
-    """Files that were joined have a header each."""
-    if len(cells) < len(header.cells) or key_of(cells[0]) not in header.keys:
+    """Whether a row is the header again, as in joined files. One word alone may be data."""
+    if not 1 < len(header.cells) <= len(cells) or key_of(cells[0]) not in header.keys:
         return False
     keys = [key_of(cell) for cell in trimmed(cells)]
     if keys == header.keys:

@@ -33,6 +33,7 @@ class FakePredictor:
         while window := list(itertools.islice(numbered, WINDOW)):
             for index, (text, prompt, *own) in window:
                 self.own += own
+                text = options.get("prefix", "") + text
                 self._admit(index, text, options.get("truncate"))
                 seed = f" #{options['seed'] + index}" if "seed" in options else ""
                 completion = text.upper() + seed
@@ -42,12 +43,15 @@ class FakePredictor:
                 )
                 yield result(prompt, completion, hypotheses)
 
-    def score(self, inputs, targets, *, truncate=False):
+    def score(self, inputs, targets, *, truncate=False, prefix=""):
+        inputs = [prefix + text for text in inputs]
         for index, text in enumerate(inputs):
             self._admit(index, text, truncate)
         return [-len(text) - len(target) / 10 for text, target in zip(inputs, targets, strict=True)]
 
-    def rank(self, inputs, choices, *, top_k, progress):
+    def rank(self, inputs, choices, *, top_k, progress, prefix=""):
+        self.options.append({"prefix": prefix})
+        self.inputs += [prefix + text for text in inputs]
         return [[Ranked(each, -1.0, 1 / len(choices)) for each in choices[:top_k]] for _ in inputs]
 
     def _admit(self, index, text, truncate):
@@ -73,7 +77,7 @@ def result(prompt, completion, hypotheses=()):
         token_log_probs=[-1.0, -0.5],
         log_prob=-1.5,
         score=float("-inf") if is_dead_end else -1.25,
-        finish_reason="dead_end" if is_dead_end else "eos",
+        finish_reason={"DEAD END": "dead_end", "ENDLESS": "length"}.get(completion, "eos"),
         truncated=False,
         forced_close=False,
         hypotheses=list(hypotheses),

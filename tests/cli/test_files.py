@@ -1,6 +1,7 @@
 import csv
 import dataclasses
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -80,13 +81,61 @@ def test_a_table_has_the_columns_of_every_row_and_the_other_hypotheses(cli):
 
 @pytest.mark.parametrize("name, delimiter", [("out.csv", ","), ("out.tsv", "\t")])
 def test_no_cell_is_a_spreadsheet_formula(cli, name, delimiter):
-    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\r=1"]
-    harmless = ["-1.5", "A=B", 'X"\t,\r=1']
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "\r1"]
+    harmless = ["-1.5", "A=B", 'X"\t,\rY', "COLD, -5 DEGREES; @BOB", "DO:\n- THIS", "1;-2"]
     write_objects("in.jsonl", [{"input": text, "=name": text} for text in formulas + harmless])
     cli(f"predict -i in.jsonl -o {name}")
     for column in ["input", "'=name", "text", "completion"]:
         cells = [row[column] for row in table(name, delimiter)]
         assert cells == [f"'{text}" for text in formulas] + harmless
+
+
+@pytest.mark.parametrize("name, own", [("out.csv", ","), ("out.tsv", "\t")])
+def test_no_separator_that_a_spreadsheet_splits_at_uncovers_a_formula(cli, name, own):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", '"=1', "- SUM(A1)"]
+    texts = [f"ok{each}{formula}{each}" for each in ",;|\t\n\r" for formula in formulas]
+    write_objects("in.jsonl", [{"id": 1, "input": text, "list": [text]} for text in texts])
+    cli(f"predict -i in.jsonl -o {name}")
+    for separator in ",;|\t":
+        with Path(name).open(newline="") as file:
+            cells = [cell for row in csv.reader(file, delimiter=separator) for cell in row]
+        assert [c for c in cells if c.lstrip().startswith(("=", "+A", "-2", "@", "- "))] == []
+    assert [row["input"].replace("'", "") for row in table(name, own)] == texts
+
+
+def test_an_answer_that_is_cut_off_is_named_even_when_quiet(cli):
+    Path("in.txt").write_text("a\n" + "endless\n" * 12)
+    first, *_, last = cli("predict -q -i in.txt").err.splitlines()
+    assert "in.txt, line 2: the answer is cut off at the token limit" in first
+    assert "12 answers are cut off" in last
+    assert "cut off" in cli("predict endless --max-new-tokens 4").err
+    assert cli("predict -q endless --max-new-tokens 4").err == ""
+
+
+def test_an_empty_cell_gets_an_empty_answer_without_the_model(cli, fake):
+    Path("in.csv").write_text("id,input\n1,a\nTotal,\n2,b\n")
+    assert cli("predict -i in.csv --prefix t:").out == "T:A\n\nT:B\n"
+
+
+def test_a_files_name_is_not_taken_for_a_text(cli):
+    Path("in.txt").write_text("a\n")
+    assert "put --input before it" in cli("predict in.txt").error
+
+
+def test_each_file_has_its_own_encoding(cli, fake):
+    Path("in.txt").write_text("Größe\n", encoding="utf-8")
+    Path("terms.csv").write_text("size;Größe\n", encoding="cp1252")
+    line = "predict -i in.txt --glossary terms.csv"
+    assert "terms.csv, line 1" in (error := cli(line).error)
+    assert cli(f"{line} {re.search('--encoding [^ ]+', error)[0]}").out == "GRÖSSE\n"
+    assert cli("predict a --glossary terms.csv --encoding cp1252").status == 0
+    assert [each["glossary"] for each in fake.options] == [{"size": ("Größe",)}] * 2
+
+
+def test_rank_makes_few_calls_for_many_rows(cli, fake):
+    Path("in.txt").write_text("a\n" * 2000)
+    assert cli("rank -i in.txt --choices a,b --prefix t:").out.count("\n") == 2000
+    assert fake.options == [{"prefix": "t:"}] * 9
 
 
 def test_an_output_is_replaced_only_on_request(cli):

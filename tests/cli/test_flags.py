@@ -21,7 +21,7 @@ def test_flags_reach_the_predictor_and_absent_ones_do_not(cli, fake):
     keywords = {"precision": "int8", "decode_buckets": [16, 64], "compilation_cache": False}
     assert fake.loads == [("google/flan-t5-small", keywords | {"vocabulary": None})]
     search = {"num_beams": 4, "stop": [".", "!"], "heal_prompt": True, "progress": False}
-    assert fake.options == [search]
+    assert fake.options == [search | {"prefix": "t: "}]
 
 
 def test_the_compilation_cache_can_be_moved(cli, fake):

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ from tests.cli.fake import LIMIT
 
 pytestmark = pytest.mark.usefixtures("fake")
 
+# What an earlier release wrote with the fake predictor. Never regenerate them.
+RELEASED = Path(__file__).with_name("released")
 SUFFIXES = ["txt", "jsonl", "csv", "tsv"]
 
 
@@ -125,7 +128,63 @@ def test_what_changes_no_answer_may_differ(cli):
 
 def test_plain_text_is_not_resumed_from_another_input(cli):
     cli("predict a -o out.txt")
-    assert "another row" in cli("predict x y -o out.txt --resume").error
+    assert "Text 1 is not the row" in cli("predict x y -o out.txt --resume").error
+
+
+LINES = [f"line {number}" for number in range(30)]
+EDITS = {
+    "inserted at the top": (["new", *LINES], 1),
+    "inserted": ([*LINES[:2], "new", *LINES[2:]], 3),
+    "inserted above the last answered": ([*LINES[:19], "new", *LINES[19:]], 20),
+    "deleted": (LINES[:4] + LINES[5:], 5),
+    "changed": ([*LINES[:4], "new", *LINES[5:]], 5),
+    "swapped": ([LINES[0], LINES[2], LINES[1], *LINES[3:]], 2),
+}
+
+
+def stop_after_20_rows(cli, line):
+    Path("in.txt").write_text("\n".join(LINES[:20]))
+    assert cli(line).status == 0
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("command", ["predict", "score --target t", "rank --choices a,b"])
+def test_any_edit_of_an_answered_row_is_refused_by_its_line(cli, suffix, edit, command):
+    line, output = f"{command} -i in.txt -o out.{suffix} --resume", Path(f"out.{suffix}")
+    stop_after_20_rows(cli, line)
+    before, (edited, number) = output.read_bytes(), EDITS[edit]
+    Path("in.txt").write_text("\n".join(edited))
+    assert f"in.txt, line {number} is not the row" in cli(line).error
+    assert output.read_bytes() == before
+    Path("in.txt").write_text("\n".join([*LINES[:20], "new"]))
+    assert cli(line).status == 0
+
+
+@pytest.mark.parametrize("edit", [name for name in EDITS if name not in ("changed", "swapped")])
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_released_plain_text_resumes_unless_its_lines_have_moved(cli, edit, has_manifest):
+    Path("out.txt").write_text("".join(f"{line.upper()}\n" for line in LINES[:20]))
+    if has_manifest:
+        shutil.copy(RELEASED / "out.txt.manifest", ".out.txt.t5x-lite.json")
+    Path("in.txt").write_text("\n".join(EDITS[edit][0]))
+    assert "is not the row" in cli("predict -i in.txt -o out.txt --resume").error
+    Path("in.txt").write_text("\n".join(LINES))
+    outcome = cli("predict -i in.txt -o out.txt --resume")
+    assert ("no record of its settings" in outcome.err) != has_manifest
+    assert Path("out.txt").read_text().splitlines() == [line.upper() for line in LINES]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES[1:])
+def test_a_released_table_or_json_lines_file_resumes(cli, fake, suffix):
+    """Its cells are guarded less, and its records may have fewer fields."""
+    output = Path(shutil.copy(RELEASED / f"out.{suffix}", "."))
+    shutil.copy(RELEASED / f"out.{suffix}.manifest", f".{output}.t5x-lite.json")
+    before = output.read_bytes()
+    Path("in.csv").write_text((RELEASED / "in.csv").read_text() + "de,x,last\n")
+    assert cli(f"predict -i in.csv -o {output} --resume").status == 0
+    assert output.read_bytes().startswith(before)
+    assert fake.inputs == ["last"]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

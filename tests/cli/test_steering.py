@@ -1,32 +1,16 @@
 import csv
-import datetime
 import json
 from pathlib import Path
 
-import openpyxl
 import pytest
 
 import t5x_lite
 from t5x_lite.constraints import Span
-from t5x_lite.readers import read_rows
 
 
 def table(name):
     with Path(name).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
-
-
-def test_a_workbook_is_read_as_its_csv_would_be(tmp_path):
-    book = openpyxl.Workbook()
-    day = datetime.datetime(2020, 1, 2)
-    for row in (["Report"], [], ["id", "Input", "note"], [1, ' a, "b"\nc ', day], [], [2.5, 7.0]):
-        book.active.append(row)
-    book.save(tmp_path / "in.xlsx")
-    rows = [
-        (r.line, r["input"], r.columns["id"], r.columns["note"])
-        for r in read_rows(tmp_path / "in.xlsx", required=["input"])
-    ]
-    assert rows == [(4, 'a, "b"\nc', "1", "2020-01-02"), (6, "7", "2.5", "")]
 
 
 def test_the_flags_for_terms_and_spans_reach_the_predictor(cli, fake):

@@ -50,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     output_format, files = pipeline.output_format(args), steering.read_files(args)
     manifest = pipeline.begin(args, files)
-    options = option_flags.given(args, option_flags.SEARCH_OPTIONS) | steering.options(args, files)
+    options = option_flags.given(args, [*option_flags.SEARCH_OPTIONS, "prefix"])
+    options |= steering.options(args, files)
     input_column = args.input_column or "input"
     span_column = args.span_column or (args.span and input_column)
     model.check_options(
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     constrain_prompt = options.pop("constrain_prompt", False) if span_column else False
 
     def item(row: Row) -> tuple[Any, ...]:
-        pair = args.prefix + row[input_column], row.values.get(prompt_column) or args.prompt
+        pair = row[input_column], row.values.get(prompt_column) or args.prompt
         if not span_column:
             return pair
         if not row[span_column].strip():
@@ -90,13 +91,15 @@ def run(args: argparse.Namespace) -> None:
 
     # Releases spell a constraint's text with different tokens, so their answers may differ.
     is_constrained = span_column or "constraint" in options
+    is_random = bool(args.temperature) and args.seed is None
     runners_up = [f"{name}_{place}" for name in ("text", "score") for place in places]
     with IncompleteAnswers(source, limit_is_given=args.max_new_tokens is not None) as incomplete:
         work = pipeline.Work(
             answer=answer,
             empty_answer=EMPTY_RESULT,
             table_fields=[*TABLE_FIELDS, *runners_up],
-            is_repeatable=not is_constrained and (args.seed is not None or not args.temperature),
+            is_random=is_random,
+            is_repeatable=not (is_random or is_constrained),
             on_written=incomplete.add,
         )
         pipeline.run(args, source, work, manifest)

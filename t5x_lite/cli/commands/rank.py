@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = option_flags.given(args, option_flags.SCORE_OPTIONS)
+    options = option_flags.given(args, [*option_flags.SCORE_OPTIONS, "prefix"])
     model.check_options(args, options)
     output_format, files = pipeline.output_format(args), steering.read_files(args)
     if args.top_k < 1 or not (choices := list(dict.fromkeys(steering.choices(args, files)))):
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     unknown_in_choices = functools.cache(lambda: unknown_in(predictor().vocabulary, choices))
 
     def rankings(rows: Sequence[Row]) -> Iterator[Answer]:
-        texts = [args.prefix + row[column] for row in rows]
+        texts = [row[column] for row in rows]
         found = predictor().rank(texts, choices, top_k=args.top_k, progress=False, **options)
         for text in texts:
             unknown.add(unknown_in(predictor().vocabulary.source, [text]) + unknown_in_choices())

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = option_flags.given(args, option_flags.SCORE_OPTIONS)
+    options = option_flags.given(args, [*option_flags.SCORE_OPTIONS, "prefix"])
     model.check_options(args, options)
     manifest = pipeline.begin(args, {})
     input_column, target_column = args.input_column or "input", args.target_column or "target"
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     predictor, unknown = functools.cache(lambda: model.load(args)), UnknownCharacters()
 
     def log_probs(rows: Sequence[Row]) -> Iterator[Answer]:
-        texts = [args.prefix + row[input_column] for row in rows]
+        texts = [row[input_column] for row in rows]
         targets = [row[target_column] if common_target is None else common_target for row in rows]
         scores, vocabulary = predictor().score(texts, targets, **options), predictor().vocabulary
         for text, target in zip(texts, targets, strict=True):
