@@ -41,6 +41,10 @@ def test_a_header_is_not_an_entry(read, header):
     assert read(f"{header}\nhouse,Haus\n") == HOUSE
 
 
+def test_a_title_and_split_accents_change_nothing(read):
+    assert read("Our terms\n\nsize,Gro\u0308ße\n") == {"size": ("Größe",)}
+
+
 def test_the_languages_choose_among_the_columns(read):
     text = "id,German,fr,English\n1,Haus,maison,house\n"
     assert read(text, source_language="en", target_language="de") == HOUSE

@@ -1,7 +1,7 @@
 """Pins the public names, signatures, flags and gin names to public_api.txt.
 
-A line of that file is kept for good. After adding something public, run
-`python -m tests.test_public_api` to list it.
+After a change that you mean, run `python -m tests.test_public_api` to update that file. It removes
+a line only if CHANGELOG.md tells users what to do about that name.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ import re
 from pathlib import Path
 
 LISTING = Path(__file__).with_name("public_api.txt")
+CHANGELOG = Path(__file__).parents[1] / "CHANGELOG.md"
 CONFIGS = Path(__file__).parents[1] / "configs"
 
 MODULES = (
@@ -125,7 +126,24 @@ def pinned():
     return set(LISTING.read_text().splitlines())
 
 
-def test_nothing_public_is_removed_or_changed():
+def name_in(line):
+    """The word of a line that users know: a parameter, a flag, a route, a gin file or a name."""
+    for pattern in (r"\(\w+: (\w+)", r" (--?[\w-]+)", r"([^ .(]+(\.gin)?)(\(.*)?$"):
+        if found := re.search(pattern, line):
+            return found[1]
+
+
+def unexplained(lines, changelog):
+    """The lines whose names the changelog does not have as code."""
+    code = " ".join(re.findall(r"`([^`]+)`", changelog))
+    return {
+        line
+        for line in lines
+        if not re.search(rf"(?<![\w-]){re.escape(name_in(line))}(?![\w-])", code)
+    }
+
+
+def test_nothing_public_is_removed_or_changed_unawares():
     assert sorted(pinned() - present()) == []
 
 
@@ -133,5 +151,16 @@ def test_nothing_becomes_public_without_being_listed():
     assert sorted(present() - pinned()) == []
 
 
+def test_a_line_may_go_only_if_the_changelog_has_its_name():
+    named = {"t5x_lite.Predictor.generate(keyword: seed=None)", "t5x-lite rank --top-k VALUE"}
+    named |= {"t5x_lite.load", "route GET /health", "gin file t5x_lite/configs/a.gin"}
+    others = {"t5x_lite.Predictor.generate(keyword: stop=None)", "t5x-lite rank --top VALUE"}
+    changelog = "`seed=1`, `--top-k`, `t5x_lite.load`, `/health`, `t5x_lite/configs/a.gin`; stop."
+    assert unexplained(named | others, changelog) == others
+
+
 if __name__ == "__main__":
-    LISTING.write_text("".join(f"{line}\n" for line in sorted(pinned() | present())))
+    kept = unexplained(pinned() - present(), CHANGELOG.read_text())
+    LISTING.write_text("".join(f"{line}\n" for line in sorted(kept | present())))
+    for line in sorted(kept):
+        print(f"Restore this, or give its upgrade step in CHANGELOG.md: {line}")

@@ -98,6 +98,11 @@ def test_a_row_has_its_first_line_and_every_column(read):
     assert rows[0].columns == {"column_1": "0", "input": "a\nb", "Note": "x", "Note_4": "y"}
 
 
+def test_the_model_gets_composed_accents_and_the_output_keeps_the_files(read):
+    (row,) = read("a.txt", "Cafe\u0301")
+    assert (row["input"], row.columns["input"]) == ("Caf\xe9", "Cafe\u0301")
+
+
 def test_notes_to_the_right_of_the_header_are_kept(read):
     (row,) = read("a.csv", "input,,\na,,check this\n")
     assert row.columns == {"input": "a", "column_3": "check this"}

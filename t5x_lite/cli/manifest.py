@@ -16,8 +16,9 @@ import dataclasses
 import json
 import logging
 import os
+import unicodedata
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.cli.settings import Settings, differences, digest
@@ -26,6 +27,8 @@ from t5x_lite.readers import Row
 RESUME_ADVICE = "Resume with the same input and flags, or start again with --overwrite."
 
 _START_BYTES = 1024
+# "first_row" is of the text as its file spelled it, and a row's values are composed.
+_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +53,9 @@ class RecordedRows:
         if len(recorded) == len(line):
             return recorded == line
         if index == 0 and self.first_row is not None:
-            return self.first_row == digest(sorted(filter(None, row.values.values())))
+            texts = list(filter(None, row.values.values()))
+            forms = ([unicodedata.normalize(form, text) for text in texts] for form in _FORMS)
+            return any(self.first_row == digest(sorted(each)) for each in forms)
         return None
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,17 @@ from t5x_lite.base.errors import ConstraintError
 from t5x_lite.cli import encodings, option_flags
 from t5x_lite.readers import read_choices, read_glossary, read_text
 
+# T5's prefix says which of a glossary's columns to use.
+_TRANSLATION_PREFIX = re.compile(
+    r"translate (from )?(?P<source_language>\w+) (in)?to (?P<target_language>\w+)", re.IGNORECASE
+)
+
 
 def read_files(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the content of each file that a flag names, by the flag's name."""
-    languages = option_flags.given(args, ["source_language", "target_language"])
+    task = _TRANSLATION_PREFIX.search(getattr(args, "prefix", None) or "")
+    languages = task.groupdict() if task else {}
+    languages |= option_flags.given(args, ["source_language", "target_language"])
     readers: dict[str, Callable[..., Any]] = {
         "choices_file": read_choices,
         "json_schema": read_text,

@@ -27,7 +27,7 @@ _JOB_FLAGS = {
 
 
 def file_setting(split: str) -> str:
-    """The macro or the binding that names a split's file."""
+    """Returns the macro or the binding that names a split's file."""
     has_macro = split in ("train", "validation", "test")
     return f"{split.upper()}_FILE" if has_macro else f"data.FileTask.files[{split!r}]"
 
@@ -86,7 +86,7 @@ class FileTask:
         return [split for split, path in self.files.items() if path is not None]
 
     def read(self, split: str, *, needs_targets: bool = True) -> Columns:
-        """The texts of a split, by feature."""
+        """Reads the texts of a split, by feature."""
         path = str(self.files[split])
         columns = {"inputs": self.input_column, "targets": self.target_column}
         if self.prompt_column is not None:
@@ -134,14 +134,14 @@ class FileTask:
             raise InputError(message) from None
 
     def vocabulary_to_train(self, split: str, base: Vocabulary, vocab_size: int) -> Vocabulary:
-        """`base`, with spare characters if the split has any. Untrained, they would only harm."""
+        """Adds the spare characters to `base` if the split has any. Untrained, they do harm."""
         spare = base.with_spare_characters(vocab_size)
         used = set().union(*(text for texts in self.read(split).values() for text in texts))
         teaches = any(token >= base.vocab_size for c in used for token in spare.encode(c))
         return spare if teaches else base
 
     def vocabulary_for_target(self, base: Vocabulary) -> Vocabulary:
-        """`base`, whose outputs begin as the target language's do."""
+        """Gives `base` the start and forced tokens of the target language."""
         framing = base.framing(self.source_language, self.target_language)
         special = dataclasses.replace(
             base.special_tokens, start=framing.start, forced_first=framing.forced_first

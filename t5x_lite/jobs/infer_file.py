@@ -25,7 +25,7 @@ Record = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class InferFile:
-    """`digest` stands for all that decides its content."""
+    """The output file of one task. `digest` covers its configuration, checkpoint and input."""
 
     task: Any
     config: DatasetConfig
@@ -38,11 +38,11 @@ class InferFile:
         return self.path.with_name(f"{self.path.name}.COMPLETED")
 
     @property
-    def work(self) -> Path:
+    def parts_folder(self) -> Path:
         return self.path.with_name(f"tmp-{self.path.name}")
 
     def part(self, index: int) -> Path:
-        return self.work / f"{self.digest[:16]}-{index:06}.jsonl"
+        return self.parts_folder / f"{self.digest[:16]}-{index:06}.jsonl"
 
     def check_nothing_is_overwritten(self) -> None:
         if not self.path.exists():
@@ -63,28 +63,28 @@ class InferFile:
         run: Callable[[batches.Rows, int], Outputs],
         record: Callable[[Record, np.ndarray, Record], Record],
     ) -> None:
-        if _agreed(self.path.exists() and self.marker.exists()):
+        if _as_first_process_says(self.path.exists() and self.marker.exists()):
             logger.info("%s is already complete.", self.path)
             return
         parts, done = [], 0
         for index, (examples, rows) in enumerate(chunks):
             parts.append(self.part(index))
             done += len(examples)
-            if _agreed(parts[-1].exists()):
+            if _as_first_process_says(parts[-1].exists()):
                 logger.info("Kept the results up to example %d from an earlier run.", done)
                 continue
             values, aux = run(rows, index)
             if jax.process_index() == 0:
-                outputs.made(self.work)
+                outputs.made(self.parts_folder)
                 with outputs.written_whole(parts[-1]) as file:
                     for row, example in enumerate(examples):
                         line = record(example, values[row], {k: v[row] for k, v in aux.items()})
-                        text = json.dumps(line, ensure_ascii=False, default=_plain)
+                        text = json.dumps(line, ensure_ascii=False, default=_json_value)
                         file.write(f"{text}\n".encode())
             logger.info("%s: %d of %d examples.", self.task.name, done, self.examples)
         if jax.process_index() == 0:
             self._join(parts)
-            shutil.rmtree(self.work, ignore_errors=True)
+            shutil.rmtree(self.parts_folder, ignore_errors=True)
 
     def _join(self, parts: list[Path]) -> None:
         self.marker.unlink(missing_ok=True)
@@ -95,10 +95,10 @@ class InferFile:
         logger.info("Wrote %s.", self.path)
 
 
-def _agreed(answer: bool) -> bool:
-    """The first process's answer: all must run the same batches, whatever their disks hold."""
+def _as_first_process_says(answer: bool) -> bool:
+    """Returns the first process's answer. All must run the same batches."""
     return bool(multihost_utils.broadcast_one_to_all(answer)) if jax.process_count() > 1 else answer
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value.tolist()

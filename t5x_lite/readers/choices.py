@@ -1,11 +1,11 @@
 """Files that list the answers allowed."""
 
 import json
-import unicodedata
 from pathlib import Path
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.readers.lines import UTF_8, Decoding, FilePath, name_of, read_text
+from t5x_lite.readers.rows import composed
 
 
 def read_choices(path: FilePath, decoding: Decoding = UTF_8) -> list[str]:
@@ -22,5 +22,4 @@ def read_choices(path: FilePath, decoding: Decoding = UTF_8) -> list[str]:
         choices = [line.strip() for line in text.split("\n") if line.strip()]
     if not choices:
         raise InputError(f"{name}: it has no choices. List at least one.")
-    # T5's vocabularies have "é", and no accent to put after an "e".
-    return [unicodedata.normalize("NFC", choice) for choice in choices]
+    return [composed(choice) for choice in choices]

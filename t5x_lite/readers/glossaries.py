@@ -9,6 +9,7 @@ from t5x_lite.readers.formats import DELIMITERS, format_of
 from t5x_lite.readers.glossary_headers import named_columns
 from t5x_lite.readers.headers import MAX_HEADER_LINE, SHEET_DIALECT, Dialect, trimmed
 from t5x_lite.readers.lines import UTF_8, Decoding, FilePath, name_of, read_lines, refuse_fence
+from t5x_lite.readers.rows import composed
 from t5x_lite.readers.tables import records
 from t5x_lite.readers.workbooks import Sheet, open_workbook, titles_of
 
@@ -69,7 +70,11 @@ def _dialect_of(lines: Sequence[tuple[int, str]], delimiters: str) -> Dialect:
 def _table(lines: Sequence[tuple[int, str]], name: str, dialect: Dialect) -> Table:
     """Parses the lines, and drops the blank rows."""
     found = records(iter(lines), name, dialect, 2)
-    rows = [(number, [cell.strip() for cell in cells]) for number, cells in found if trimmed(cells)]
+    rows = [
+        (number, [composed(cell.strip()) for cell in cells])
+        for number, cells in found
+        if trimmed(cells)
+    ]
     if rows and trimmed(rows[0][1]) == ["sep="]:  # Excel's line that names the delimiter.
         del rows[0]
     return rows
@@ -114,6 +119,8 @@ def _entries(
         shown = [header[column] for column in columns]
         logger.info("%s, line %d is the header: from %r to %r.", name, number, *shown)
     else:
+        if len(rows) > 1 and not _is_wide(rows[0][1]) and rows[1][0] > rows[0][0] + 1:
+            rows = rows[1:]  # A blank line sets off a title.
         columns = _first_two_columns(rows, name)
     widths = collections.Counter(sorted(len(cells) for _, cells in rows))
     width = len(header) if header else max(widths, key=widths.__getitem__, default=0)

@@ -1,6 +1,7 @@
 """A row, and how the columns that a caller asks for are found among a file's own."""
 
 import dataclasses
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ class Row:
 
     Attributes:
         line: The line on which it starts, from 1.
-        values: The text of each column that was asked for; "" for an absent optional one.
+        values: The text of each column that was asked for, in NFC; "" for an absent optional one.
         columns: Every column that the file gives it, in the file's order. Those asked for have
             the caller's spelling; the others keep the file's, and their JSON types.
     """
@@ -21,6 +22,10 @@ class Row:
     line: int
     values: Mapping[str, str]
     columns: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        values = {name: composed(text) for name, text in self.values.items()}
+        object.__setattr__(self, "values", values)
 
     def __getitem__(self, name: str) -> str:
         return self.values[name]
@@ -64,4 +69,9 @@ class Wanted:
 
 def key_of(name: str) -> str:
     """Normalises the case and the white space of a column's name."""
-    return " ".join(name.split()).casefold()
+    return composed(" ".join(name.split())).casefold()
+
+
+def composed(text: str) -> str:
+    """Joins accents to their letters (NFC), as vocabularies have them. macOS may split them."""
+    return unicodedata.normalize("NFC", text)

@@ -26,6 +26,12 @@ def test_the_flags_for_terms_and_spans_reach_the_predictor(cli, fake):
     assert "Workbooks are not written" in cli("predict a -o out.xlsx").error
 
 
+def test_a_translation_prefix_chooses_a_glossarys_columns(cli, fake):
+    Path("terms.csv").write_text("de,fr,en\nHaus,maison,house\n")
+    cli("predict a --glossary terms.csv --prefix 'translate English to French: '")
+    assert fake.options[0]["glossary"] == {"house": ("maison",)}
+
+
 def test_other_hypotheses_have_scores_and_an_earlier_table_without_them_is_finished(cli, fake):
     line = "predict a b --num-beams 2 --num-return-sequences 2 -o"
     cli(f"{line} new.csv")
