@@ -19,7 +19,7 @@ from t5x_lite.backends.cpu import building, processor
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("t5x_lite", "configs", ".ci", "benchmarks", "docs", "notebooks", "scripts", "tests")
-FILES = ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py")
+FILES = ("CHANGELOG.md", "LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.py")
 WANTED = shutil.which("g++") and os.getenv("T5X_LITE_CPU_KERNELS") != "off"
 COMPILED = building.buildable() if WANTED else []
 # From Colab's images of 2026: github.com/googlecolab/backend-info.
