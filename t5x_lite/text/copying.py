@@ -102,7 +102,7 @@ def _normalising(text: str, vocabulary: Vocabulary) -> Iterator[Edit]:
             continue
         ids = vocabulary.encode(f"a{match[0]}a")
         if vocabulary.unk_id not in ids and (read := vocabulary.decode(ids)[1:-1]) != match[0]:
-            yield Edit(*match.span(), read)
+            yield Edit(match.start(), match.end(), read)
 
 
 class _Passage:

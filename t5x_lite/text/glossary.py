@@ -13,9 +13,7 @@ Words = tuple[str, ...]
 
 
 class Glossary:
-    def __init__(self, entries: Mapping[str, Any], prefix: str = "") -> None:
-        """Keys do not count in `prefix`, where an input starts with it."""
-        self._prefix = prefix
+    def __init__(self, entries: Mapping[str, Any]) -> None:
         # Lists are copied, so that a change to one is noticed.
         self._source = {k: list(v) if isinstance(v, list) else v for k, v in entries.items()}
         self._entries: dict[Words, dict[Words, Words]] = {}
@@ -42,9 +40,7 @@ class Glossary:
         """The forms of each entry that it has. Of keys that overlap, the longest counts."""
         taken: set[int] = set()
         found = {}
-        for places, forms in sorted(
-            self._matches(_words(text.removeprefix(self._prefix))), key=lambda m: -len(m[0])
-        ):
+        for places, forms in sorted(self._matches(_words(text)), key=lambda m: -len(m[0])):
             if taken.isdisjoint(places):
                 taken.update(places)
                 found[places.start] = forms

@@ -67,9 +67,6 @@ def test_markers_avoid_other_text_and_no_sentence_ends_inside_a_placeholder():
     assert Placeholders.hide(PATTERN, "Y2 {a}", "BMW X1")[1] == "Y2 Z1"
     text = 'Click <a title="Save it. Then\nquit">here</a>. Thanks.'
     assert sentences.split(text, "en", "<[^>]+>")[0] == [text.removesuffix(" Thanks."), "Thanks."]
-    assert Glossary({"to": "zu", "cat": "Katze"}, "to German: ").terms_in("to German: cat") == [
-        ("Katze",)
-    ]
 
 
 def test_a_pattern_that_takes_too_long_is_stopped(monkeypatch):
