@@ -23,6 +23,7 @@ Scores = Float[Array, "*rows vocab"]
 
 HIDDEN = -1e10
 """The bias that hides an entry. It is finite, so that a row that sees nothing gives no NaN."""
+_FEW_BANS = 12
 
 
 @struct.dataclass
@@ -55,16 +56,30 @@ class Unpacked(NamedTuple):
 
 
 class Bans(NamedTuple):
-    """For each row: ids that may not be picked (or -1), and the first of those past the end."""
+    """The ids that each row may not pick: those in `ids`, padded with -1, and all from `end` on."""
 
     ids: Int[Array, "*#rows count"]
     end: Int[Array, "*#rows 1"]
 
+    @property
+    def are_many(self) -> bool:
+        """Whether one write for each ban is cheaper than comparing every id with every ban."""
+        return self.ids.shape[-1] > _FEW_BANS
+
     def apply(self, scores: Scores, ids: Int[Array, "*#rows vocab"] | None = None) -> Scores:
-        ids = jnp.arange(scores.shape[-1]) if ids is None else ids
-        banned = ids >= self.end
-        for column in range(self.ids.shape[-1]):
-            banned |= ids == self.ids[..., column, None]
+        """Sets banned scores to -inf. `ids` labels the scores if they are not the vocabulary's."""
+        *rows, vocab = scores.shape
+        labels = jnp.arange(vocab) if ids is None else ids
+        banned = labels >= self.end
+        if not self.are_many:  # XLA fuses these comparisons into the pass that reads the scores.
+            for column in range(self.ids.shape[-1]):
+                banned |= labels == self.ids[..., column, None]
+        elif ids is not None:
+            banned |= (ids[..., None] == self.ids[..., None, :]).any(axis=-1)
+        else:
+            places = jnp.where(self.ids < 0, vocab, self.ids)
+            index = *jnp.indices((*rows, 1), sparse=True)[:-1], places
+            scores = jnp.asarray(scores).at[index].set(-jnp.inf, mode="drop")
         return jnp.where(banned, -jnp.inf, scores)
 
 
@@ -148,7 +163,10 @@ class Backend(abc.ABC):
         scale: float,
         dropout: Callable[[Array], Array] | None = None,
     ) -> Heads:
-        """softmax(scale * queries . keys + bias) . values; `dropout` applies to the weights."""
+        """Computes softmax(scale * queries . keys + bias) . values.
+
+        The bias must hide the same entries from every head. `dropout` applies to the weights.
+        """
 
     @abc.abstractmethod
     def empty_entries(self, shape: tuple[int, ...], dtype: str) -> Entries: ...

@@ -27,8 +27,11 @@ def top_k(
     """`lax.top_k` of what is not banned, reading the row only once with a plain maximum.
 
     The best `count` scores lie in the `count` blocks with the best maxima. Each ban can spoil only
-    one maximum, so they are applied to a few more blocks and not to the whole row.
+    one maximum, so they are applied to a few more blocks and not to the whole row. Long
+    lists of bans are written into the row first.
     """
+    if bans.are_many:
+        scores, bans = bans.apply(scores), Bans(bans.ids[..., :0], bans.end)
     *rows, vocab = scores.shape
     count, searched = min(count, vocab), count + bans.ids.shape[-1] + 1
     if vocab <= 2 * searched * _BLOCK:

@@ -10,6 +10,7 @@ import pytest
 import scipy.linalg
 import scipy.special
 
+from t5x_lite.backends.accelerator import GpuBackend
 from t5x_lite.backends.base import HIDDEN, Bans, Norm, Unpacked
 from t5x_lite.backends.cpu import CpuBackend, library, processor
 from t5x_lite.backends.xla import ACTIVATIONS, XlaBackend
@@ -126,22 +127,21 @@ def test_attention_matches_numpy_under_any_mask(
     rounded_keys, rounded_values = (x.astype(precision).astype("float64") for x in (keys, values))
     shape = [1 if axis in shared else size for axis, size in enumerate((3, 2, tokens))]
     for density in (1, 0.5, 0.03, 0):
-        visible = np.arange(entries) < rng.integers(0, entries + 1, (*shape, 1))
+        visible = np.arange(entries) < rng.integers(0, entries + 1, (shape[0], 1, shape[2], 1))
         visible &= rng.random(visible.shape) < density
-        bias = np.where(visible, normal(rng, *visible.shape), HIDDEN)
+        bias = np.where(visible, normal(rng, *shape, entries), HIDDEN)
         logits = np.einsum("bqhd,bkhd->bhqk", queries * 0.25, rounded_keys) + bias
         weights = scipy.special.softmax(logits, axis=-1) * visible
         expected = np.einsum("bhqk,bkhd->bqhd", weights, rounded_values)
-        np.testing.assert_allclose(
-            attend(backend, queries, keys, values, bias), expected, atol=1e-5
-        )
+        actual = attend(backend, queries, keys, values, bias)
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_query_is_not_changed_by_other_queries_or_by_hidden_entries(instructions, precision):
     rng, backend = np.random.default_rng(0), backend_of(instructions, precision)
     queries, (keys, values) = normal(rng, 3, 200, 2, 80), normal(rng, 2, 3, 70, 2, 80)
-    bias = np.where(rng.random((3, 2, 200, 70)) < 0.7, normal(rng, 3, 2, 200, 70), HIDDEN)
+    bias = np.where(rng.random((3, 1, 200, 70)) < 0.7, normal(rng, 3, 2, 200, 70), HIDDEN)
     together = np.asarray(attend(backend, queries, keys, values, bias))
     for token in (0, 77, 199):
         places = np.sort(rng.permutation(150)[:70])
@@ -190,6 +190,31 @@ def test_picking_matches_a_stable_sort(instructions, vocab, count):
     np.testing.assert_array_equal(picked, np.where(expected > -np.inf, best, 0))
 
 
+@pytest.mark.parametrize("kind", ["kernels", "xla", "gpu"])
+def test_a_long_list_of_bans_holds_even_if_it_has_all_the_best_ids(kernels, kind):
+    rng = np.random.default_rng(0)
+    backend = {"kernels": backend_of(kernels), "xla": XlaBackend("cpu"), "gpu": GpuBackend("gpu")}
+    scores = normal(rng, 2, 3, 9000)
+    scores[..., -1] = 3.5  # The padding must not ban the last id.
+    order = np.argsort(-scores[:, :1, :-1], axis=-1)
+    bans = Bans(np.where(rng.random(150) < 0.9, order[..., :150], -1), np.array([9000]))
+    allowed = np.where((np.arange(9000) == bans.ids[..., None]).any(axis=-2), -np.inf, scores)
+    _, picked = jax.jit(backend[kind].top_k, static_argnums=1)(scores, 20, bans)
+    np.testing.assert_array_equal(picked, np.argsort(-allowed)[..., :20])
+    some = order[..., :200].repeat(3, axis=1)
+    np.testing.assert_array_equal(
+        bans.apply(np.take_along_axis(scores, some, -1), some),
+        np.take_along_axis(allowed, some, -1),
+    )
+
+
+def test_the_normaliser_and_the_best_ids_come_from_one_pass(kernels):
+    backend, bans = backend_of(kernels), Bans(np.array([3]), np.array([900]))
+    pick = jax.jit(lambda x: (backend.log_normaliser(x), backend.top_k(x, 4, bans)))
+    program = pick.lower(zeros(2, 1000)).compile().as_text()
+    assert program.count(library.target(kernels, "summarise")) == 1
+
+
 def zeros(*shape, dtype="float32"):
     return np.zeros(shape, dtype)
 
@@ -210,7 +235,7 @@ MISUSES = {
     "bias entries": lambda b, w: b.attend(HEADS, CACHE, CACHE, BIAS[..., :4], 1),
     "cache": lambda b, w: b.write_entries(CACHE[:1], HEADS, zeros(2, dtype="int32"), "float32"),
     "no heads": lambda b, w: b.empty_entries((2, 5), "float32"),
-    "logits": lambda b, w: b._call("log_normaliser", jax.ShapeDtypeStruct((3,), "f"), zeros(2, 8)),
+    "logits": lambda b, w: b._call("summarise", [jax.ShapeDtypeStruct((3,), "f")] * 2, zeros(2, 8)),
     "ends": lambda b, w: b.top_k(zeros(2, 8), 1, Bans(zeros(1, 1), zeros(1, 2))),
 }
 

@@ -6,6 +6,7 @@ It also orders a sum by the shape of the whole batch, where the kernels have one
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ from t5x_lite.base.state import Tree
 
 # `layers.h` has the same order.
 _ACTIVATIONS = ("linear", "relu", "gelu", "gelu_exact", "silu")
+_LOGITS_BLOCK = 256  # As in `selection.h`.
 _LEFT_OUT = np.zeros(0, np.float32)
 
 
@@ -139,14 +141,24 @@ class CpuBackend(Backend):
         return copying.copy_rows(target, source, moves)
 
     def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]:
-        return self._call("log_normaliser", _array(*logits.shape[:-1], 1), logits.astype("float32"))
+        return self._summarise(logits)[0]
 
     def top_k(self, scores: Scores, count: int, bans: Bans) -> tuple[Array, Array]:
         *rows, vocab = scores.shape
         results = [_array(*rows, min(count, vocab), dtype=each) for each in ("float32", "int32")]
         bounds = (jnp.broadcast_to(ids, (*rows, ids.shape[-1])).astype(np.int32) for ids in bans)
-        values, ids = self._call("top_k", results, scores.astype("float32"), *bounds)
+        _, maxima = self._summarise(scores)
+        values, ids = self._call("top_k", results, scores.astype("float32"), maxima, *bounds)
         return values, ids
+
+    def _summarise(self, logits: Scores) -> Sequence[Array]:
+        """Returns each row's log-normaliser and its blocks' maxima.
+
+        XLA merges equal calls, so `log_normaliser` and `top_k` share one pass over the logits.
+        """
+        *rows, vocab = logits.shape
+        results = _array(*rows, 1), _array(*rows, math.ceil(vocab / _LOGITS_BLOCK))
+        return self._call("summarise", results, logits.astype("float32"))
 
     def call_host(
         self, function: Callable[[Any], np.ndarray], result: jax.ShapeDtypeStruct, argument: Array

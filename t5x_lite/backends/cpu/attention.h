@@ -6,9 +6,7 @@
 
 #include "thread_pool.h"
 #include "tiles.h"
-
-// A bias below this hides its entry.
-constexpr float kHidden = -1e9f;
+#include "visible.h"
 
 // Queries and new entries are [batch, tokens, heads, dim].
 // The cache is [batch, heads, entries, dim].
@@ -43,46 +41,75 @@ void WriteEntries(HeadsShape shape, const float* from, const int32_t* offsets,
   });
 }
 
-// Turns logits into weights in place, and returns one over their sum: zero if all are hidden.
-// The sum is taken in whole numbers, which come to the same in whichever lanes they lie.
-inline float Softmax(float* logits, const float* bias, int64_t count) {
+// Whether the weights of the values are rounded to bfloat16, and multiplied two entries at a time.
+template <typename Format>
+constexpr bool kMixesPairs = kMultipliesBfloat16 && Format::kPerWord == 2;
+
+// Turns `count` logits into weights in place, and returns one over their sum: zero if all are
+// hidden. The sum is taken in whole numbers, which come to the same in whichever lanes they lie.
+// They do not overflow below 2^18 visible entries.
+// `bias` can be read as far as `size`, and hides what lies between `count` and there.
+template <typename Format>
+INLINE float Softmax(float* logits, const float* bias, int64_t size, int64_t count) {
   Reals largest = Splat(kHidden);
   for (int64_t at = 0; at < count; at += kLanes) {
-    Reals added = Load(bias + at);
+    Reals added = LoadSome(bias + at, size - at, Splat(kHidden));
     Reals biased = added > kHidden ? Load(logits + at) + added : Splat(-kInfinity);
     Store(logits + at, biased);
     largest = Max(largest, biased);
   }
   float shift = Largest(largest);
-  Words high = {};
-  Unsigned wrapped = {};
+  Unsigned high = {}, wrapped = {};
   for (int64_t at = 0; at < count; at += kLanes) {
-    Reals weights = Exp(Load(logits + at) - shift);
-    Store(logits + at, weights);
-    Words whole = __builtin_convertvector(Fma(weights, Splat(0x1p30f), Splat(0.5f)), Words);
-    high += whole >> 15;
-    wrapped += Unsigned(whole);
+    Reals weights = Exp2<Format::kPerWord == 2>((Load(logits + at) - shift) * kLog2E, 0x1p28f);
+    Unsigned whole = Unsigned(__builtin_convertvector(weights + 0.5f, Words));
+    high += whole >> 14, wrapped += whole;
+    if constexpr (kMixesPairs<Format>) {  // `DotHalves` takes the high half of a word first.
+      auto pairs = VectorOf<uint32_t, kLanes / 2>::Type(ToBfloat16(weights));
+      Store(logits + at / 2, pairs << 16 | pairs >> 16);
+    } else {
+      Store(logits + at, weights);
+    }
   }
-  int64_t total = Total(high) * 0x8000 + Total(Words(wrapped - (Unsigned(high) << 15)));
-  return total ? 0x1p30f / total : 0;
+  int64_t total = int64_t{Total(high)} * 0x4000 + Total(wrapped - (high << 14));
+  return total ? 1.f / total : 0;
 }
 
-// One panel's features of the listed entries of `values`, weighted and summed for each row. It also
-// asks for the line at `coming` in as many entries of a table like it.
+// Sums one panel's features of the listed entries of `values`, with each row's weights. It also
+// prefetches the same entries of the table at `coming`.
 template <typename Format, int kRows>
 NOINLINE void Mix(Rows<Word> weights, Rows<const typename Format::Item> values,
-                  const int32_t* listed, int64_t count, float* out, uintptr_t coming) {
+                  const int32_t* listed, int64_t count, const float* factors, Rows<float> out,
+                  uintptr_t coming) {
+  using Item = typename Format::Item;
   TileSums<Float32, kRows> sums;
   EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Reals{}; });
-  for (int64_t e = 0; e < count; ++e) {
+  auto entry = [&](int64_t e) INLINED {
     int64_t start = listed[e] * values.stride;
-    Prefetch(coming + start * sizeof *values.data);
-    AddTerms<Float32>(sums, weights, e, [&](int v) INLINED {
-      return Words(Format::Read(values.data + start + v * kLanes, kLanes));
-    });
+    Prefetch(reinterpret_cast<Item*>(coming + start * sizeof(Item)), kPanelWidth);
+    return values.data + start;
+  };
+  if constexpr (kMixesPairs<Format>) {
+    for (int64_t pair = 0; 2 * pair < count; ++pair) {
+      const Item *first = entry(2 * pair), *second = entry(2 * pair + 1);
+      AddTerms<Format>(sums, weights, pair, [&](int v) INLINED {
+        int at = v / 2 * 2 * kLanes;
+        return PairHalves(Load<Words>(first + at), Load<Words>(second + at), v % 2);
+      });
+    }
+  } else {
+    for (int64_t e = 0; e < count; ++e) {
+      const Item* items = entry(e);
+      AddTerms<Float32>(sums, weights, e, [&](int v) INLINED {
+        return Words(Format::Read(items + v * kLanes, kLanes));
+      });
+    }
   }
-  EachSum<kRows>([&](int r, int v)
-                     INLINED { Store(out + r * kPanelWidth + v * kLanes, sums[r][v]); });
+  EachIn<kRows>(out, [&](float* at, int r, int v) INLINED {
+    Reals sum = sums[r][v];
+    if constexpr (kMixesPairs<Format>) sum = InOrder(sums[r][v & ~1], sums[r][v | 1], v % 2);
+    Store(at, sum * factors[r]);
+  });
 }
 
 template <typename Format>
@@ -90,166 +117,165 @@ constexpr decltype(&Mix<Format, 1>) kMixOfHeight[kTileRows + 1] = {
     nullptr,        Mix<Format, 1>, Mix<Format, 2>, Mix<Format, 3>,
     Mix<Format, 4>, Mix<Format, 5>, Mix<Format, 6>};
 
-// Some queries of one head. A query that sees nothing gives zeros.
+// One head's arrays, for a block of queries.
 template <typename Format>
 struct Head {
-  using Item = typename Format::Item;
-
   Rows<const float> queries, bias;
-  Rows<const Item> keys, values;
+  Rows<const typename Format::Item> keys, values;
   Rows<float> out;
-  int64_t rows, entries, dim;
-  float scale;
+};
 
-  void Run() const {
-    thread_local Scratch list, room;
-    int32_t* visible = list.Get<int32_t>(entries);
-    int64_t count = ListVisible(visible), width = RoundUp(count, kPanelWidth);
-    int64_t depth = RoundUp(dim, kLanes * Format::kPerWord), steps = depth / Format::kPerWord;
-    int64_t stride = width + kLanes;
-    Word* key_panels = room.Get<Word>(width * steps + depth + kTileRows * (2 * stride + depth));
-    Rows<float> gathered{reinterpret_cast<float*>(key_panels + width * steps), stride};
-    Rows<float> logits = gathered.From(kTileRows);
-    float* query = logits[kTileRows];
-    Rows<Word> encoded{reinterpret_cast<Word*>(query + depth), depth};
-    Rows<const Item> table = dim % kPanelWidth ? PaddedValues(visible, count) : values;
-    int64_t packed = 0;
-    InTiles(rows, [&](int64_t top, int64_t height) {
-      const float* biases[kTileRows];
-      int64_t reach = 0;
-      for (int64_t r = 0; r < height; ++r) {
-        biases[r] = ListedBias(bias[top + r], visible, count, gathered[r]);
-        reach = std::max(reach, Reach(biases[r], count));
-        for (int64_t at = 0; at < depth; at += kLanes) {
-          Store(query + at, LoadSome(queries[top + r] + std::min(at, dim), dim - at) * scale);
-        }
-        Format::EncodeInputs(query, depth, encoded[r]);
-        Prefetch(out[top + r], dim);
-        if (top + height + r < rows) Prefetch(queries[top + height + r], dim);
-      }
-      for (int64_t first = 0; first < reach; first += kPanelWidth) {
-        // A panel that only one tile reads need not leave the first-level cache.
-        Panel panel{key_panels + (rows > kTileRows ? first * steps : 0),
-                    steps / kPlanes * kPanelWidth};
-        Cursor ahead{uintptr_t(query), uintptr_t(query), 0};
-        if (first == packed) {  // The first time that keys are read, their values are asked for.
-          int64_t size = std::min<int64_t>(kPanelWidth, count - first);
-          const int32_t* listed = visible + first;
-          PackKeys(listed, size, panel);
-          packed += kPanelWidth;
-          bool dense = listed[size - 1] - listed[0] < size;
-          uintptr_t start = uintptr_t(values[listed[0]]);
-          if (dense) ahead = {start, start + kStepBytes, 2 * kStepBytes};
-          else for (int64_t e = 0; e < size; ++e) Prefetch(values[listed[e]], dim);
-        }
-        kTileOfHeight<Format>[height](encoded, panel, steps, logits.From(0, first), false, ahead);
-      }
-      float inverses[kTileRows];
-      for (int64_t r = 0; r < height; ++r) inverses[r] = Softmax(logits[r], biases[r], reach);
-      for (int64_t first = 0; first < dim; first += kPanelWidth) {
-        alignas(kCacheLine) float mixed[kTileRows][kPanelWidth];
-        // This thread's next task is likely the next head, which sees the same entries.
-        const Item* coming = top + height == rows ? keys[entries] : values.data;
-        kMixOfHeight<Format>[height]({reinterpret_cast<Word*>(logits.data), stride},
-                                     table.From(0, first), visible, reach, mixed[0],
-                                     uintptr_t(coming) + first * sizeof(Item));
-        for (int64_t r = 0; r < height; ++r) {
-          for (int64_t at = first; at < std::min(dim, first + kPanelWidth); at += kLanes) {
-            StoreSome(out[top + r] + at, dim - at, Load(mixed[r] + at - first) * inverses[r]);
-          }
+// Computes one block of queries, a head at a time. A query that sees nothing gives zeros.
+//
+// A decoding step is bound by memory. So the values are prefetched while the keys are read, and the
+// next head's keys while the values are read.
+template <typename Format>
+class Attention {
+ public:
+  Attention(const VisibleEntries& visible, int64_t dim, float scale)
+      : visible_(visible), dim_(dim), scale_(scale) {
+    thread_local Scratch room;
+    int64_t width = RoundUp(visible.count, kPanelWidth), stride = width + kLanes;
+    depth_ = RoundUp(dim, kLanes * Format::kPerWord), steps_ = depth_ / Format::kPerWord;
+    key_panels_ = room.Get<Word>(width * steps_ + depth_ + kTileRows * (2 * stride + depth_));
+    gathered_ = {reinterpret_cast<float*>(key_panels_ + width * steps_), stride};
+    logits_ = gathered_.From(kTileRows);
+    query_ = logits_[kTileRows];
+    encoded_ = {reinterpret_cast<Word*>(query_ + depth_), depth_};
+  }
+
+  void Run(const Head<Format>& head) {
+    Rows<const Item> values = dim_ % kPanelWidth ? PaddedValues(head.values) : head.values;
+    packed_ = 0;
+    InTiles(visible_.queries, [&](int64_t top, int64_t height) {
+      int64_t reach = *std::max_element(visible_.reach + top, visible_.reach + top + height);
+      float factors[kTileRows] = {};
+      if (reach) Weigh(head, top, height, reach, factors);
+      const Item* coming =
+          top + height == visible_.queries ? head.keys[visible_.entries] : values.data;
+      for (int64_t first = 0; first < dim_; first += kPanelWidth) {
+        alignas(kCacheLine) float narrow[kTileRows][kPanelWidth];
+        bool fits = first + kPanelWidth <= dim_;
+        Rows<float> out = fits ? head.out.From(top, first) : Rows<float>{narrow[0], kPanelWidth};
+        kMixOfHeight<Format>[height]({reinterpret_cast<Word*>(logits_.data), logits_.stride},
+                                     values.From(0, first), visible_.listed, reach, factors, out,
+                                     uintptr_t(coming) + first* sizeof(Item));
+        for (int64_t r = 0; r < height && !fits; ++r) {
+          std::copy_n(narrow[r], dim_ - first, head.out[top + r] + first);
         }
       }
     });
   }
 
  private:
-  // What no query sees is never read: padding, a prefill's future, and most of what beams wrote.
-  int64_t ListVisible(int32_t* visible) const {
-    constexpr unsigned kAll = (1u << kLanes) - 1;
-    thread_local Scratch scratch;
-    int64_t groups = Parts(entries, kLanes), settled = 0, count = 0;
-    unsigned* seen = scratch.Get<unsigned>(groups);
-    std::fill_n(seen, groups, 0);
-    for (int64_t row = bias.stride ? rows - 1 : 0; row >= 0 && settled < groups; row -= 4) {
-      const float* from[4];  // Memory answers faster when several rows are read side by side.
-      UNROLLED for (int r = 0; r < 4; ++r) from[r] = bias[std::max<int64_t>(row - r, 0)];
-      for (int64_t group = settled, size = entries; group < groups; ++group) {
-        int64_t first = group * kLanes;
-        Reals most = Splat(kHidden);
-        UNROLLED for (int r = 0; r < 4; ++r)
-          most = Max(LoadSome(from[r] + first, size - first, most), most);
-        seen[group] |= Over(most, kHidden);
+  using Item = typename Format::Item;
+
+  // Leaves one tile's weights in `logits_`, and what normalises them in `factors`.
+  void Weigh(const Head<Format>& head, int64_t top, int64_t height, int64_t reach, float* factors) {
+    for (int64_t r = 0; r < height; ++r) {
+      const float* query = head.queries[top + r];
+      for (int64_t at = 0; at < depth_; at += kLanes) {
+        Store(query_ + at, LoadSome(query + std::min(at, dim_), dim_ - at) * scale_);
       }
-      while (settled < groups && seen[settled] == kAll) ++settled;
+      Format::EncodeInputs(query_, depth_, encoded_[r]);
+      Prefetch(head.out[top + r], dim_);
+      Prefetch(top + height + r < visible_.queries ? head.queries[top + height + r] : query + dim_,
+               dim_);
     }
-    for (int64_t group = 0; group < groups; ++group) {
-      for (unsigned left = seen[group]; left; left &= left - 1) {
-        visible[count++] = group * kLanes + __builtin_ctz(left);
+    bool dense = visible_.IsDense();
+    Rows<const float> bias = head.bias.From(top);
+    for (int64_t first = 0; first < reach; first += kPanelWidth) {
+      // A panel that only one tile reads need not leave the first-level cache.
+      Panel panel{key_panels_ + (visible_.queries > kTileRows ? first * steps_ : 0),
+                  steps_ / kPlanes * kPanelWidth};
+      Cursor ahead{uintptr_t(query_), uintptr_t(query_), 0};
+      if (first == packed_) {
+        PackKeys(head, panel, dense);
+        uintptr_t values = uintptr_t(head.values[first]);
+        uintptr_t step = std::min<int64_t>(visible_.count - first, kPanelWidth) * sizeof(Word);
+        if (dense) ahead = {values, values + step, 2 * step};
       }
+      for (int64_t r = 0; r < height && bias.stride; ++r) {
+        Prefetch(bias[r] + visible_.listed[first], kPanelWidth);
+      }
+      kTileOfHeight<Format>[height](encoded_, panel, steps_, logits_.From(0, first), false, ahead);
     }
-    return count;
-  }
-
-  // The listed entries' bias, in whole vectors. It is gathered into `room` if need be.
-  const float* ListedBias(const float* from, const int32_t* visible, int64_t count,
-                          float* room) const {
-    if (count && visible[count - 1] == count - 1 && RoundUp(count, kLanes) <= entries) return from;
-    for (int64_t e = 0; e < count; ++e) room[e] = from[visible[e]];
-    Store(room + count, Splat(kHidden));
-    return room;
-  }
-
-  // How many of the listed entries come before those that this query does not need.
-  static int64_t Reach(const float* bias, int64_t count) {
-    for (int64_t at = RoundUp(count, kLanes) - kLanes; at >= 0; at -= kLanes) {
-      if (unsigned seen = Over(Load(bias + at), kHidden)) return at + 32 - __builtin_clz(seen);
+    for (int64_t r = 0; r < height && !dense; ++r) {
+      for (int64_t e = 0; e < reach; ++e) gathered_[r][e] = bias[r][visible_.listed[e]];
+      Store(gathered_[r] + reach, Splat(kHidden));
     }
-    return 0;
+    int64_t size = dense ? visible_.entries : reach + kLanes;
+    for (int64_t r = 0; r < height; ++r) {
+      factors[r] = Softmax<Format>(logits_[r], dense ? bias[r] : gathered_[r], size, reach);
+    }
   }
 
-  void PackKeys(const int32_t* listed, int64_t count, Panel panel) const {
-    for (int64_t first = 0; first < count; first += kLanes) {
+  // Transposes the next listed keys into a panel. Scattered values are prefetched here, and a dense
+  // run of them by the product that follows.
+  void PackKeys(const Head<Format>& head, Panel panel, bool dense) {
+    const int32_t* listed = visible_.listed + packed_;
+    for (int64_t first = 0; first < kPanelWidth && packed_ + first < visible_.count;
+         first += kLanes) {
       const Item* columns[kLanes];
-      UNROLLED for (int c = 0; c < kLanes; ++c)
-        columns[c] = keys[listed[std::min(first + c, count - 1)]];
-      FillColumns(columns, dim, panel.From(0, first));
+      UNROLLED for (int c = 0; c < kLanes; ++c) {
+        columns[c] = head.keys[listed[first + c]];
+        if (!dense) Prefetch(head.values[listed[first + c]], dim_);
+      }
+      FillColumns(columns, dim_, panel.From(0, first));
     }
+    packed_ += kPanelWidth;
   }
 
   // `Mix` reads whole panels, which must not run past the cache's end.
-  Rows<const Item> PaddedValues(const int32_t* visible, int64_t count) const {
+  Rows<const Item> PaddedValues(Rows<const Item> values) const {
     thread_local Scratch scratch;
-    int64_t stride = RoundUp(dim, kPanelWidth);
-    Item* padded = scratch.Get<Item>(entries * stride);
-    for (int64_t e = 0; e < count; ++e)
-      std::copy_n(values[visible[e]], dim, padded + visible[e] * stride);
+    int64_t stride = RoundUp(dim_, kPanelWidth);
+    Item* padded = scratch.Get<Item>(visible_.entries * stride);
+    for (int64_t e = 0; e < visible_.count; ++e) {
+      std::copy_n(values[visible_.listed[e]], dim_, padded + visible_.listed[e] * stride);
+    }
     return {padded, stride};
   }
+
+  const VisibleEntries& visible_;
+  int64_t dim_, depth_, steps_, packed_ = 0;
+  float scale_;
+  Word* key_panels_;
+  Rows<float> gathered_, logits_;
+  float* query_;
+  Rows<Word> encoded_;
 };
 
-// The bias is [batch, heads, tokens, entries], where any of the first three sizes may be 1.
+// The bias is [batch, heads, tokens, entries], where any of the first three sizes may be 1. Every
+// head hides the same entries, so a task lists them once for several heads.
 template <typename Format>
 void Attend(HeadsShape shape, const float* queries, const typename Format::Item* keys,
             const typename Format::Item* values, const float* bias, const int64_t* bias_shape,
             float scale, float* out) {
-  constexpr int64_t kBlockQueries = 192;
   int64_t blocks = Parts(shape.tokens, kBlockQueries);
-  int64_t cycles =
-      (std::min(shape.tokens, kBlockQueries) + 4) * (shape.entries + 32) * shape.dim / 8;
-  pool.Run(shape.batch * shape.heads * blocks, cycles, [&](int64_t task) {
+  if (shape.batch * blocks == 0) return;
+  int64_t groups = std::min(shape.heads, Parts(8 * pool.size(), shape.batch * blocks));
+  int64_t cycles = (std::min(shape.tokens, kBlockQueries) + 4) * (shape.entries + 32) * shape.dim /
+                   8 * Parts(shape.heads, std::max<int64_t>(groups, 1));
+  pool.Run(shape.batch * groups * blocks, cycles, [&](int64_t task) {
     auto [batch, tokens, heads, dim, entries] = shape;
-    int64_t row = task / blocks / heads, head = task / blocks % heads, block = task % blocks;
+    int64_t row = task / blocks / groups, group = task / blocks % groups, block = task % blocks;
     int64_t token = tokens * block / blocks, count = tokens * (block + 1) / blocks - token;
-    int64_t cached = (row * heads + head) * entries * dim;
-    int64_t query = ((row * tokens + token) * heads + head) * dim;
-    int64_t bias_head = row % bias_shape[0] * bias_shape[1] + head % bias_shape[1];
-    int64_t bias_row = bias_head * bias_shape[2] + token % bias_shape[2];
-    Head<Format>{{queries + query, heads * dim},
-                 {bias + bias_row * entries, bias_shape[2] > 1 ? entries : 0},
-                 {keys + cached, dim},
-                 {values + cached, dim},
-                 {out + query, heads * dim},
-                 count, entries, dim, scale}
-        .Run();
+    auto head_at = [&](int64_t head) -> Head<Format> {
+      int64_t cached = (row * shape.heads + head) * shape.entries * shape.dim;
+      int64_t query = ((row * shape.tokens + token) * shape.heads + head) * shape.dim;
+      int64_t bias_head =
+          (bias_shape[0] > 1 ? row : 0) * bias_shape[1] + (bias_shape[1] > 1 ? head : 0);
+      int64_t bias_row = bias_head * bias_shape[2] + (bias_shape[2] > 1 ? token : 0);
+      return {{queries + query, shape.heads * shape.dim},
+              {bias + bias_row * shape.entries, bias_shape[2] > 1 ? shape.entries : 0},
+              {keys + cached, shape.dim},
+              {values + cached, shape.dim},
+              {out + query, shape.heads * shape.dim}};
+    };
+    int64_t first = heads * group / groups, end = heads * (group + 1) / groups;
+    VisibleEntries visible(head_at(first).bias, count, entries);
+    Attention<Format> attention(visible, dim, scale);
+    for (int64_t head = first; head < end; ++head) attention.Run(head_at(head));
   });
 }

@@ -96,7 +96,7 @@ struct Int8 {
   static Rounding EncodeInputs(float* row, int64_t depth, Word* to) {
     Rotate(row, depth);
     float scale = Scale(row, depth, /*in_pairs=*/kSumsBytesIn16Bits, /*run_norm=*/168);
-    Words total = {};
+    Unsigned total = {};
     for (int64_t first = 0; first < depth; first += kRunFeatures, to += kRunFeatures / 4) {
       Word* start = kRunSteps ? to++ : nullptr;
       Words run = {};
@@ -106,7 +106,7 @@ struct Int8 {
         run = Words(Unsigned(run) + Unsigned(whole));
       }
       if (kRunSteps) *start = StartOfRun(run);
-      else total = Words(Unsigned(total) + Unsigned(run));
+      else total += Unsigned(run);
     }
     return {scale, Word(Total(total) * kWeightOffset)};
   }

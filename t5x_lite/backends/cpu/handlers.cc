@@ -69,9 +69,8 @@ HANDLER(normalise) {
   REQUIRE(x.dtype == kF32 && y.HoldsRows(kF32, x.rows(), size));
   Norm norm;
   if (Problem problem = ReadNorm(call, 1, size, norm)) return problem;
-  pool.Run(x.rows(), size / 2, [&](int64_t row) {
-    norm.Apply(x.Data() + row * size, size, y.Data() + row * size);
-  });
+  pool.Run(x.rows(), size / 2,
+           [&](int64_t row) { norm.Apply(x.Data() + row * size, size, y.Data() + row * size); });
   return nullptr;
 }
 
@@ -99,8 +98,8 @@ HANDLER(project) {
     for (int64_t part = 0; codes && part < matrix.parts; ++part) {
       REQUIRE(codes[part] >= 0 && codes[part] < kActivationCount);
     }
-    Projection<Format>{matrix,      x.Data(), rows,            active.Data<bool>(), norm,
-                       bias.Data(), codes,    residual.Data(), results}
+    Projection<Format>{matrix, x.Data(),        rows,   active.Data<bool>(), norm, bias.Data(),
+                       codes,  residual.Data(), results}
         .Run();
     return nullptr;
   };
@@ -157,34 +156,43 @@ HANDLER(empty_entries) {
   // Most of a large cache is room for the longest row. It takes no memory until it is written.
   if (bytes >= 16 << 20 && ZeroLazily(out.Data<char>(), bytes)) return nullptr;
   PreferHugePages(out.data, bytes);
-  pool.Run(out.dims[0] * out.dims[1], size / 16, [&](int64_t head) {
-    std::fill_n(out.Data<char>() + head * size, size, 0);
-  });
+  pool.Run(out.dims[0] * out.dims[1], size / 16,
+           [&](int64_t head) { std::fill_n(out.Data<char>() + head * size, size, 0); });
   return nullptr;
 }
 
-HANDLER(log_normaliser) {
-  REQUIRE(call.Has(1, 1));
-  Array logits = call.Argument(0), out = call.Result();
-  REQUIRE(logits.dtype == kF32 && out.Holds(kF32, logits.rows()));
-  int64_t size = logits.width();
-  pool.Run(logits.rows(), size, [&](int64_t row) {
-    out.Data()[row] = LogSumExp(logits.Data() + row * size, size);
+HANDLER(summarise) {
+  REQUIRE(call.Has(1, 2));
+  Array logits = call.Argument(0), normalisers = call.Result(0), maxima = call.Result(1);
+  int64_t rows = logits.rows(), size = logits.width(), blocks = Parts(size, kLogitsBlock);
+  REQUIRE(logits.dtype == kF32 && normalisers.Holds(kF32, rows));
+  REQUIRE(maxima.HoldsRows(kF32, rows, blocks));
+  pool.Run(rows, size / 2, [&](int64_t row) {
+    normalisers.Data()[row] =
+        Summarise(logits.Data() + row * size, size, maxima.Data() + row * blocks);
   });
   return nullptr;
 }
 
 HANDLER(top_k) {
-  REQUIRE(call.Has(3, 2));
-  Array scores = call.Argument(0), banned = call.Argument(1), ends = call.Argument(2);
+  REQUIRE(call.Has(4, 2));
+  Array scores = call.Argument(0), maxima = call.Argument(1);
+  Array banned = call.Argument(2), ends = call.Argument(3);
   Array values = call.Result(0), ids = call.Result(1);
   int64_t rows = scores.rows(), size = scores.width(), count = ids.width(), bans = banned.width();
-  REQUIRE(scores.dtype == kF32 && banned.HoldsRows(kS32, rows, bans) && ends.Holds(kS32, rows));
+  REQUIRE(scores.dtype == kF32 && maxima.HoldsRows(kF32, rows, Parts(size, kLogitsBlock)));
+  REQUIRE(banned.HoldsRows(kS32, rows, bans) && ends.Holds(kS32, rows));
   REQUIRE(count > 0 && values.HoldsRows(kF32, rows, count) && ids.HoldsRows(kS32, rows, count));
-  pool.Run(rows, size / 4, [&](int64_t row) {
-    TopK(scores.Data() + row * size, std::min<int64_t>(size, ends.Data<int32_t>()[row]),
-         banned.Data<int32_t>() + row * bans, bans, count, values.Data() + row * count,
-         ids.Data<int32_t>() + row * count);
+  pool.Run(rows, count * kLogitsBlock, [&](int64_t row) {
+    TopK{.scores = scores.Data() + row * size,
+         .maxima = maxima.Data() + row * maxima.width(),
+         .size = std::clamp<int64_t>(ends.Data<int32_t>()[row], 0, size),
+         .banned = banned.Data<int32_t>() + row * bans,
+         .bans = bans,
+         .count = count,
+         .values = values.Data() + row * count,
+         .ids = ids.Data<int32_t>() + row * count}
+        .Run();
   });
   return nullptr;
 }

@@ -20,7 +20,7 @@ SHIPPED = building.SOURCES / "built"
 """Where a wheel has them."""
 _HANDLERS = (
     *("embed", "normalise", "project", "write_entries", "attend"),
-    *("empty_entries", "log_normaliser", "top_k"),
+    *("empty_entries", "summarise", "top_k"),
 )
 
 _logger = logging.getLogger(__name__)

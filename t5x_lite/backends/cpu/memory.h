@@ -33,9 +33,10 @@ class Scratch {
   int64_t bytes_ = 0;
 };
 
-// Asks for a line that will be read soon. The address need not be valid.
+// Asks for a line that will be read soon. The address need not be valid. Zen 5 is faster when the
+// line goes to the first-level cache, and Zen 3 was tuned with the second.
 INLINE void Prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, kLanes == 16 ? 3 : 2);
 }
 
 template <typename T>

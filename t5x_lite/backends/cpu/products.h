@@ -86,32 +86,44 @@ struct Epilogue {
   }
 
  private:
-  // Each stage is a loop of its own, so that the processor overlaps the vectors' long chains.
+  // An activation gets a loop of its own, so that the processor overlaps its long chains.
   INLINE void ApplyTo(int64_t width, float* sums, const int64_t* rows, const Rounding* roundings,
                       int64_t count) const {
+    Reals scale[kTileVectors], added[kTileVectors];
+    UNROLLED for (int v = 0; v < kTileVectors; ++v) {
+      scale[v] = scales ? Load(scales + v * kLanes) : Reals{};
+      added[v] =
+          bias && v * kLanes < width ? LoadSome(bias + v * kLanes, width - v * kLanes) : Reals{};
+    }
     auto each = [&](auto work) INLINED {
       for (int64_t r = 0; r < count; ++r) {
-        UNROLLED for (int at = 0; at < kPanelWidth; at += kLanes) {
-          if (at < width) work(r, at, sums + r * kPanelWidth + at);
+        const Rounding rounding = roundings[r];
+        const int64_t start = rows[r] * stride;
+        UNROLLED for (int v = 0; v < kTileVectors; ++v) {
+          if (v * kLanes < width)
+            work(sums + r * kPanelWidth + v * kLanes, rounding, v, start + v * kLanes);
         }
       }
     };
-    each([&](int64_t r, int at, float* sum) INLINED {
-      Reals y = Load(sum);
-      if (scales) {
-        y = __builtin_convertvector(Words(Unsigned(y) - roundings[r].excess), Reals);
-        y = y * roundings[r].scale * Load(scales + at);
-      }
-      Store(sum, bias ? y + LoadSome(bias + at, width - at) : y);
-    });
-    if (activation != kLinear) Activate(activation, sums, count * kPanelWidth);
-    each([&](int64_t r, int at, float* sum) INLINED {
-      Reals y = Load(sum);
-      int64_t start = rows[r] * stride + at;
-      if (gates) y *= LoadSome(result + start, width - at);
-      if (residual) y += LoadSome(residual + start, width - at);
-      StoreSome(result + start, width - at, y);
-    });
+    auto read = [&](float* sum, Rounding rounding, int v) INLINED {
+      if (!scales) return Load(sum) + added[v];
+      Reals whole = __builtin_convertvector(Words(Load<Unsigned>(sum) - rounding.excess), Reals);
+      return Fma(whole * rounding.scale, scale[v], added[v]);
+    };
+    auto write = [&](Reals y, int v, int64_t at) INLINED {
+      int64_t left = width - v * kLanes;
+      if (gates) y *= LoadSome(result + at, left);
+      if (residual) y += LoadSome(residual + at, left);
+      StoreSome(result + at, left, y);
+    };
+    if (activation == kLinear) {
+      return each([&](float* sum, Rounding rounding, int v, int64_t at)
+                      INLINED { write(read(sum, rounding, v), v, at); });
+    }
+    each([&](float* sum, Rounding rounding, int v, int64_t)
+             INLINED { Store(sum, read(sum, rounding, v)); });
+    Activate(activation, sums, count * kPanelWidth);
+    each([&](float* sum, Rounding, int v, int64_t at) INLINED { write(Load(sum), v, at); });
   }
 };
 
@@ -158,6 +170,8 @@ struct Projection {
       thread_local Scratch scratch;
       float* row = scratch.Get<float>(matrix.depth());
       for (int64_t r = 4 * four; r < std::min(count, 4 * four + 4); ++r) {
+        if (r + 1 < count)
+          Prefetch(x + listed[r + 1] * matrix.inputs, std::min<int64_t>(matrix.inputs, 512));
         norm.Apply(x + listed[r] * matrix.inputs, matrix.inputs, row);
         std::fill(row + matrix.inputs, row + matrix.depth(), 0);
         roundings[r] = Format::EncodeInputs(row, matrix.depth(), inputs[r]);
@@ -191,15 +205,14 @@ struct Projection {
     const int64_t column = matrix.FirstColumn(panel, part), first = panel * kPanelWidth;
     const Panel w = matrix.PanelOf(panel, part);
     const bool adds = residual && (!activations || part + 1 == matrix.parts);
-    const Epilogue epilogue{
-        .scales = matrix.scales ? matrix.scales + column : nullptr,
-        .bias = bias ? bias + part * matrix.outputs + first : nullptr,
-        .activation = activations ? activations[part] : kLinear,
-        .gates = activations && part > 0,
-        .residual = adds ? residual + first : nullptr,
-        .result = results[activations ? 0 : part] + first,
-        .stride = matrix.outputs,
-        .width = std::min<int64_t>(kPanelWidth, matrix.outputs - first)};
+    const Epilogue epilogue{.scales = matrix.scales ? matrix.scales + column : nullptr,
+                            .bias = bias ? bias + part * matrix.outputs + first : nullptr,
+                            .activation = activations ? activations[part] : kLinear,
+                            .gates = activations && part > 0,
+                            .residual = adds ? residual + first : nullptr,
+                            .result = results[activations ? 0 : part] + first,
+                            .stride = matrix.outputs,
+                            .width = std::min<int64_t>(kPanelWidth, matrix.outputs - first)};
     if (matrix.scales) Prefetch(matrix.scales + column + kPanelWidth, kPanelWidth);
     for (int64_t done = 0; done < matrix.steps(); done += kBlockSteps) {
       int64_t steps = std::min(kBlockSteps, matrix.steps() - done);

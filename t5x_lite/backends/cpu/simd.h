@@ -93,12 +93,13 @@ INLINE HalfPairs DotBytes(HalfPairs sums, Words inputs, Words weights) {
 INLINE unsigned Over(Reals v, float bound) {
   return _mm512_cmp_ps_mask(v, _mm512_set1_ps(bound), _CMP_GT_OQ);
 }
-// GCC 12 gives a false warning for these two without a mask.
+// GCC 12 gives a false warning for these without a mask.
 INLINE Reals Max(Reals a, Reals b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 INLINE Words Widen(Halves v) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(v))); }
-INLINE Halves Narrow(Words v) { return __builtin_convertvector(v, Halves); }
-INLINE Bytes LowBytes(Words v) { return __builtin_convertvector(v, Bytes); }
+INLINE Halves Narrow(Words v) { return Halves(_mm512_maskz_cvtepi32_epi16(0xffff, Native(v))); }
+INLINE Bytes LowBytes(Words v) { return Bytes(_mm512_maskz_cvtepi32_epi8(0xffff, Native(v))); }
 #else
+INLINE Reals Floor(Reals v) { return _mm256_floor_ps(v); }
 INLINE unsigned Over(Reals v, float bound) { return _mm256_movemask_ps(Reals(v > bound)); }
 INLINE Reals Max(Reals a, Reals b) { return _mm256_max_ps(a, b); }
 INLINE Words Widen(Halves v) { return Words(_mm256_cvtepu16_epi32(__m128i(v))); }
@@ -121,6 +122,7 @@ INLINE Words AddHalves(Words v) { return Words(X86(madd_epi16)(Native(v), X86(se
 INLINE Reals Fma(Reals a, Reals b, Reals c) { return vfmaq_f32(c, a, b); }
 INLINE Reals Accumulate(Reals a, Reals b, Reals sum) { return vfmaq_f32(sum, a, b); }
 INLINE Reals Max(Reals a, Reals b) { return vmaxnmq_f32(a, b); }
+INLINE Reals Floor(Reals v) { return vrndmq_f32(v); }
 
 template <typename Vector>
 INLINE Vector InRegister(Vector v) {
@@ -155,12 +157,47 @@ INLINE Words AddHalves(Words v) { return vpaddlq_s16(int16x8_t(v)); }
 
 constexpr bool kSumsBytesIn16Bits = sizeof(ByteSums{}[0]) == 2;
 
+// 2^x for x < 128, given a function for 0 <= x < 1. It is zero for a very negative x.
+template <typename OfFraction>
+INLINE Reals ScaleByPowerOfTwo(Reals x, OfFraction of_fraction) {
+#ifdef __AVX512BW__
+  Reals fraction = _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  return _mm512_maskz_scalef_ps(0xffff, of_fraction(fraction), x);
+#else
+  x = x < -127 ? -127 : x;
+  Reals whole = Floor(x);
+  return of_fraction(x - whole) * Reals(Unsigned(whole + (0x1p23f + 127)) << 23);
+#endif
+}
+
 #ifdef __AVX512BF16__
 constexpr bool kMultipliesBfloat16 = true;
+
+// The same as two `Fma`s: of the high halves of each word, then of the low halves.
 INLINE Reals DotHalves(Reals sums, Words inputs, Words weights) {
   return _mm512_dpbf16_ps(sums, __m512bh(inputs), __m512bh(weights));
+}
+INLINE Halves ToBfloat16(Reals v) { return Halves(_mm512_cvtneps_pbh(v)); }
+
+// Words that have an item of `high` and the same item of `low`. Of each eight items, the first four
+// go to part 0 and the others to part 1. `InOrder` undoes that, for sums of those words.
+INLINE Words PairHalves(Words high, Words low, int part) {
+  return Words(part ? _mm512_unpackhi_epi16(Native(low), Native(high))
+                    : _mm512_unpacklo_epi16(Native(low), Native(high)));
+}
+INLINE Reals InOrder(Reals part0, Reals part1, int half) {
+  Words lanes = Words{0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23} + 8 * half;
+  return _mm512_permutex2var_ps(part0, Native(lanes), part1);
 }
 #else
 constexpr bool kMultipliesBfloat16 = false;
 Reals DotHalves(Reals sums, Words inputs, Words weights);
+Words PairHalves(Words high, Words low, int part);
+Reals InOrder(Reals part0, Reals part1, int half);
+
+// Rounds to the nearest, and a tie to the even one.
+INLINE Halves ToBfloat16(Reals v) {
+  Unsigned bits = Unsigned(v);
+  return Narrow(Words((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+}
 #endif

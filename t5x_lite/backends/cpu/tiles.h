@@ -51,6 +51,16 @@ INLINE void EachSum(Work work) {
     work(at / kTileVectors, at % kTileVectors);
 }
 
+// Calls work(address, row, vector) for each sum's place in `out`.
+template <int kRows, typename Work>
+INLINE void EachIn(Rows<float> out, Work work) {
+  UNROLLED for (int r = 0; r < kRows; ++r, out.data += out.stride) {
+    // Without this, the compiler computes every address first and spills them.
+    asm volatile("" : "+r"(out.data));
+    UNROLLED for (int v = 0; v < kTileVectors; ++v) work(out.data + v * kLanes, r, v);
+  }
+}
+
 // Adds one term to each sum: word `at` of its row's inputs, times its lane of read(vector).
 template <typename Format, int kRows, typename Inputs, typename Read>
 INLINE void AddTerms(TileSums<Format, kRows>& sums, const Inputs& x, int64_t at, Read read) {
@@ -92,13 +102,13 @@ NOINLINE void Tile(Rows<Word> inputs, Panel w, int64_t steps, Rows<float> out, b
   };
   const Word* end = x[0] + Format::InputWords(steps);
   if constexpr (Format::kRunSteps == 0) {
-    EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums{}; });
-    if (resume)
-      EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Load<Sums>(out[r] + v * kLanes); });
+    auto load = [&](float* at, int r, int v) INLINED { sums[r][v] = Load<Sums>(at); };
+    if (resume) EachIn<kRows>(out, load);
+    else EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Sums{}; });
     for (constexpr int kWords = 4 * Format::kInputsPerStep; x[0] < end; advance(kWords)) {
       UNROLLED for (int at = 0; at < kWords; at += Format::kInputsPerStep) step(at);
     }
-    EachSum<kRows>([&](int r, int v) INLINED { Store(out[r] + v * kLanes, sums[r][v]); });
+    EachIn<kRows>(out, [&](float* at, int r, int v) INLINED { Store(at, sums[r][v]); });
   } else {  // `out` has no gaps between its rows.
     Words* totals = reinterpret_cast<Words*>(out.data);
     if (!resume)

@@ -43,17 +43,16 @@ INLINE void StoreSome(T* to, int64_t count, Vector v) {
 
 INLINE Reals FromBfloat16(Halves v) { return Reals(Unsigned(Widen(v)) << 16); }
 
-// Rounds to the nearest, and a tie to the even one.
-INLINE Halves ToBfloat16(Reals v) {
-  Unsigned bits = Unsigned(v);
-  return Narrow(Words((bits + 0x7fff + (bits >> 16 & 1)) >> 16));
-}
-
 // Adding this to a float under 2^22 leaves its nearest whole number in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 INLINE Words Round(Reals v) { return Words(Unsigned(v + kRounder) - Unsigned(Splat(kRounder))); }
 
 using EachLane = std::make_integer_sequence<int, kLanes>;
+
+template <int... kLane>
+INLINE Words LaneNumbers(std::integer_sequence<int, kLane...>) {
+  return Words{kLane...};
+}
 
 // Lane i is lane i ^ kFlip of `a`, or lane i ^ kOtherFlip of `b` where i has the bit kOther.
 template <int kFlip, int kOther = 0, int kOtherFlip = 0, int... kLane>
@@ -85,10 +84,11 @@ INLINE float Largest(Reals v) {
   else return Largest<kGap / 2>(Max(v, Swap<kGap>(v)));
 }
 
-INLINE int64_t Total(Words v) {
-  int64_t total = 0;
-  UNROLLED for (int lane = 0; lane < kLanes; ++lane) total += v[lane];
-  return total;
+// The sum of the lanes, modulo 2^32.
+template <int kGap = kLanes / 2>
+INLINE uint32_t Total(Unsigned v) {
+  if constexpr (kGap == 0) return v[0];
+  else return Total<kGap / 2>(v + Unsigned(Swap<kGap>(Reals(v))));
 }
 
 template <int kGap = kLanes / 2>
@@ -130,11 +130,15 @@ INLINE Reals Polynomial(Reals x, float first, Rest... rest) {
   return sum;
 }
 
-// For x <= 80: 2^n times a Taylor series of what remains. Below -80 it is exactly zero.
-INLINE Reals Exp(Reals x) {
-  Reals rounded = Fma(x, Splat(1.44269504f), Splat(kRounder)), n = rounded - kRounder;
-  Reals rest = Fma(n, Splat(2.12194440e-4f), Fma(n, Splat(-0.693359375f), x));
-  Reals series = Polynomial(rest, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f);
-  Reals power = Reals((Unsigned(rounded) + 127) << 23);
-  return x < -80 ? Reals{} : series * power;
+constexpr float kLog2E = 1.44269504f;
+
+// `factor` times 2^x. The minimax polynomials are within 1e-7, or if `kRough` within 1e-4, which is
+// far less than bfloat16 rounds away.
+template <bool kRough = false>
+INLINE Reals Exp2(Reals x, float factor = 1) {
+  return ScaleByPowerOfTwo(x, [factor](Reals f) INLINED {
+    auto times = [&](auto... terms) INLINED { return Polynomial(f, terms * factor...); };
+    if (kRough) return times(0.0770671024f, 0.227644925f, 0.695116802f, 1.f);
+    return times(0.00186713102f, 0.00901702829f, 0.0557999146f, 0.24016445f, 0.693151312f, 1.f);
+  });
 }
