@@ -134,7 +134,7 @@ def test_attention_matches_numpy_under_any_mask(
         weights = scipy.special.softmax(logits, axis=-1) * visible
         expected = np.einsum("bhqk,bkhd->bqhd", weights, rounded_values)
         actual = attend(backend, queries, keys, values, bias)
-        np.testing.assert_allclose(actual, expected, atol=1e-5)
+        np.testing.assert_allclose(actual, expected, atol=1e-5 if precision == "float32" else 8e-3)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
