@@ -16,8 +16,10 @@ from t5x_lite.base import buckets, checks
 
 Check = Callable[[str, Any], Any]
 """Takes an option's name and value, and returns the value in its plain form, or raises."""
+Spelling = Callable[[str, Any], str]
+"""Takes an option's name and its value or None, and returns them as some caller writes them."""
 
-_as_flags = contextvars.ContextVar("as_flags", default=False)
+_spelling = contextvars.ContextVar[Spelling | None]("spelling", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,16 +112,23 @@ def flag(name: str) -> str:
 
 
 def named(name: str, value: Any = None) -> str:
-    """An option, with a value if one is given, as the present caller would write it."""
-    if _as_flags.get():
-        return flag(name) if value is None or value is True else f"{flag(name)} {value}"
+    """Returns an option, with a value if one is given, as the present caller would write it."""
+    if spell := _spelling.get():
+        return spell(name, value)
     return name if value is None else f"{name}={value!r}"
 
 
 @contextlib.contextmanager
-def named_as_flags() -> Iterator[None]:
-    token = _as_flags.set(True)
+def named_by(spell: Spelling) -> Iterator[None]:
+    """Within the block, `named` spells options with this function."""
+    token = _spelling.set(spell)
     try:
         yield
     finally:
-        _as_flags.reset(token)
+        _spelling.reset(token)
+
+
+def named_as_flags() -> contextlib.AbstractContextManager[None]:
+    return named_by(
+        lambda name, value: flag(name) + ("" if value is None or value is True else f" {value}")
+    )

@@ -1,10 +1,9 @@
-"""Puts the routes together, and runs them until a signal."""
+"""Builds the application from its routes, and serves it until a signal comes."""
 
 import contextlib
 import logging
 import math
 import signal
-import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from t5x_lite import __version__
 from t5x_lite.base.errors import Error, InputError
 from t5x_lite.base.options import flag
 from t5x_lite.readers import read_text
-from t5x_lite.server import openai_routes, own_routes
+from t5x_lite.server import connections, openai_routes, own_routes
 from t5x_lite.server.errors import response_to
 from t5x_lite.server.gate import Gate, is_local
 from t5x_lite.server.options import ServerOptions
@@ -48,25 +47,27 @@ def make_app(service: Service, key: str | None) -> FastAPI:
 
     for kind in (HTTPException, RequestValidationError, Error):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(
-        Gate, service.options, key, lambda s: service.metrics.requests.labels(s).inc()
-    )
+    app.add_middleware(Gate, options=service.options, key=key, on_end=service.metrics.count_request)
     return app
 
 
 def serve(load: Callable[[], Predictor], model: str, options: ServerOptions) -> None:
-    """The port is taken first, so that a clash does not wait for the model. It opens last."""
+    """Serves until SIGTERM or Ctrl-C. The port is taken first, so that a clash shows at once."""
     key = _key(options)
-    with _bound(options) as listener, load() as predictor, contextlib.ExitStack() as stack:
-        # Clients see the name, so a folder's has no path.
-        service = Service(
-            predictor, Path(model).resolve().name if Path(model).is_dir() else model, options
-        )
+    connections.raise_open_file_limit()
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(connections.listen(options.host, options.port))
+        predictor = stack.enter_context(load())
+        # Clients see the model's name, so a folder's path is left out of it.
+        name = Path(model).resolve().name if Path(model).is_dir() else model
+        service = Service(predictor, name, options)
         stack.callback(service.grammars.close)
         service.grammars.open()
         _warm_up(predictor, options)
         config = uvicorn.Config(
             make_app(service, key),
+            http=connections.protocol_with_timeout(options.max_idle_seconds),
+            backlog=connections.BACKLOG,
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -74,16 +75,16 @@ def serve(load: Callable[[], Predictor], model: str, options: ServerOptions) -> 
             timeout_graceful_shutdown=math.ceil(options.max_seconds),  # A client may never read.
         )
         server = uvicorn.Server(config)
-        # uvicorn finishes what it has accepted, and then passes the signal on to this handler.
+        # uvicorn finishes its requests, then raises the signal again. That must not kill us.
         for number in (signal.SIGTERM, signal.SIGINT):
             stack.callback(signal.signal, number, signal.signal(number, server.handle_exit))
-        listener.listen(config.backlog)
         host = f"[{options.host}]" if ":" in options.host else options.host
         logger.info("Ready at http://%s:%d", host, listener.getsockname()[1])
         server.run([listener])
 
 
 def _key(options: ServerOptions) -> str | None:
+    """Returns the API key. There may be none only on loopback, or if the flags say so."""
     if options.api_key_file is None:
         if not (is_local(options.host) or options.no_api_key):
             raise InputError(
@@ -97,21 +98,6 @@ def _key(options: ServerOptions) -> str | None:
     if len(key.split()) != 1 or not key.isascii():
         raise InputError(f"{options.api_key_file} must hold only the key, as one ASCII word.")
     return key
-
-
-def _bound(options: ServerOptions) -> socket.socket:
-    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((options.host, options.port))
-    except OSError as error:
-        listener.close()
-        raise InputError(
-            f"Cannot listen on {options.host}, port {options.port}: {error.strerror}. Choose "
-            f"another {flag('port')} or {flag('host')}."
-        ) from error
-    return listener
 
 
 def _warm_up(predictor: Predictor, options: ServerOptions) -> None:

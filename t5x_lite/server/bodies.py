@@ -1,4 +1,4 @@
-"""The fields that the routes share. Those of `generate` are derived from its options."""
+"""Declares the JSON fields that the routes share. `generate`'s are derived from its options."""
 
 import dataclasses
 import typing
@@ -10,11 +10,20 @@ from t5x_lite.text.options import GenerateOptions
 
 
 class Body(pydantic.BaseModel):
+    """A JSON object in a request. A null field counts as left out; an unknown one is refused."""
+
     model_config = pydantic.ConfigDict(extra="forbid", strict=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class ConstraintBody(Body):
-    """Exactly one of these."""
+    """A constraint has exactly one of these fields."""
 
     choices: list[str] | None = None
     regex: str | None = None
@@ -32,7 +41,7 @@ class TermsBody(Body):
 
 TextOrIds = str | list[int]
 Texts = str | list[int] | list[TextOrIds]
-Languages = str | list[str | None] | None
+TextForEach = str | list[str | None] | None
 Timeout = Annotated[float | None, pydantic.Field(gt=0, description="In seconds.")]
 
 _AS_JSON: dict[str, Any] = {
@@ -59,5 +68,5 @@ else:
 
 
 def options_in(body: Body) -> dict[str, Any]:
-    """Those of `generate` that the body gives. A null leaves one out."""
+    """Returns the options of `generate` that the body gives."""
     return {name: value for name in _FIELDS if (value := getattr(body, name, None)) is not None}

@@ -1,6 +1,12 @@
-"""Every failure as a response in OpenAI's shape."""
+"""Turns every failure into a response in OpenAI's shape, in the words of the request."""
 
+import contextlib
+import dataclasses
+import json
 import logging
+import re
+import uuid
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -8,35 +14,68 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from t5x_lite.base.errors import ClosedError, DeadlineError, DeviceMemoryError, InputError
+from t5x_lite.base.options import named_by
+from t5x_lite.text.options import EngineOptions, GenerateOptions
 
-_STATUSES = {InputError: 400, DeadlineError: 408, DeviceMemoryError: 503, ClosedError: 503}
+_STATUSES = {InputError: 400, DeviceMemoryError: 503, ClosedError: 503}
 _TYPES = {
     401: "authentication_error",
     429: "rate_limit_error",
     500: "server_error",
     503: "server_error",
 }
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_SERVER_SETTINGS = {field.name for field in dataclasses.fields(EngineOptions)}
+_REQUEST_OPTIONS = {field.name for field in dataclasses.fields(GenerateOptions)}
 
 logger = logging.getLogger(__name__)
 
 
 class Refusal(HTTPException):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
-        headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
+    """An error response. `param` is the request's field that caused it."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, *, may_retry: bool = True
+    ) -> None:
+        # OpenAI's clients obey this header. Without it, they send a request again after a 408.
+        headers = _HEADERS.get(status) if may_retry else {"X-Should-Retry": "false"}
         super().__init__(status, message, headers)
         self.param = param
+
+
+@contextlib.contextmanager
+def naming_fields(fields: Mapping[str, str] = {}) -> Iterator[None]:
+    """Makes errors name options as JSON fields. `fields` has those that the route renames."""
+
+    def spell(name: str, value: Any) -> str:
+        if name in _SERVER_SETTINGS:
+            return f"the server's {name}"
+        field = fields.get(name, name)
+        return field if value is None else f'"{field}": {json.dumps(value)}'
+
+    try:
+        with named_by(spell):
+            yield
+    except InputError as error:
+        subject = re.match(r"(?:Input \d+ has a bad option: )?(\w*)", str(error))
+        is_field = subject and subject[1] in {*_REQUEST_OPTIONS, *fields.values()}
+        raise Refusal(400, str(error), subject[1] if subject and is_field else None) from None
 
 
 def as_refusal(error: Exception) -> HTTPException:
     if isinstance(error, HTTPException):
         return error
     if isinstance(error, RequestValidationError):
-        return _invalid_field(error.errors()[0])
+        return _invalid_field(error)
+    if isinstance(error, DeadlineError):
+        message = "The request passed its timeout, or the server's limit on time. Ask for less."
+        return Refusal(408, message, "timeout", may_retry=False)
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return Refusal(status, str(error))
-    logger.error("A request failed.", exc_info=error)
-    return Refusal(500, "The server failed. Its log has the cause.")
+    number = uuid.uuid4().hex[:8]
+    logger.error("Failure %s:", number, exc_info=error)
+    return Refusal(500, f"The server failed. Its log has the cause, as failure {number}.")
 
 
 def body_of(refusal: HTTPException) -> dict[str, Any]:
@@ -54,10 +93,28 @@ def response_to(error: Exception) -> JSONResponse:
     return JSONResponse(body_of(refusal), refusal.status_code, refusal.headers)
 
 
-def _invalid_field(problem: Any) -> Refusal:
-    path = [str(part)[:40] for part in problem["loc"][1:]]
+def _invalid_field(error: RequestValidationError) -> Refusal:
+    """Reports the deepest problem. A field that takes several types has a problem for each."""
+    problems = [(_path_of(problem, error.body), problem) for problem in error.errors()]
+    path, problem = max(problems, key=lambda each: len(each[0]))
     if problem["type"] == "json_invalid" or not path:
         return Refusal(400, "The body must be a JSON object, sent as application/json.")
+    field = ".".join(path)
     if problem["type"] == "extra_forbidden":
-        return Refusal(400, f"The field {'.'.join(path)} is not supported. Leave it out.", path[0])
-    return Refusal(400, f"{path[0]}: {problem['msg']}.", path[0])
+        return Refusal(400, f"The field {field} is not supported. Leave it out.", path[0])
+    if problem["type"] == "missing":
+        return Refusal(400, f"The field {field} is required.", path[0])
+    return Refusal(400, f"{field}: {problem['msg']}.", path[0])
+
+
+def _path_of(problem: Any, body: Any) -> list[str]:
+    """Returns the keys and indices that lead to a problem, without pydantic's names for types."""
+    path, location = [], problem["loc"][1:]
+    for depth, part in enumerate(location, 1):
+        is_index = isinstance(body, list) and isinstance(part, int)
+        if is_index or (isinstance(body, Mapping) and part in body):
+            body = body[part]
+        elif not (problem["type"] == "missing" and depth == len(location)):
+            continue
+        path.append(str(part)[:40])
+    return path

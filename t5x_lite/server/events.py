@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""Streams a response as server-sent events."""
 
 import contextlib
 import json
@@ -12,7 +12,10 @@ from t5x_lite.server.errors import as_refusal, body_of
 
 
 class EventStream(Response):
-    """Starts with the first event, so that a request that is refused still gets its status."""
+    """A response that sends each dict as an event, and then `[DONE]`.
+
+    The headers wait for the first event, so that a refused request still gets its error status.
+    """
 
     media_type = "text/event-stream"
 

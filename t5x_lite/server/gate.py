@@ -1,4 +1,4 @@
-"""What stands before every route: the key, the body's size, and a watch for lost clients."""
+"""Checks each request's key and size, and cancels its work if the client disconnects."""
 
 import asyncio
 import ipaddress
@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from t5x_lite.base.options import flag
-from t5x_lite.server.errors import Refusal, response_to
+from t5x_lite.server.errors import Refusal, naming_fields, response_to
 from t5x_lite.server.options import ServerOptions
 
 CLIENT_LEFT = 499
@@ -26,7 +26,7 @@ def is_local(host: str) -> bool:
 
 
 class Gate:
-    """ASGI middleware. `on_end` is given each request's status."""
+    """The ASGI middleware in front of every route. It calls `on_end` with each final status."""
 
     def __init__(
         self, app: ASGIApp, options: ServerOptions, key: str | None, on_end: Callable[[int], None]
@@ -46,7 +46,8 @@ class Gate:
         try:
             self._check_caller(scope)
             if (body := await self._body(scope, receive)) is not None:
-                await self._until_disconnected(scope, body, receive, noting_status)
+                with naming_fields():
+                    await self._until_disconnected(scope, body, receive, noting_status)
         except Exception as error:
             response = response_to(error)
             if status is None:
@@ -61,13 +62,13 @@ class Gate:
             matches = secrets.compare_digest(given.encode("latin-1"), self._key.encode())
             if not (matches and scheme.lower() == "bearer"):
                 raise Refusal(401, "Send the server's key, as Authorization: Bearer KEY.")
-        # A web page can reach a local server under a name of its own, by rebinding that name.
+        # By DNS rebinding, a web page can reach a local server under the page's own host name.
         is_open = self._key is not None or self._options.no_api_key
         if not (is_open or is_local(Request(scope).url.hostname or "")):
             raise Refusal(403, f"Call it as localhost, or start it with {flag('api_key_file')}.")
 
     async def _body(self, scope: Scope, receive: Receive) -> bytes | None:
-        """None if the client has left."""
+        """Reads the whole body. Returns None if the client has disconnected."""
         body, limit = bytearray(), self._options.max_body_bytes
         declared = int(Headers(scope=scope).get("content-length", 0))
         try:
@@ -87,7 +88,7 @@ class Gate:
     async def _until_disconnected(
         self, scope: Scope, body: bytes, receive: Receive, send: Send
     ) -> None:
-        """Cancels the route if the client leaves, which frees its slots."""
+        """Runs the route, and cancels it if the client disconnects, which frees its slots."""
         unread: asyncio.Queue[Message] = asyncio.Queue()
         unread.put_nowait({"type": "http.request", "body": body})
         route = asyncio.ensure_future(self._app(scope, unread.get, send))

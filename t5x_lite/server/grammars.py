@@ -1,4 +1,4 @@
-"""Builds a client's constraint, after a trial in a process that can be stopped if it takes long."""
+"""Compiles a client's constraint or pattern, first in a trial process that can be killed."""
 
 import asyncio
 import collections
@@ -14,6 +14,7 @@ from t5x_lite import constraints
 from t5x_lite.base.errors import ConstraintError, InputError
 from t5x_lite.base.options import flag
 from t5x_lite.constraints.base import Start
+from t5x_lite.server import patterns
 from t5x_lite.server.options import ServerOptions
 from t5x_lite.vocabulary import ByteVocabulary
 
@@ -25,7 +26,7 @@ KINDS: dict[str, Any] = {
     "lark": constraints.Lark,
     "span": constraints.Span,
 }
-_LINEAR = ("choices", "span")  # Their size bounds their time.
+_LINEAR = ("choices", "span")  # Their time is linear in their size, so they need no trial.
 _REMEMBERED = 256
 
 
@@ -57,6 +58,10 @@ class Grammars:
             await self._try(kind, source)
         return await asyncio.to_thread(KINDS[kind], source)
 
+    async def check_placeholders(self, pattern: str) -> None:
+        patterns.check_text(pattern)
+        await self._try("placeholders", pattern)
+
     async def _try(self, kind: str, source: str) -> None:
         seconds = self._options.max_grammar_seconds
         if (kind, source) in self._passed:
@@ -77,13 +82,17 @@ class Grammars:
 
 
 def _prepare() -> None:
-    """So that no client's time goes on imports. Ctrl-C is the server's to handle."""
+    """Does a trial process's imports, so that no client waits for them. It ignores Ctrl-C."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _trial("json_schema", "{}")
 
 
 def _trial(kind: str, source: str) -> str | None:
+    """Compiles the source. Returns what is wrong with it, if anything."""
     try:
+        if kind == "placeholders":
+            patterns.check_size(source)
+            return None
         constraint = KINDS[kind](source)
     except InputError as error:
         return str(error)

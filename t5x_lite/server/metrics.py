@@ -1,7 +1,8 @@
-"""What `/metrics` reports."""
+"""Collects the Prometheus metrics that `/metrics` reports."""
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -18,16 +19,21 @@ _GAUGES = {
 class Metrics:
     def __init__(self, predictor: Predictor) -> None:
         self._predictor, self.registry = predictor, prometheus.CollectorRegistry()
-        where = {"namespace": "t5x_lite", "registry": self.registry}
-        self.requests = prometheus.Counter("requests", "By status.", ["status"], **where)  # type: ignore[arg-type]
-        self.tokens = prometheus.Counter("tokens", "Of answered requests.", ["kind"], **where)  # type: ignore[arg-type]
+        where: dict[str, Any] = {"namespace": "t5x_lite", "registry": self.registry}
+        self.requests = prometheus.Counter("requests", "Requests, by status.", ["status"], **where)
+        self.tokens = prometheus.Counter(
+            "tokens", "Tokens of answered requests.", ["kind"], **where
+        )
         self.first_token = prometheus.Histogram(
             "first_token_seconds",
-            "Until the first text could be sent.",
-            **where,  # type: ignore[arg-type]
+            "The time until a request's first text could be sent.",
+            **where,
         )
         self.registry.register(self)
         prometheus.ProcessCollector(registry=self.registry)
+
+    def count_request(self, status: int) -> None:
+        self.requests.labels(status).inc()
 
     def collect(self) -> Iterator[Metric]:
         for name, value in self._predictor.engine.load._asdict().items():

@@ -1,4 +1,4 @@
-"""Where the server listens, and its limits. `t5x-lite --help` reads this, so it imports little."""
+"""Declares the server's options. `t5x-lite --help` reads them, so this imports little."""
 
 import dataclasses
 from typing import Any
@@ -18,11 +18,16 @@ def _check_text(name: str, value: Any) -> str:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ServerOptions(Options):
     host: str = option("127.0.0.1", Kind(_check_text, str, "ADDRESS"), "Where to listen.")
-    port: int = option(8000, whole(0, 65535), "0 takes a free one.")
+    port: int = option(8000, whole(0, 65535), "The port. 0 takes a free one.")
     api_key_file: str | None = option(
         None, Kind(_check_text, str, "FILE"), "Holds the key that clients send as a bearer token."
     )
     no_api_key: bool = option(False, SWITCH, "Listens beyond this machine with no key.")
+    prefix: str | None = option(
+        None,
+        Kind(lambda name, text: text, str, "TEXT"),
+        "Goes before each input of a request that has no prefix of its own.",
+    )
     warm_up_beams: int = option(
         4, whole(1), "Compiles greedy search and this many beams before it is ready."
     )
@@ -37,3 +42,6 @@ class ServerOptions(Options):
     )
     max_queue: int = option(4096, whole(1), "With this many inputs under way, more get a 429.")
     max_seconds: float = option(600.0, real(0.01, 1e6), "The limit on a whole request.")
+    max_idle_seconds: float = option(
+        10.0, real(0.01, 1e6), "The limit on waiting for a client to send its headers, or to read."
+    )

@@ -1,4 +1,4 @@
-"""`/generate`, `/score` and `/rank`: the predictor's own arguments and results, as JSON."""
+"""The routes `/generate`, `/score` and `/rank`, which mirror `Predictor`'s methods in JSON."""
 
 import functools
 from collections.abc import AsyncGenerator
@@ -10,8 +10,8 @@ from fastapi import APIRouter, Response
 from t5x_lite.base.errors import InputError
 from t5x_lite.server.bodies import (
     Body,
-    Languages,
     OptionsBody,
+    TextForEach,
     TextOrIds,
     Texts,
     Timeout,
@@ -35,9 +35,10 @@ class GenerateBody(OptionsBody):
 
 class _ScoringBody(Body):
     inputs: Texts
+    prefix: TextForEach = None
     truncate: bool = False
-    source_language: Languages = None
-    target_language: Languages = None
+    source_language: TextForEach = None
+    target_language: TextForEach = None
     timeout: Timeout = None
 
 
@@ -52,7 +53,7 @@ class RankBody(_ScoringBody):
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no infinity, which is the score of a dead end."""
+    """Converts a result to JSON's types. A dead end's score, minus infinity, becomes null."""
     return pydantic_core.from_json(pydantic_core.to_json(value, inf_nan_mode="null"))
 
 
@@ -65,7 +66,7 @@ def routes(service: Service) -> APIRouter:
 
     async def pieces(body: GenerateBody) -> AsyncGenerator[dict[str, Any], None]:
         with service.admit(1, body.timeout) as job:
-            options = await service.as_python(job, options_in(body))
+            options = await service.build_options(job, options_in(body))
             async for part in service.stream(job, body.inputs, body.prompts, options):
                 yield {"piece": part} if isinstance(part, str) else {"result": _plain(part)}
 
@@ -76,10 +77,9 @@ def routes(service: Service) -> APIRouter:
             return EventStream(pieces(body))
         given = options_in(body)
         samples = given.get("num_return_sequences", 1) if given.get("temperature") else 1
-        with service.admit(
-            len(items_of("inputs", body.inputs)) * max(samples, 1), body.timeout
-        ) as job:
-            options = await service.as_python(job, given)
+        count = len(items_of("inputs", body.inputs)) * max(samples, 1)
+        with service.admit(count, body.timeout) as job:
+            options = await service.build_options(job, given)
             found = await service.answer(job, Calls.generate, body.inputs, body.prompts, options)
         return Response(
             pydantic_core.to_json(found, inf_nan_mode="null"), media_type="application/json"

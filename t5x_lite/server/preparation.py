@@ -1,4 +1,4 @@
-"""Bounds the work of turning a request into the engine's, on a thread that cannot be stopped."""
+"""Limits the work of tokenising a request, which runs on a thread that cannot be cancelled."""
 
 import dataclasses
 import time
@@ -14,6 +14,8 @@ MAX_TERM_NODES = 200_000
 
 @dataclasses.dataclass
 class Preparation:
+    """Counts the work done for one HTTP request, and raises once it is over a limit."""
+
     max_requests: int
     is_abandoned: bool = False
     _requests: int = 0
@@ -22,7 +24,10 @@ class Preparation:
     _began: float | None = None
 
     def check(self, requests: Sequence[Request]) -> None:
-        """Is given those of each input or sentence, as they are made."""
+        """Takes the engine's requests for one input or sentence.
+
+        The caller puts "Input 3" before the message of an error.
+        """
         self._began = time.thread_time() if self._began is None else self._began
         if self.is_abandoned or time.thread_time() - self._began > MAX_SECONDS:
             raise InputError(

@@ -1,21 +1,23 @@
-"""Puts a request to the predictor, within the server's limits."""
+"""Runs the routes' requests on the predictor, within the server's limits.
+
+A route enters `admit`, passes its options through `build_options`, and awaits `answer` or `stream`.
+"""
 
 import asyncio
 import contextlib
 import dataclasses
 import math
-import re
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from t5x_lite.base.errors import InputError
-from t5x_lite.base.options import flag
+from t5x_lite.base.options import flag, named
 from t5x_lite.constraints import Terms
 from t5x_lite.engine.connections import Deadline, arun
 from t5x_lite.engine.request import Request
 from t5x_lite.server.bodies import ConstraintBody, TermsBody
-from t5x_lite.server.errors import Refusal
+from t5x_lite.server.errors import Refusal, naming_fields
 from t5x_lite.server.grammars import KINDS, Grammars
 from t5x_lite.server.metrics import Metrics
 from t5x_lite.server.options import ServerOptions
@@ -26,53 +28,70 @@ from t5x_lite.text.predictor import Predictor
 from t5x_lite.text.results import Result
 
 Options = dict[str, Any]
-MAX_PATTERN_CHARACTERS, MAX_PATTERN_REPEATS = 1000, 100_000
+# The server's option that limits each of these.
+_LIMITS = {
+    "num_beams": "max_beams",
+    "num_return_sequences": "max_beams",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "max_tokens",
+}
 
 
 @dataclasses.dataclass
 class Job:
-    """One request's share of the server."""
+    """A request that has a place in the queue."""
 
     deadline: Deadline
     count: int
+    """How many places it holds."""
     began: float = dataclasses.field(default_factory=time.monotonic)
     input_tokens: int = 0
-    """Of the inputs and their prompts."""
+    """How many tokens its inputs and their prompts have."""
 
 
 class Service:
     def __init__(self, predictor: Predictor, name: str, options: ServerOptions) -> None:
-        self.name, self.options, self._predictor = name, options, predictor
+        self.name, self.options, self.predictor = name, options, predictor
         self.metrics, self.grammars = Metrics(predictor), Grammars(options)
         self._under_way = 0
 
     @contextlib.contextmanager
-    def admit(self, count: int, timeout: float | None) -> Iterator[Job]:
-        """Holds a place in the queue for each of a request's `count` inputs."""
+    def admit(
+        self, count: int, timeout: float | None, fields: Mapping[str, str] = {}
+    ) -> Iterator[Job]:
+        """Holds a place in the queue for each of a request's `count` inputs.
+
+        `fields` has the route's own names for options, which errors then use.
+        """
         self.check("The number of inputs, times their samples,", count, "max_inputs")
         self.check("The number of inputs, times their samples,", count, "max_queue")
         if self._under_way + count > self.options.max_queue:
             raise Refusal(429, f"The queue is full ({flag('max_queue')}). Try again shortly.")
         self._under_way += count
         try:
-            yield Job(
-                Deadline(min(timeout or self.options.max_seconds, self.options.max_seconds)), count
-            )
+            with naming_fields(fields):
+                yield Job(Deadline(min(timeout or math.inf, self.options.max_seconds)), count)
         finally:
             self._under_way -= count
 
     def check(self, subject: str, value: int, limit: str) -> None:
+        """Refuses a value that is over the server's option `limit`."""
         if value > (most := getattr(self.options, limit)):
-            raise InputError(f"{subject} is {value:,}; the limit is {most:,} ({flag(limit)}).")
+            raise InputError(
+                f"{subject} is {value:,}; the server's limit is {most:,} ({flag(limit)})."
+            )
 
-    async def as_python(self, job: Job, options: Options) -> Options:
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            raise Refusal(404, f"This server has only the model {self.name}.", "model")
+
+    async def build_options(self, job: Job, options: Options) -> Options:
         """Checks the options against the limits, and builds their constraints and terms."""
-        limits = {"num_beams": "max_beams", "num_return_sequences": "max_beams"}
-        limits |= {"max_new_tokens": "max_tokens", "min_new_tokens": "max_tokens"}
-        for name in limits.keys() & options.keys():
+        for name in _LIMITS.keys() & options.keys():
             for value in options[name] if isinstance(options[name], list) else [options[name]]:
-                self.check(name, value or 0, limits[name])
-        _check_pattern(options.get("placeholders", ""))
+                self.check(named(name), value or 0, _LIMITS[name])
+        if isinstance(pattern := options.get("placeholders"), str):
+            await self.grammars.check_placeholders(pattern)
         built = dict(options)
         for name in {"constraint", "terms"} & options.keys():
             if isinstance(given := options[name], list):
@@ -84,10 +103,10 @@ class Service:
         return built
 
     async def answer(self, job: Job, make: Callable[..., Call], *arguments: Any) -> Any:
-        """`make` is a method of `Calls`."""
+        """Runs `make`, a method of `Calls`, and returns what `Predictor`'s method would."""
         call = await self._prepared(make, *arguments)
         job.input_tokens = _tokens_in([each[0] for each in call.inputs if each])
-        found = await arun(self._predictor.engine, call.requests, job.deadline)
+        found = await arun(self.predictor.engine, call.requests, job.deadline)
         self.metrics.first_token.observe(time.monotonic() - job.began)
         generated = (out for r, outs in found.items() if r.max_new_tokens for out in outs[:1])
         self._count(job, sum(len(output.tokens) for output in generated))
@@ -96,10 +115,10 @@ class Service:
     async def stream(
         self, job: Job, source: Any, prompt: Any, options: Options
     ) -> AsyncGenerator[str | Result, None]:
-        """The pieces, and then the result."""
+        """Yields the pieces of one input's completion, and then its result."""
         document = await self._prepared(Calls.stream, source, prompt, options)
         job.input_tokens, is_first = _tokens_in(document.requests), True
-        parts = delivery.pieces_and_result(self._predictor.engine, document, job.deadline)
+        parts = delivery.pieces_and_result(self.predictor.engine, document, job.deadline)
         async with contextlib.aclosing(parts):
             async for part in parts:
                 if is_first:
@@ -110,9 +129,12 @@ class Service:
                 yield part
 
     async def _prepared(self, make: Callable[..., Any], *arguments: Any) -> Any:
-        calls, preparation = self._predictor.calls, Preparation(self.options.max_inputs)
+        """Calls a method of `Calls` on a thread, under the server's limits and prefix."""
+        calls, preparation = self.predictor.calls, Preparation(self.options.max_inputs)
+        prefix = self.options.prefix
         maker = dataclasses.replace(
             calls.maker,
+            default_prefix=calls.maker.default_prefix if prefix is None else prefix,
             grammar_seconds=self.options.max_grammar_seconds,
             most_new_tokens=self.options.max_tokens,
             on_made=preparation.check,
@@ -144,15 +166,3 @@ class Service:
 
 def _tokens_in(requests: Sequence[Request]) -> int:
     return sum(len(request.input) + len(request.prompt) for request in requests)
-
-
-def _check_pattern(pattern: str) -> None:
-    """Compiling one unrolls its repeats, which multiply when they are nested."""
-    # In verbose mode, a count may have spaces among its digits.
-    counts = re.findall(r"\{(\d+)", re.sub(r"\s", "", pattern[:MAX_PATTERN_CHARACTERS]))
-    repeats = math.prod(max(int(each), 1) for each in counts)
-    if len(pattern) > MAX_PATTERN_CHARACTERS or repeats > MAX_PATTERN_REPEATS:
-        raise InputError(
-            f"placeholders may have {MAX_PATTERN_CHARACTERS:,} characters, and repeat counts that "
-            f"multiply to {MAX_PATTERN_REPEATS:,}. Simplify it."
-        )

@@ -101,6 +101,8 @@ def _matches(pattern: str, text: str) -> Iterator[tuple[int, _Original]]:
         raise InputError(
             f"takes {named('placeholders')} over {MATCH_SECONDS:g} s to match. Simplify it."
         ) from None
+    except MemoryError:
+        raise InputError(f"makes {named('placeholders')} recurse without end. Fix it.") from None
     ends = {match.end() for match in found}
     starts = {match.start() for match in found}
     for match in found:

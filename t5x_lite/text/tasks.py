@@ -107,9 +107,16 @@ class Task:
             return None
         texts = self.start.vocabulary.token_bytes
         steps = [[(token, 0.0)] for token in self.forced] + output.top
+
+        def piece(token: int, at: int) -> str:
+            """As in `pieces`, the first has no leading space. Part of a character is escaped."""
+            text = texts[token].decode(errors="backslashreplace")
+            is_first = at == len(self.forced) and self.start.drops_space
+            return text.removeprefix(" ") if is_first else text
+
         return [
-            [(texts[token].decode(errors="replace"), value) for token, value in step[: self.top]]
-            for step in steps
+            [(piece(token, at), value) for token, value in step[: self.top]]
+            for at, step in enumerate(steps)
         ]
 
 

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+import openai
 import pytest
 
 KEY = "a-key-for-the-tests"
@@ -13,6 +14,10 @@ class Server(NamedTuple):
     url: str
     process: subprocess.Popen
     model: str
+
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
 
 
 @contextlib.contextmanager
@@ -35,7 +40,7 @@ def serving(folder, *flags):
     assert process.returncode == 0 and KEY not in log and "Traceback" not in log, log
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def server(byte_folder, tmp_path_factory):
     (key_file := tmp_path_factory.mktemp("server") / "key").write_text(KEY + "\n")
     limits = [
@@ -46,3 +51,16 @@ def server(byte_folder, tmp_path_factory):
     ]
     with serving(byte_folder, f"--api-key-file={key_file}", *limits) as running:
         yield running
+
+
+@pytest.fixture(scope="package")
+def library(byte_predictor):
+    return byte_predictor(max_input_tokens=32, max_length=32, max_batch_size=2)
+
+
+@pytest.fixture
+def client(server):
+    # With this flag, the client checks each response against its types, which are the spec's.
+    options = {"max_retries": 0, "_strict_response_validation": True}
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, **options) as opened:
+        yield opened

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import http.client
 import json
 import random
 import re
@@ -10,60 +9,17 @@ import socket
 import time
 from typing import Literal
 
-import openai
+import psutil
 import pydantic
 import pytest
 
 from t5x_lite import Terms
 from t5x_lite.cli import main
+from t5x_lite.server import connections
+from tests.server.calling import call, is_idle, metric, send, wait_for
 from tests.server.conftest import KEY, serving
 
 LONG = {"inputs": ["a"] * 600, "min_new_tokens": 30, "max_new_tokens": 30}
-
-
-@pytest.fixture(scope="module")
-def library(byte_predictor):
-    return byte_predictor(max_input_tokens=32, max_length=32, max_batch_size=2)
-
-
-@pytest.fixture
-def client(server):
-    # With this flag, the client checks each response against its types, which are the spec's.
-    options = {"max_retries": 0, "_strict_response_validation": True}
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, **options) as opened:
-        yield opened
-
-
-def send(server, path, body=None, **headers):
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
-    data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
-    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"} | headers
-    connection.request("GET" if body is None else "POST", path, data, headers)
-    return connection
-
-
-def call(server, path, body=None, **headers):
-    connection = send(server, path, body, **headers)
-    with connection.getresponse() as response:
-        text = response.read().decode()
-    connection.close()
-    return response.status, json.loads(text) if "json" in response.headers["Content-Type"] else text
-
-
-def metric(server, name):
-    return float(re.search(rf"^{re.escape(name)} (\S+)", call(server, "/metrics")[1], re.M)[1])
-
-
-def wait_for(condition):
-    for _ in range(3000):
-        if condition():
-            return
-        time.sleep(0.01)
-    raise AssertionError("It never came true.")
-
-
-def is_idle(server):
-    return not any(metric(server, f"t5x_lite_{name}") for name in ("waiting", "running", "slots"))
 
 
 def test_completions_are_the_librarys(server, client, library):
@@ -182,13 +138,13 @@ REFUSALS = [
     ),
     ("/generate", {"inputs": "a", "constraint": {"span": "a" * 30_000}}, 400, "--max-grammar-char"),
     ("/generate", {"inputs": [], "constraint": [{"regex": "a"}]}, 400, "more values"),
-    ("/generate", {"inputs": "a", "placeholders": "(a{999}){999}"}, 400, "repeat counts"),
+    ("/generate", {"inputs": "a", "top_p": 2}, 400, "^top_p is 2"),
     ("/generate", {"inputs": "a", "placeholders": "(?au)x"}, 400, "not a regular expression"),
     ("/generate", {"inputs": "a\n" * 700, "split_sentences": True}, 400, "--max-inputs"),
     ("/generate", {"inputs": [[999]], "min_new_tokens": [None]}, 400, "ids run from"),
     ("/rank", {"inputs": ["a"] * 500, "choices": ["a"] * 500}, 400, "times the choices"),
     ("/generate", LONG | {"timeout": 1e-3}, 408, "timeout"),
-    ("/v1/completions", {"prompt": "a", "echo": True}, 400, "echo is not supported"),
+    ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
     ("/v1/completions", {"prompt": "a", "model": "another"}, 404, "only the model"),
     ("/v1/chat/completions", CHAT | {"presence_penalty": 1}, 400, "presence_penalty"),
     ("/v1/chat/completions", CHAT | {"audio": {}}, 400, "audio is not supported"),
@@ -261,3 +217,87 @@ def test_an_open_address_needs_a_key_and_a_taken_port_is_named(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "--model=none", f"--port={taken.getsockname()[1]}"]) == 1
     assert "another --port" in capsys.readouterr().err
+
+
+def test_a_port_is_taken_before_the_model_has_loaded(capsys):
+    with connections.listen("127.0.0.1", 0) as first:
+        assert main(["serve", "--model=none", f"--port={first.getsockname()[1]}"]) == 1
+    assert "another --port" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        *[(each, "recursive") for each in ("(?R)", "(?0)", "a(b|(?1))", "(?<a>(?&a))", "((?-1))")],
+        ("(?P<a>(?P>a))", "recursive"),
+        ("(a{999}){999}", "too large"),
+        ("(?x)(a{9#\n99}){9#\n99}", "too large"),
+        ("(" * 24 + "a" + ")+" * 24, "too large"),
+        ("a" * 1001, "characters long"),
+        (r"\(?\d{3}\)?|\p{Emoji}|\w{8}-\w{4}-\w{4}-\w{4}-\w{12}|\d{4}-\d{2}-\d{2}", None),
+    ],
+    ids=lambda value: repr(value)[:20],
+)
+def test_a_costly_pattern_never_reaches_the_servers_own_process(server, pattern, message):
+    status, reply = call(server, "/generate", {"inputs": "a", "placeholders": pattern})
+    assert message in reply["error"]["message"] if message else status == 200
+
+
+@pytest.fixture(scope="module")
+def impatient(byte_folder):
+    with serving(byte_folder, "--max-idle-seconds=0.5", "--prefix=go: ") as running:
+        yield running
+
+
+GET = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
+TOO_LARGE = b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "trickle"),
+    [(b"", b""), (GET, b""), (GET + b"X: ", b"a"), (GET + b"\r\nGET /", b"a"), (TOO_LARGE, b"a")],
+    ids=["silent", "unfinished", "trickling", "second request", "refused body"],
+)
+def test_a_connection_that_stalls_is_closed(impatient, start, trickle):
+    with socket.create_connection(("127.0.0.1", impatient.port), timeout=0.01) as connection:
+        connection.sendall(start)
+
+        def is_closed():
+            try:
+                connection.sendall(trickle)
+                return connection.recv(4096) == b""
+            except OSError as error:
+                return isinstance(error, ConnectionError)
+
+        wait_for(is_closed)
+
+
+def test_a_client_that_never_reads_is_dropped_but_a_slow_answer_is_not(impatient):
+    process = psutil.Process(impatient.process.pid)
+    with socket.create_connection(("127.0.0.1", impatient.port)) as connection:
+        connection.sendall((GET.replace(b"health", b"openapi.json") + b"\r\n") * 1000)
+        connection.recv(1)
+        own = connection.getsockname()
+        wait_for(lambda: all(each.raddr != own for each in process.net_connections()))
+    slow = send(impatient, "/generate", b"", **{"Content-Length": "15"})
+    time.sleep(1.2)
+    slow.send(b'{"inputs": "a"}')
+    assert slow.getresponse().status == 200
+    slow.close()
+
+
+def test_every_route_takes_a_prefix_and_has_the_servers_by_default(impatient):
+    def answers(text, **more):
+        short = {"max_new_tokens": 3, **more}
+        chat = {"messages": [{"role": "user", "content": text}], "logprobs": True}
+        return [
+            call(impatient, "/generate", {"inputs": text, **short})[1]["log_prob"],
+            call(impatient, "/score", {"inputs": text, "targets": "x", **more})[1],
+            call(impatient, "/rank", {"inputs": text, "choices": ["x"], **more})[1],
+            call(impatient, "/v1/completions", {"prompt": text, **short})[1]["usage"],
+            call(impatient, "/v1/chat/completions", chat | short)[1]["choices"],
+        ]
+
+    by_hand, bare = answers("go: a", prefix=""), answers("a", prefix="")
+    assert answers("a") == answers(": a", prefix="go") == by_hand
+    assert all(one != other for one, other in zip(by_hand, bare, strict=True))
