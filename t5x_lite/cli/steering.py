@@ -21,7 +21,7 @@ _TRANSLATION_PREFIX = re.compile(
 def read_files(args: argparse.Namespace) -> dict[str, Any]:
     """Returns the content of each file that a flag names, by the flag's name."""
     task = _TRANSLATION_PREFIX.search(getattr(args, "prefix", None) or "")
-    languages = task.groupdict() if task else {}
+    languages: dict[str, Any] = task.groupdict() if task else {}
     languages |= option_flags.given(args, ["source_language", "target_language"])
     readers: dict[str, Callable[..., Any]] = {
         "choices_file": read_choices,

@@ -92,7 +92,7 @@ def _first_record(lines: Lines, number: int, dialect: Dialect) -> Header:
     texts = (text for _, text in itertools.islice(lines, MAX_HEADER_LINE))
     reader = dialect.reader(texts, strict=False)
     try:
-        cells = next(reader, [])
+        cells: list[str] = next(reader, [])
     except csv.Error:  # An open quote has made a cell that is over the limit.
         cells = []
     return Header(number, reader.line_num, dialect, trimmed(cells), width=len(cells))

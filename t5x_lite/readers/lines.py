@@ -29,10 +29,13 @@ _BLOCK_BYTES = 1 << 16
 _MARK_BAD_BYTE = "t5x_lite.mark_bad_byte"
 _BAD_BYTE = re.compile("[\ud800-\udfff]")
 
-codecs.register_error(
-    _MARK_BAD_BYTE,
-    lambda error: (chr(0xDC00 + error.object[error.start]), error.end),  # type: ignore[attr-defined]
-)
+
+def _mark_bad_byte(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return chr(0xDC00 + error.object[error.start]), error.end
+
+
+codecs.register_error(_MARK_BAD_BYTE, _mark_bad_byte)
 
 
 @dataclasses.dataclass(frozen=True)
