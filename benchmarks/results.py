@@ -21,7 +21,7 @@ _PUBLISHED_FIELDS = (
     *("case", "family", "precision", "run", "commit", "hardware", "versions", "seconds"),
     *("cold_seconds", "cold_compilations", "peak_bytes", "run_peak_bytes", "batch_size", "cost"),
     *("bleu", "log_prob", "equal_texts", "texts", "bytes_per_second", "flops_per_second"),
-    *("latency_50", "latency_95", "latency_99", "seconds_to_idle"),
+    *("latency_50", "latency_95", "latency_99", "seconds_to_idle", "texts_with_unknown"),
 )
 _INSTRUCTION_SETS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 

@@ -104,6 +104,13 @@ def _quality() -> Iterator[Goal]:
     for precision in ("bfloat16", "int8"):
         ours, text = exact | {"precision": precision}, f"{precision}: sacreBLEU below float32's"
         yield Goal("corpus", text, _bleu_lost, ours, exact, _at_most(0.3))
+    for precision in ("float32", "int8"):
+        ours, name = _ours(precision, case="default-rule"), f"{precision}, default options:"
+        pair = ours, peer | {"precision": precision}
+        text = f"{name} sacreBLEU below CTranslate2's"
+        yield Goal("corpus", text, _bleu_lost, *pair, _at_most(0.3))
+        text = f"{name} translations with `<unk>`"
+        yield Goal("corpus", text, _own("texts_with_unknown"), ours, ours, _at_most(0))
     narrow, exact = (_ours(each, case="no-prompt, scored") for each in ("int8", "float32"))
     text = "int8: % change in the mean log-probability of float32's summaries"
     yield Goal("summarise", text, _percent_apart, narrow, exact, _at_most(3))

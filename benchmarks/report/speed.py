@@ -55,7 +55,7 @@ GOALS: dict[str, dict[str, dict[str, float]]] = {
     },
     "google-t5/t5-small": {
         "corpus early-stopping": {BEST: 2, EXACT: 1.2},
-        "corpus default-rule": {BEST: 1.2, EXACT: 1.2},
+        "corpus default-rule": {BEST: 1.6, EXACT: 1.2},
         "cold": {BEST: 1},
     },
     "facebook/bart-large-cnn": {"summarise no-prompt": {BEST: 1.5, EXACT: 1.1}},
@@ -67,6 +67,7 @@ HEADLINES = {
     "typing": "A translator typing: one more word, then the next 8 tokens",
     "beam8": "8 sentences, beam 4",
     "greedy1": "1 sentence, greedy",
+    "corpus default-rule": "{variant} with t5-small, beam 4",
     "corpus early-stopping": "{variant} with t5-small, beam 4, `early_stopping=True`",
     "cold": "The same as a first run, with nothing compiled",
     "summarise no-prompt": "4 summaries with bart-large-cnn, beam 4, 64 new tokens",

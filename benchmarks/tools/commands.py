@@ -39,7 +39,10 @@ class Command(Tool):
             "num-beams": job.num_beams,
             "max-new-tokens": job.max_new_tokens,
         }
-        status = main(["predict", "--quiet", *(f"--{k}={value}" for k, value in flags.items())])
+        as_the_job = ["--allow-unknown", "--no-early-stopping"]
+        status = main(
+            ["predict", "--quiet", *as_the_job, *(f"--{k}={value}" for k, value in flags.items())]
+        )
         return _column(status, [output], "text")
 
     def _infer(self, job: Job, inputs: Path, output: Path) -> list[str]:

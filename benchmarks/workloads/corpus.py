@@ -74,10 +74,12 @@ def _describe(bench: Bench, references: list[str], job: Job, outcome: Outcome) -
     metric = sacrebleu.BLEU()
     translations = [bench.model.vocabulary.decode(tokens) for tokens in outcome.tokens]
     bleu = metric.corpus_score(translations, [references]).score
+    unknown = bench.model.vocabulary.unk_id
     logger.info("  sacreBLEU %.2f:", bleu)
     return {
         "bleu": bleu,
         "bleu_signature": str(metric.get_signature()),
+        "texts_with_unknown": sum(unknown in tokens for tokens in outcome.tokens),
         "batch_size": job.batch_size,
         "cost": job_cost(bench.model.config, job, outcome.longest),
     }

@@ -8,7 +8,7 @@ from benchmarks.protocol import Job, Outcome
 from benchmarks.trials import Trial
 from benchmarks.workloads.corpus import read_sample, with_task
 
-# The job has no early stopping, so both follow the default rule.
+# The job searches as T5X does, so the command is told to do the same.
 BEAMS = {"greedy": 1, "beam4": 4}
 LIMIT = 128
 

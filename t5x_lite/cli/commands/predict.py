@@ -42,6 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_output(parser)
     search = parser.add_argument_group("search")
     option_flags.add_flags(search, option_flags.SEARCH_OPTIONS.values())
+    search.add_argument(
+        "--no-early-stopping", dest="early_stopping", action="store_const", const="never",
+        help="T5X's rule: beams go on while one could still win at the token limit. Slower.",
+    )  # fmt: skip
     flags.add_constraint(parser)
     flags.add_terms(parser)
     flags.add_model(parser)
