@@ -1,7 +1,8 @@
-"""Times a training step beside transformers with torch: `python -m benchmarks.training`.
+"""Measures a training step beside transformers and PEFT: `python -m benchmarks.training`.
 
-Both get the same weights, batch, dropout rate and optimiser, in float32. Each has a process of its
-own, and their steps alternate, so that neither gets the quieter minute.
+All tools get the same weights, batch, dropout rate and optimiser, in float32. Each has a process of
+its own, and their steps alternate, so that none gets the quieter minute. Peak memory is that of the
+whole process, from its imports on.
 """
 
 import argparse
@@ -11,12 +12,13 @@ import functools
 import json
 import math
 import multiprocessing
+import resource
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +38,10 @@ class Workload:
     input_length: int
     target_length: int
     dropout: float
+    lora_rank: int
+    """0 trains all the weights."""
+    lora_targets: tuple[str, ...]
+    dtype: str
 
     def tokens(self, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
         generator = np.random.default_rng(0)
@@ -53,17 +59,24 @@ def our_step(workload: Workload) -> Step:
     from t5x_lite.checkpoints import open_checkpoint
     from t5x_lite.models import EncoderDecoderModel
     from t5x_lite.network.families import network_for
+    from t5x_lite.network.lora import Lora
     from t5x_lite.training import Adafactor, Trainer, create_learning_rate_scheduler
+    from t5x_lite.training.trainable import AdapterWeights
 
     checkpoint = open_checkpoint(workload.model)
-    config = checkpoint.config.replace(dropout_rate=workload.dropout)
+    config = checkpoint.config.replace(dropout_rate=workload.dropout, dtype=workload.dtype)
     adamw = functools.partial(optax.adamw, weight_decay=WEIGHT_DECAY)
     optimizer = adamw if workload.optimizer == "adamw" else Adafactor()
     vocabulary = checkpoint.vocabulary
     model = EncoderDecoderModel(
         network_for(config, vocabulary.special_tokens), vocabulary, vocabulary, optimizer
     )
-    trainer = Trainer(model, create_learning_rate_scheduler("constant", LEARNING_RATE))
+    trainable = None
+    if rank := workload.lora_rank:
+        lora = Lora(rank, alpha=2 * rank, targets=workload.lora_targets)
+        trainable = AdapterWeights(config, lora)
+    schedule = create_learning_rate_scheduler("constant", LEARNING_RATE)
+    trainer = Trainer(model, schedule, trainable=trainable)
     state, key = trainer.state_from(checkpoint.params), jax.random.key(0)
     inputs, targets = workload.tokens(config.vocab_size)
     batch = {
@@ -88,13 +101,18 @@ def transformers_step(workload: Workload) -> Step:
     model = transformers.T5ForConditionalGeneration.from_pretrained(
         workload.model, dropout_rate=workload.dropout, use_cache=False, dtype=torch.float32
     )
+    if rank := workload.lora_rank:
+        import peft
+
+        targets = list(workload.lora_targets) or "all-linear"
+        lora = peft.LoraConfig("SEQ_2_SEQ_LM", r=rank, lora_alpha=2 * rank, target_modules=targets)
+        model = peft.get_peft_model(model, lora)
     model.to(device).train()
+    trained = [each for each in model.parameters() if each.requires_grad]
     if workload.optimizer == "adamw":
-        optimizer = torch.optim.AdamW(
-            model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True
-        )
+        optimizer = torch.optim.AdamW(trained, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
     else:
-        optimizer = transformers.Adafactor(model.parameters(), LEARNING_RATE, relative_step=False)
+        optimizer = transformers.Adafactor(trained, LEARNING_RATE, relative_step=False)
     inputs, targets = (
         torch.from_numpy(tokens).to(device) for tokens in workload.tokens(model.config.vocab_size)
     )
@@ -109,7 +127,18 @@ def transformers_step(workload: Workload) -> Step:
     return step
 
 
-TOOLS = {"t5x_lite": our_step, "transformers": transformers_step}
+def our_full_step(workload: Workload) -> Step:
+    return our_step(dataclasses.replace(workload, lora_rank=0))
+
+
+TOOLS = {"t5x_lite": our_step, "transformers": transformers_step, "t5x_lite_full": our_full_step}
+
+
+class Measured(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    loss: float
+    peak_mib: float
 
 
 @functools.cache
@@ -117,55 +146,80 @@ def _loaded(tool: str, workload: Workload) -> Step:
     return TOOLS[tool](workload)
 
 
-def timed_step(tool: str, workload: Workload) -> tuple[float, float]:
-    """Runs in the tool's process, and returns the step's seconds and its loss for each token."""
+def measured_step(tool: str, workload: Workload) -> Measured:
+    """Runs one step, in the tool's process. The loss is the mean over tokens."""
     step = _loaded(tool, workload)
-    start = time.perf_counter()
+    start, cpu_start = time.perf_counter(), time.process_time()
     loss = step()
-    return time.perf_counter() - start, loss
+    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+    return Measured(seconds, cpu_seconds, loss, peak)
 
 
-def measure(workload: Workload, steps: int) -> dict[str, dict[str, float]]:
-    runs: dict[str, list[tuple[float, float]]] = {tool: [] for tool in TOOLS}
+def measure(tools: list[str], workload: Workload, steps: int) -> dict[str, dict[str, float]]:
+    runs: dict[str, list[Measured]] = {tool: [] for tool in tools}
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        pools = {tool: stack.enter_context(ProcessPoolExecutor(1, spawn)) for tool in TOOLS}
+        pools = {tool: stack.enter_context(ProcessPoolExecutor(1, spawn)) for tool in tools}
         for _ in range(1 + steps):
             for tool, pool in pools.items():
-                runs[tool].append(pool.submit(timed_step, tool, workload).result())
+                runs[tool].append(pool.submit(measured_step, tool, workload).result())
                 time.sleep(PAUSE_SECONDS)
     return {
         tool: {
-            "first_step_seconds": first[0],
-            "first_loss": first[1],
-            "best_seconds": min(seconds for seconds, _ in rest),
-            "median_seconds": statistics.median(seconds for seconds, _ in rest),
+            "first_step_seconds": first.seconds,
+            "first_loss": first.loss,
+            "best_seconds": min(each.seconds for each in rest),
+            "median_seconds": statistics.median(each.seconds for each in rest),
+            "median_cpu_seconds": statistics.median(each.cpu_seconds for each in rest),
+            "peak_mib": rest[-1].peak_mib,
         }
         for tool, (first, *rest) in runs.items()
     }
 
 
-def main() -> None:
+def parse_options() -> dict[str, Any]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
-    parser.add_argument("--model", default="google/flan-t5-small")
-    parser.add_argument("--optimizer", choices=("adafactor", "adamw"), default="adafactor")
-    parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--input-length", type=int, default=64)
-    parser.add_argument("--target-length", type=int, default=32)
-    parser.add_argument("--dropout", type=float, default=0.0, help="ours draws fewer, wider masks")
-    parser.add_argument("--steps", type=int, default=7, help="timed, after one that compiles")
-    options = vars(parser.parse_args())
-    if (steps := options.pop("steps")) < 1:
+    add = parser.add_argument
+    add("--model", default="google/flan-t5-small")
+    add("--optimizer", choices=("adafactor", "adamw"), default="adafactor")
+    add("--batch-size", type=int, default=8)
+    add("--input-length", type=int, default=64)
+    add("--target-length", type=int, default=32)
+    add("--dropout", type=float, default=0.0, help="ours draws fewer, wider masks")
+    add("--lora-rank", type=int, default=0, help="also runs our full fine-tuning, to compare")
+    add("--lora-targets", nargs="+", default=(), help="such as q v; by default, every projection")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="ours only")
+    add("--tools", nargs="+", choices=TOOLS)
+    add("--steps", type=int, default=7, help="timed, after one that compiles")
+    options = parser.parse_args()
+    if options.steps < 1:
         parser.error("--steps must be 1 or more.")
+    options.tools = options.tools or list(TOOLS)[: 3 if options.lora_rank else 2]
+    options.lora_targets = tuple(options.lora_targets)
+    return vars(options)
+
+
+def main() -> None:
+    options = parse_options()
+    tools, steps = options.pop("tools"), options.pop("steps")
     workload = Workload(**options)
-    results = measure(workload, steps)
-    ours, theirs = results["t5x_lite"], results["transformers"]
+    results = measure(tools, workload, steps)
+    first, *others = tools
+    ours = results[first]
     report: dict[str, Any] = {"workload": dataclasses.asdict(workload), **results}
-    report["speed_up"] = theirs["median_seconds"] / ours["median_seconds"]
+    for tool in others:
+        report[f"{first} beside {tool}"] = {
+            "speed_up": results[tool]["median_seconds"] / ours["median_seconds"],
+            "share_of_memory": ours["peak_mib"] / results[tool]["peak_mib"],
+        }
     print(json.dumps(report, indent=2))
-    same_loss = math.isclose(ours["first_loss"], theirs["first_loss"], rel_tol=1e-3)
-    if not workload.dropout and not same_loss:
-        sys.exit("The first losses differ, so the two did not do the same work.")
+    # A new adapter changes nothing, so every tool starts with the model's own loss.
+    tolerance = 1e-3 if workload.dtype == "float32" else 1e-2
+    losses = [each["first_loss"] for each in results.values()]
+    if not workload.dropout and not math.isclose(min(losses), max(losses), rel_tol=tolerance):
+        sys.exit("The first losses differ, so the tools did not do the same work.")
 
 
 if __name__ == "__main__":

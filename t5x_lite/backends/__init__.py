@@ -1,5 +1,6 @@
 """How each kind of processor runs the network. Nothing else asks JAX which devices it has."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -48,6 +49,21 @@ def for_platform(
     if has_kernels and (instructions := library.chosen()):
         return CpuBackend(platform, precision, device=device, instructions=instructions)
     return XlaBackend(platform, precision, mesh, device)
+
+
+@functools.cache
+def training_options() -> dict[str, str]:
+    """Compiler options for a training step.
+
+    On a CPU, XLA starts each operation as early as it can. It would then recompute all of the
+    backward pass's activations at once, and hold them all.
+    """
+    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # Older releases lack the option.
+        return {}
+    return options if jax.default_backend() == "cpu" else {}
 
 
 def _runs_triton(device: jax.Device | None) -> bool:

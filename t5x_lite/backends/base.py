@@ -24,6 +24,8 @@ Scores = Float[Array, "*rows vocab"]
 HIDDEN = -1e10
 """The bias that hides an entry. It is finite, so that a row that sees nothing gives no NaN."""
 _FEW_BANS = 12
+PRODUCT = "product"
+"""The `checkpoint_name` of a projection's result, which training keeps for the backward pass."""
 
 
 @struct.dataclass
@@ -35,6 +37,14 @@ class Weights:
     bias: Float[Array, " outputs"] | None = None
     parts: int = struct.field(pytree_node=False, default=1)
     """How many matrices of one shape lie one after the other, fused since they share an input."""
+
+
+@struct.dataclass
+class LoraWeights(Weights):
+    """Weights that stand for `matrix + b @ a`. Only training has them; prediction merges them."""
+
+    a: Float[Array, "rank inputs"] = struct.field(kw_only=True)
+    b: Float[Array, "outputs rank"] = struct.field(kw_only=True)
 
 
 @struct.dataclass

@@ -10,17 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import io_callback
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite.backends import copying, meshes, packing, quantisation, selection
 from t5x_lite.backends.base import (
+    PRODUCT,
     Backend,
     Bans,
     Bias,
     Entries,
     Heads,
+    LoraWeights,
     Norm,
     Rows,
     Scores,
@@ -83,6 +86,8 @@ class XlaBackend(Backend):
 
     def embed(self, table: Weights, tokens: Int[Array, "*rows"]) -> Rows:
         vectors = jnp.asarray(table.matrix)[tokens].astype(jnp.float32)
+        if isinstance(table, LoraWeights):
+            vectors += einsum("...r,ri->...i", table.b[tokens], table.a)
         if table.scale is None:
             return vectors
         return quantisation.rotate(vectors) * table.scale[tokens][..., None]
@@ -112,7 +117,11 @@ class XlaBackend(Backend):
     def _multiply(self, x: Rows, weights: Weights) -> Rows:
         matrix = weights.matrix
         if self.precision is None:
-            return einsum("...i,oi->...o", x.astype(matrix.dtype), matrix)
+            product = _bfloat16_product if matrix.dtype == jnp.bfloat16 else _product
+            y = product(x, matrix)
+            if isinstance(weights, LoraWeights):
+                y += einsum("...r,or->...o", einsum("...i,ri->...r", x, weights.a), weights.b)
+            return checkpoint_name(y, PRODUCT)
         rows = x.reshape(-1, x.shape[-1])
         if matrix.dtype == jnp.float16:
             # T5's activations overflow float16, so each row is scaled down, and its result back up.
@@ -216,6 +225,22 @@ def einsum(spec: str, left: Array, right: Array) -> Array:
     """Accumulates in 32 bits, and keeps accelerators from rounding float32 operands."""
     total = jnp.int32 if left.dtype == jnp.int8 else jnp.float32
     return jnp.einsum(spec, left, right, precision=_precision(left), preferred_element_type=total)
+
+
+def _product(x: Rows, matrix: Float[Array, "outputs inputs"]) -> Rows:
+    return einsum("...i,oi->...o", x.astype(matrix.dtype), matrix)
+
+
+def _bfloat16_gradients(operands: tuple[Rows, Array], gradient: Rows) -> tuple[Rows, Array]:
+    """Multiplies in bfloat16, as the forward pass does. JAX's own rule widens the matrix."""
+    x, matrix = operands
+    narrow = gradient.astype(matrix.dtype)
+    of_matrix = einsum("...o,...i->oi", narrow, x.astype(matrix.dtype))
+    return einsum("...o,oi->...i", narrow, matrix).astype(x.dtype), of_matrix.astype(matrix.dtype)
+
+
+_bfloat16_product = jax.custom_vjp(_product)
+_bfloat16_product.defvjp(lambda *operands: (_product(*operands), operands), _bfloat16_gradients)
 
 
 def _precision(operand: Array) -> lax.Precision | None:

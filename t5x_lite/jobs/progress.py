@@ -56,7 +56,7 @@ class Progress:
             like = trainer.abstract_state
             params, slots = self._checkpoints.restore(self.step, like.params, like.optimizer_state)
             logger.info("Resuming from step %d in %s.", self.step, self._folder)
-            return trainer.resumed_state(params, slots, self.step)
+            return trainer.resumed_state(params, slots, self.step, {})
         if self._initial is None:
             return trainer.random_state(key)
         initial, self._initial = self._initial, None

@@ -86,7 +86,7 @@ def train(
         setup.describe(folder, model, mesh)
         with contextlib.closing(Monitor(folder, progress.step, last_step)) as monitor:
             if run_eval_before_training and not progress.resumes:
-                validation.run(state.params, progress.step, monitor)
+                validation.run(state, progress.step, monitor)
             loop = _Loop(trainer, progress, monitor, validation, eval_period, stats_period)
             return loop.run(state, data, dropout_key, last_step)
 
@@ -160,4 +160,4 @@ class _Loop:
             self.progress.save(state)
         if self.eval_period and (is_last or step % self.eval_period == 0):
             self.monitor.catch_up()
-            self.validation.run(state.params, step, self.monitor)
+            self.validation.run(state, step, self.monitor)

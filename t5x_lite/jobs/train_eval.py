@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import Mesh
 
-from t5x_lite.base.types import Params
 from t5x_lite.data import batches, providers
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.evaluation import has_metrics
@@ -18,7 +17,7 @@ from t5x_lite.jobs.inference import Inference
 from t5x_lite.jobs.inference_eval import InferenceEval
 from t5x_lite.jobs.monitor import Monitor, per_token
 from t5x_lite.models import EncoderDecoderModel
-from t5x_lite.training import Trainer
+from t5x_lite.training import Trainer, TrainState
 from t5x_lite.training.placement import place_batch
 
 logger = logging.getLogger(__name__)
@@ -79,10 +78,12 @@ class Validation:
                 sized = dataclasses.replace(config, task_feature_lengths=lengths)
                 self._batches[task.name] = batches.first_batches(task, sized, converter_cls, steps)
 
-    def run(self, params: Params, step: int, monitor: Monitor) -> None:
+    def run(self, state: TrainState, step: int, monitor: Monitor) -> None:
         for name, rows in self._batches.items():
-            each = [self._trainer.eval_step(params, place_batch(row, self._mesh)) for row in rows]
+            each = [self._trainer.eval_step(state, place_batch(row, self._mesh)) for row in rows]
             totals = jax.tree.map(lambda *values: float(sum(values)), *jax.device_get(each))
             monitor.write(f"training_eval/{name}", step, per_token(totals))
         if self._inference_eval is not None:
-            self._inference_eval.run(params, step)
+            self._inference_eval.run(
+                self._trainer.trainable.merged(state.params, state.frozen), step
+            )

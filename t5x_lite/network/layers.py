@@ -10,9 +10,10 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite.backends.base import Backend, Bias, Norm, Rows, Weights
+from t5x_lite.backends.base import PRODUCT, Backend, Bias, Norm, Rows, Weights
 from t5x_lite.backends.xla import activate
 from t5x_lite.network.config import ModelConfig
+from t5x_lite.network.lora import adapted
 
 Hidden = Float[Array, "batch tokens embed"]
 Child = TypeVar("Child", bound="Part")
@@ -61,7 +62,7 @@ class Dense(Part):
             return self.get_variable("params", PACKED)
         kernel = self.param("kernel", self.initial, (self.inputs, self.outputs))
         bias = self.param("bias", nn.initializers.zeros, (self.outputs,)) if self.has_bias else None
-        return Weights(kernel.astype(self.config.dtype).T, bias=bias)
+        return adapted(self, Weights(kernel.astype(self.config.dtype).T, bias=bias))
 
 
 class Embedder(Part):
@@ -73,7 +74,7 @@ class Embedder(Part):
         if self.backend.precision is not None:
             return self.get_variable("params", PACKED)
         table = self.param("embedding", self.initial, (self.vocab_size, self.config.emb_dim))
-        return Weights(table.astype(dtype))
+        return adapted(self, Weights(table.astype(dtype)))
 
     def __call__(self, tokens: Int[Array, "batch tokens"]) -> Hidden:
         return self.backend.embed(self.weights(), tokens)
@@ -208,4 +209,8 @@ def _apply(
 ) -> Any:
     layer = kind(config, backend, parent=None)
     apply = functools.partial(layer.apply, method=method, mutable=mutable)
-    return (jax.checkpoint(apply) if config.remat else apply)(variables, *args, rngs=rngs)
+    if backend.precision is None:
+        # The backward pass recomputes all but the products, or with `remat` those too.
+        kept = () if config.remat else (PRODUCT,)
+        apply = jax.checkpoint(apply, policy=jax.checkpoint_policies.save_only_these_names(*kept))
+    return apply(variables, *args, rngs=rngs)

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from t5x_lite.base.checks import check_flag, check_float, check_int
 from t5x_lite.base.errors import InputError
+from t5x_lite.network.lora import LORA
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
 
@@ -81,13 +84,15 @@ class Adafactor:
             parts.append(optax.clip_by_block_rms(self.clipping_threshold))
         parts.append(optax.scale(learning_rate))
         if self.multiply_by_parameter_scale:
-            parts.append(optax.stateless_with_tree_map(self._times_parameter_scale))
+            parts.append(optax.stateless(partial(jax.tree.map_with_path, self._times_scale)))
         if self.beta1 is not None:
             parts.append(optax.ema(self.beta1, debias=False))
         if self.weight_decay_rate is not None:
             parts.append(optax.add_decayed_weights(self.weight_decay_rate))
         return optax.chain(*parts, optax.scale(-1.0))
 
-    def _times_parameter_scale(self, update: Any, param: Any) -> Any:
+    def _times_scale(self, path: tuple[Any, ...], update: Any, param: Any) -> Any:
+        if jax.tree_util.DictKey(LORA) in path:
+            return update  # An adapter starts at zero, and would hardly move.
         # Optax's scale_by_param_block_rms copies each parameter, to be differentiable at zero.
         return update * jnp.maximum(jnp.sqrt(jnp.mean(param * param)), self.epsilon2)

@@ -1,25 +1,35 @@
 """Which device holds which part of the weights, the optimiser's state and a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh
 
 from t5x_lite.backends.meshes import named_sharding
 from t5x_lite.base.types import Batch, Params, PyTree
-from t5x_lite.network.config import ModelConfig
+from t5x_lite.network.config import ModelConfig, Parameter
 
 
 def abstract_params(config: ModelConfig, mesh: Mesh) -> dict[str, Any]:
-    """The parameter tree as shapes with shardings."""
+    """The model's parameter tree, as shapes with shardings."""
+    return abstract_tree(config.parameters(), mesh)
+
+
+def abstract_tree(
+    table: Iterable[Parameter], mesh: Mesh, matrix_dtype: str = "float32"
+) -> dict[str, Any]:
+    """A table of parameters as a tree of shapes with shardings. Only matrices may be narrow."""
     leaves = {
-        p.path: jax.ShapeDtypeStruct(
-            p.shape, np.float32, sharding=named_sharding(mesh, p.axes, p.shape)
+        each.path: jax.ShapeDtypeStruct(
+            each.shape,
+            jnp.dtype(matrix_dtype if each.path[-1] in ("kernel", "embedding") else "float32"),
+            sharding=named_sharding(mesh, each.axes, each.shape),
         )
-        for p in config.parameters()
+        for each in table
     }
     return traverse_util.unflatten_dict(leaves)
 
@@ -40,9 +50,10 @@ def place_optimizer_state(state: PyTree, params: Params, mesh: Mesh) -> PyTree:
 def read_into_shards(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     """Reads only the slices of `leaf` that this process's devices hold."""
     # The copy matters: a step overwrites its buffers, which must not be the caller's.
-    return jax.make_array_from_callback(
-        like.shape, like.sharding, lambda index: np.array(leaf[index], np.float32, order="C")
+    array = jax.make_array_from_callback(
+        like.shape, like.sharding, lambda index: np.array(leaf[index], like.dtype, order="C")
     )
+    return array.block_until_ready()  # Otherwise the copies of many leaves wait at once.
 
 
 def data_shard(mesh: Mesh) -> tuple[int, int]:

@@ -10,13 +10,17 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from t5x_lite import backends
 from t5x_lite.backends import meshes
 from t5x_lite.base.checks import check_float, check_int
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.memory import trim_heap
+from t5x_lite.base.state import replace
 from t5x_lite.base.types import Batch, Params, PyTree
 from t5x_lite.training import placement
 from t5x_lite.training.optimizers import Adafactor, Optimizer
 from t5x_lite.training.schedules import Schedule
+from t5x_lite.training.trainable import AllWeights
 
 if TYPE_CHECKING:
     from t5x_lite.models import EncoderDecoderModel
@@ -26,19 +30,21 @@ Metrics = dict[str, Float[Array, ""]]
 
 @struct.dataclass
 class TrainState:
+    """Only `params` have gradients and optimiser state, and only they are saved."""
+
     step: Int[Array, ""]
     params: Params
     optimizer_state: PyTree
+    frozen: Params = struct.field(default_factory=dict)
 
 
 class Trainer:
-    """The compiled steps of one model on one mesh.
+    """The compiled steps of one model on one mesh. By default, it trains all the weights.
 
     Attributes:
-        train_step: `(state, batch, key) -> (state, metrics)`. It consumes `state`. Dropout depends
-            only on `key` and the step, so a resumed run draws what an unbroken one would.
-        eval_step: `(params, batch) -> metrics`, without dropout.
         abstract_state: The state's shapes and shardings.
+        jitted_step: `(state, frozen, batch, key) -> (state, metrics)`. The frozen weights are
+            passed apart from the state, which is donated.
     """
 
     def __init__(
@@ -48,6 +54,7 @@ class Trainer:
         num_microbatches: int | None = None,
         *,
         mesh: Mesh | None = None,
+        trainable: AllWeights | None = None,
     ) -> None:
         _check(model)
         if not callable(learning_rate_fn):
@@ -61,19 +68,25 @@ class Trainer:
         self._mesh = meshes.make_mesh(1) if mesh is None else mesh
         self._optimizer: Optimizer = model.optimizer_def or Adafactor()
         model.module.config.check_partitions(self._mesh.shape["model"])
+        self.trainable = trainable or AllWeights(model.module.config)
         replicated = meshes.named_sharding(self._mesh, ())
-        params = placement.abstract_params(model.module.config, self._mesh)
+        params, frozen = self.trainable.abstract(self._mesh)
         slots = jax.eval_shape(self._optimizer(0.0).init, params)
-        self.abstract_state = TrainState(
+        changing = TrainState(
             jax.ShapeDtypeStruct((), jnp.int32, sharding=replicated),  # type: ignore[arg-type]
             params,
             placement.place_optimizer_state(slots, params, self._mesh),
         )
-        self._shardings = jax.tree.map(lambda like: like.sharding, self.abstract_state)
-        self.train_step = jax.jit(
-            self._train_step, donate_argnums=0, out_shardings=(self._shardings, replicated)
+        self.abstract_state = replace(changing, frozen=frozen)
+        self._shardings = jax.tree.map(lambda like: like.sharding, changing)
+        self.jitted_step = jax.jit(
+            self._train_step,
+            donate_argnums=0,
+            out_shardings=(self._shardings, replicated),
+            compiler_options=backends.training_options(),
         )
-        self.eval_step = jax.jit(self._eval_step, out_shardings=replicated)
+        self._jitted_eval = jax.jit(self._eval_step, out_shardings=replicated)
+        self._is_compiled = False
 
     def check_batch_size(self, batch_size: int) -> None:
         copies = self._mesh.shape["data"]
@@ -87,28 +100,58 @@ class Trainer:
         if isinstance(self._optimizer, Adafactor):
             self._optimizer.check_first_step(step)
 
-    def state_from(self, params: Params, step: int = 0) -> TrainState:
-        """A fresh optimiser around a copy of `params`, whose leaves may be a checkpoint's."""
-        placed = jax.tree.map(placement.read_into_shards, dict(params), self.abstract_state.params)
-        return self._start(placed, step)
+    def state_from(self, params: Params, step: int = 0, *, seed: int = 0) -> TrainState:
+        """Starts from a copy of a model's `params`, whose leaves may be a checkpoint's."""
+        trained, frozen = self.trainable.initial(params, seed)
+        return self._start(_placed(trained, self.abstract_state.params), step, frozen)
 
     def random_state(self, key: Array) -> TrainState:
         initialise = jax.jit(self._model.init_params, out_shardings=self._shardings.params)
-        return self._start(initialise(key), 0)
+        return self._start(initialise(key), 0, {})
 
-    def resumed_state(self, params: Params, optimizer_state: PyTree, step: int) -> TrainState:
+    def resumed_state(
+        self, params: Params, optimizer_state: PyTree, step: int, frozen: Params
+    ) -> TrainState:
+        """`params` and `optimizer_state` are on their devices already, and `frozen` is not."""
         count = jax.device_put(jnp.int32(step), self._shardings.step)
-        return TrainState(count, params, optimizer_state)
+        placed = _placed(frozen, self.abstract_state.frozen)
+        return TrainState(count, params, optimizer_state, placed)
 
-    def _start(self, params: Params, step: int) -> TrainState:
+    def train_step(self, state: TrainState, batch: Batch, key: Array) -> tuple[TrainState, Metrics]:
+        """Updates the weights, and consumes `state`.
+
+        Dropout depends only on `key` and the step, so a resumed run draws the same masks.
+        """
+        arguments = replace(state, frozen={}), state.frozen, batch, key
+        if not self._is_compiled:
+            # Otherwise the memory that the compiler has freed would add to the step's peak.
+            self.jitted_step.lower(*arguments).compile()
+            trim_heap()
+            self._is_compiled = True
+        updated, metrics = self.jitted_step(*arguments)
+        return replace(updated, frozen=state.frozen), metrics
+
+    def eval_step(self, state: TrainState, batch: Batch) -> Metrics:
+        """The metrics of a batch, without dropout."""
+        return self._jitted_eval(state.params, state.frozen, batch)
+
+    def _start(self, params: Params, step: int, frozen: Params) -> TrainState:
         slots = jax.jit(self._optimizer(0.0).init, out_shardings=self._shardings.optimizer_state)
-        return self.resumed_state(params, slots(params), step)
+        return self.resumed_state(params, slots(params), step, frozen)
+
+    def _loss(
+        self, params: Params, frozen: Params, batch: Batch, key: Array | None
+    ) -> tuple[Float[Array, ""], Metrics]:
+        return self._model.loss_fn(self.trainable.joined(params, frozen), batch, key)
 
     def _train_step(
-        self, state: TrainState, batch: Batch, key: Array
+        self, state: TrainState, frozen: Params, batch: Batch, key: Array
     ) -> tuple[TrainState, Metrics]:
-        gradients, metrics = self._gradients(
-            state.params, batch, jax.random.fold_in(key, state.step)
+        # The loss is a sum over tokens, so the microbatches' gradients add up to the batch's.
+        gradients, metrics = self._sum_over_microbatches(
+            functools.partial(jax.grad(self._loss, has_aux=True), state.params, frozen),
+            batch,
+            jax.random.fold_in(key, state.step),
         )
         learning_rate = self._learning_rate_fn(state.step)
         updates, slots = self._optimizer(learning_rate).update(
@@ -117,14 +160,9 @@ class Trainer:
         state = TrainState(state.step + 1, optax.apply_updates(state.params, updates), slots)
         return state, {**metrics, "learning_rate": learning_rate}
 
-    def _gradients(self, params: Params, batch: Batch, key: Array) -> tuple[Params, Metrics]:
-        """The loss is a sum over tokens, so the microbatches' gradients add up to the batch's."""
-        of_batch = functools.partial(jax.grad(self._model.loss_fn, has_aux=True), params)
-        return self._sum_over_microbatches(of_batch, batch, key)
-
-    def _eval_step(self, params: Params, batch: Batch) -> Metrics:
+    def _eval_step(self, params: Params, frozen: Params, batch: Batch) -> Metrics:
         return self._sum_over_microbatches(
-            lambda rows, _: self._model.loss_fn(params, rows, None)[1], batch, jax.random.key(0)
+            lambda rows, _: self._loss(params, frozen, rows, None)[1], batch, jax.random.key(0)
         )
 
     def _sum_over_microbatches(self, function: Any, batch: Batch, key: Array) -> Any:
@@ -140,6 +178,10 @@ class Trainer:
 
         zeros = jax.tree.map(jnp.zeros_like, shapes)
         return jax.lax.scan(add, zeros, (split, jax.random.split(key, count)))[0]
+
+
+def _placed(tree: Params, like: Params) -> Params:
+    return jax.tree.map(placement.read_into_shards, dict(tree), like)
 
 
 def _check(model: "EncoderDecoderModel") -> None:

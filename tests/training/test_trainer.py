@@ -88,7 +88,7 @@ def test_dropout_and_the_learning_rate_follow_the_step(plain):
     first, again, later = (one_step(trainer, step)[1] for step in (4, 4, 5))
     assert first["loss"] == again["loss"] != later["loss"]
     assert (first["learning_rate"], later["learning_rate"]) == (2.0, 2.5)
-    without_dropout = trainer.eval_step(tiny.random_params(CONFIG), BATCH)
+    without_dropout = trainer.eval_step(trainer.state_from(tiny.random_params(CONFIG)), BATCH)
     assert without_dropout["loss"] == pytest.approx(float(plain[1]["loss"]), rel=1e-5)
 
 
@@ -96,8 +96,8 @@ def test_dropout_and_the_learning_rate_follow_the_step(plain):
 def test_the_step_lowers_for_accelerators(platform):
     config = tiny.make_config(emb_dim=128, mlp_dim=128, dtype="bfloat16", remat=True)
     trainer = make_trainer(config, optimizer=None, num_microbatches=2)
-    export = jax.export.export(trainer.train_step, platforms=[platform])
-    exported = export(trainer.abstract_state, BATCH, KEY)
+    export = jax.export.export(trainer.jitted_step, platforms=[platform])
+    exported = export(trainer.abstract_state, {}, BATCH, KEY)
     assert exported.platforms == (platform,)
     assert "tf.aliasing_output" in exported.mlir_module() or "donor" in exported.mlir_module()
 
