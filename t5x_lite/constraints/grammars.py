@@ -3,7 +3,9 @@
 import abc
 import dataclasses
 import functools
+import itertools
 import logging
+from collections.abc import Iterator
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start
@@ -30,6 +32,9 @@ class Grammar(Constraint):
     """A constraint that is parsed from a text, and equal to another of its kind with that text."""
 
     _subject: str
+    """What errors call it, such as "The regex"."""
+    _has_labels = True
+    """Whether a choice among literal words is a list of answers, as that of `Choices` is."""
 
     def __init__(self, text: str) -> None:
         require_text(text, self._subject)
@@ -170,6 +175,43 @@ def _has_references(root: ex.Node) -> bool:
     return any(isinstance(node, ex.Reference) for node in ex.bottom_up(root))
 
 
+def _labels(root: ex.Node) -> Iterator[str]:
+    """Yields the words of each choice among literals, such as `yes|no`.
+
+    Leaving one out would be a wrong answer with no error. A lone character inside a longer
+    text, as in `caf(é|e)`, is only a way to spell it.
+    """
+    for node in ex.bottom_up(root):
+        if isinstance(node, ex.Choice):
+            texts = [text for text in map(_literal, node.members) if text is not None]
+            shortest = 1 if node is _unwrapped(root) else 2
+            if len(texts) == len(node.members):
+                yield from (t for t in texts if len(t) >= shortest and any(map(str.isalpha, t)))
+
+
+def _literal(node: ex.Node) -> str | None:
+    """Returns the text of a node that is one literal, or None for any other node."""
+    node, text = _unwrapped(node), ""
+    for part in node.members if isinstance(node, ex.Sequence) else [node]:
+        if isinstance(part, ex.Text):
+            text += part.text
+        elif isinstance(part, ex.Characters) and len({*itertools.chain(*part.ranges)}) == 1:
+            text += chr(part.ranges[0][0])
+        else:
+            return None
+    return text
+
+
+def _unwrapped(node: ex.Node) -> ex.Node:
+    """Skips the rules and groups that only pass on to one other node."""
+    seen = set()
+    while node not in seen and not isinstance(node, ex.Repeat | ex.Sized):
+        seen.add(node)
+        if len(node.children) == 1 or isinstance(node, ex.Ignoring):
+            node = node.children[0]
+    return node
+
+
 @functools.lru_cache(maxsize=128)
 def _writable_lark(grammar: Grammar, model: _Model, supplied: frozenset[str]) -> str:
     """The grammar less the branches that need a missing character, as they are dead ends."""
@@ -190,6 +232,9 @@ def _writable_lark(grammar: Grammar, model: _Model, supplied: frozenset[str]) ->
     possible = ex.satisfiable(root)
     live = ex.productive(ex.bottom_up(root), lambda leaf: leaf in possible and not unwritable(leaf))
     if root in live:
+        for label in _labels(root) if grammar._has_labels else ():
+            if missing := unwritable(ex.Text(label)):
+                raise missing_character(f"{grammar._subject}'s alternative {label!r}", missing[0])
         return grammar._as_lark(grammar._source, root, live, model)
     blocked = ex.blockers(root, live | (set(ex.bottom_up(root)) - possible))
     raise missing_character(grammar._subject, next(c for n in blocked for c in unwritable(n)))

@@ -9,10 +9,11 @@ from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.base import Cursor, Start
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.grammars import Grammar
-from t5x_lite.constraints.runtime.closing import ClosingCursor
+from t5x_lite.constraints.runtime.closing import ClosingCursor, shortest_length
 from t5x_lite.constraints.runtime.matcher import GrammarCursor
 from t5x_lite.constraints.runtime.unique_keys import UniqueKeysCursor
 from t5x_lite.constraints.spelling import require_text
+from t5x_lite.vocabulary import Vocabulary
 
 MAX_SCHEMA_LENGTH = 100_000
 
@@ -29,6 +30,7 @@ class JsonSchema(Grammar):
     """
 
     _subject = "The JSON Schema"
+    _has_labels = False  # JSON can write any character as an escape.
 
     def __init__(self, schema: Mapping[str, Any] | str | Any) -> None:
         super().__init__(schema if isinstance(schema, str) else _as_text(schema))
@@ -45,6 +47,10 @@ class JsonSchema(Grammar):
 
         require_text(text, cls._subject, MAX_SCHEMA_LENGTH)
         return translate(text)
+
+    def shortest_length(self, vocabulary: Vocabulary, vocab_size: int) -> int:
+        """Returns the number of tokens in the shortest valid JSON, or 0 if none can be planned."""
+        return shortest_length(self._root, vocabulary, vocab_size)
 
     def _cursor(self, start: Start) -> Cursor:
         grammar = GrammarCursor(self._lark(start), start, self._subject)

@@ -32,6 +32,12 @@ column: "name" | "age"
 OPERATOR: / [<>=] /
 %import common.INT
 """
+# The only valid syntax that may be refused: how the error names it, and how a pattern shows it.
+REFUSED_SYNTAX = {
+    "word boundary": r"\\b",
+    "not at its edge": r"[$^]|\\[AZ]",
+    "possessive": r"[*+?}]\+",
+}
 
 
 def test_every_string_of_a_regex_can_be_reached():
@@ -82,9 +88,16 @@ def test_every_piece_of_pythons_syntax_is_read_as_python_does():
         pattern += "".join(rng.choices(pieces, k=rng.randint(1, 6)))
         with warnings.catch_warnings(action="ignore"):
             try:
-                node, compiled = parse_pattern(pattern, "It"), re.compile(pattern)
+                compiled = re.compile(pattern)
+            except re.error:
+                with pytest.raises(ConstraintError, match="is malformed"):
+                    parse_pattern(pattern, "It")
+                continue
+            try:
+                node = parse_pattern(pattern, "It")
             except ConstraintError as error:
-                assert re.search(r"word boundary|edge|possessive", str(error)) or error.__context__
+                causes = [sign for name, sign in REFUSED_SYNTAX.items() if name in str(error)]
+                assert any(re.search(sign, pattern) for sign in causes), (pattern, error)
                 continue
         compared += 1
         assert [t for t in texts if matches(node, t)] == [*filter(compiled.fullmatch, texts)], (
@@ -160,6 +173,27 @@ def test_a_missing_character_is_named(constraint):
     with pytest.raises(ConstraintError, match=r"'東' \(U\+6771\)"):
         constraint.start(make_start())
     assert accepts(constraint, "a東")
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        Regex("yes|東"),
+        Regex("City: (Paris|東京)"),
+        Gbnf('root ::= city ("," city)*\ncity ::= "Paris" | tokyo\ntokyo ::= "東京"'),
+        Lark('start: CITY\nCITY: "Paris" | "東京"'),
+        Lark('start: "Paris" | "東"\n%ignore " "'),
+    ],
+    ids=repr,
+)
+def test_a_label_that_could_never_be_the_answer_is_refused(constraint):
+    with pytest.raises(ConstraintError, match=r"alternative '東京?' needs the character '東'"):
+        constraint.start(make_start())
+    constraint.start(make_start(vocabulary=BYTES))
+
+
+def test_a_spelling_that_the_vocabulary_lacks_is_only_left_out():
+    assert set(all_completions(Regex("a(ő|o)b(‽|!)"), make_start())) == {"aob!"}
 
 
 def test_a_model_with_no_free_ids_cannot_write_a_brace():

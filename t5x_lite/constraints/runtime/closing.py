@@ -18,6 +18,7 @@ from t5x_lite.constraints.compiler.frames import Frame
 from t5x_lite.constraints.runtime.endings import Endings, first_character, first_of, joined
 from t5x_lite.constraints.runtime.matcher import GrammarCursor, pack_mask, unpack_mask
 from t5x_lite.constraints.spelling import LeadIn, Spelling, spelling_of
+from t5x_lite.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -174,6 +175,13 @@ def _characters_starting(partial: bytes) -> ex.Ranges:
 def _shared(root: ex.Node, spelling: Spelling, vocab_size: int) -> list[_Places]:
     """A cell, so that an automaton that has grown large can be replaced."""
     return [_Places(root, spelling)]
+
+
+def shortest_length(root: ex.Node, vocabulary: Vocabulary, vocab_size: int) -> int:
+    """Returns the fewest tokens of any match, EOS included, or 0 if no ending can be planned."""
+    (places,) = _shared(root, spelling_of(vocabulary), vocab_size)
+    needed = places.cost(places.begin(b"", LeadIn()))
+    return needed if needed < _NEVER else 0
 
 
 class ClosingCursor(Cursor):
