@@ -77,7 +77,7 @@ class Choices(Constraint):
 def _automaton(
     choices: Choices, vocabulary: Vocabulary, typed: str, pending: str, gaps: tuple[str, ...]
 ) -> Automaton:
-    """The trie of `pending`, one of `gaps`, and what comes after `typed` in a choice."""
+    """Builds the trie of each choice: `pending`, one of `gaps`, and the rest after `typed`."""
     spelling = spelling_of(vocabulary)
     strings = choices._starting_with(typed)
     if not strings:
@@ -100,7 +100,7 @@ def _automaton(
 
 
 def _trie(sequences: list[list[int]], vocab_size: int) -> Automaton:
-    """Built a level at a time, so that edges come out sorted and edge `n` leads to node `n + 1`."""
+    """Builds a trie level by level, so edges are sorted and edge `n` leads to node `n + 1`."""
     tokens = np.fromiter(itertools.chain.from_iterable(sequences), np.int64)
     ends = np.cumsum([len(sequence) for sequence in sequences])
     at = np.concatenate([[0], ends[:-1]])

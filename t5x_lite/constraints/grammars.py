@@ -29,7 +29,7 @@ _Model = tuple[Vocabulary, int]
 
 
 class Grammar(Constraint):
-    """A constraint that is parsed from a text, and equal to another of its kind with that text."""
+    """A constraint that is parsed from a text. Two of a kind are equal if their texts are."""
 
     _subject: str
     """What errors call it, such as "The regex"."""
@@ -49,14 +49,14 @@ class Grammar(Constraint):
 
     @classmethod
     def _as_lark(cls, text: str, root: ex.Node, live: set[ex.Node], model: _Model | None) -> str:
-        """With no `model`, the grammar is only being checked."""
+        """Writes the grammar for llguidance. `model` is None when it is only being validated."""
         return write_lark(root, live)
 
     def start(self, start: Start) -> Cursor:
         return NaturalCursor(self._cursor(start), start)
 
     def _cursor(self, start: Start) -> Cursor:
-        """Allows every spelling of the language's texts."""
+        """Returns a cursor that allows every tokenisation of the grammar's texts."""
         return GrammarCursor(self._lark(start), start, self._subject)
 
     def _lark(self, start: Start) -> str:
@@ -214,7 +214,7 @@ def _unwrapped(node: ex.Node) -> ex.Node:
 
 @functools.lru_cache(maxsize=128)
 def _writable_lark(grammar: Grammar, model: _Model, supplied: frozenset[str]) -> str:
-    """The grammar less the branches that need a missing character, as they are dead ends."""
+    """Writes the grammar without the branches that need a character the model lacks."""
     spelling = spelling_of(model[0])
     alphabet = sorted(map(ord, spelling.characters | supplied))
 

@@ -1,4 +1,4 @@
-"""JSON that is valid under a schema."""
+"""The constraint that makes an output valid JSON under a schema."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""The ways in which a vocabulary's tokens can spell a text."""
+"""Finds the token sequences that spell a text in a vocabulary."""
 
 import bisect
 import dataclasses
@@ -37,7 +37,7 @@ class Spelling:
         self._tokens_with = functools.cache(lambda part: [t for t in self.id_of if part in t])
 
     def missing(self, text: str) -> list[str]:
-        """The characters of `text` that cannot be written, whatever stands around it."""
+        """Returns the characters of `text` that no token can write in their context."""
         return list(
             dict.fromkeys(c for at, c in self._needing_more(text) if not self._fits(text, at))
         )
@@ -61,7 +61,7 @@ class Spelling:
         return byte in self._first_bytes
 
     def prefixes_of(self, text: bytes) -> Iterator[tuple[int, int]]:
-        """Each token that `text` starts with, and its length, longest first."""
+        """Yields each token that `text` starts with, and its length, longest first."""
         for length in range(min(len(text), self.longest), 0, -1):
             if text[:length] in self.id_of:
                 yield self.id_of[text[:length]], length
@@ -165,7 +165,10 @@ def spelling_of(vocabulary: Vocabulary) -> Spelling:
 
 @dataclasses.dataclass(frozen=True)
 class LeadIn:
-    """What the new tokens spell before the constrained text: `pending`, then perhaps a space."""
+    """What the new tokens must spell before the constrained text begins.
+
+    That is `pending`, the end of the prompt that healing removed, and then perhaps one space.
+    """
 
     pending: bytes = b""
     may_skip_space: bool = False
@@ -175,11 +178,11 @@ class LeadIn:
 
     @property
     def may_end(self) -> bool:
-        """A prompt's trailing space is in the text already, so it needs no token before EOS."""
+        """Whether EOS may come now. A prompt's trailing space needs no token before it."""
         return self.pending in (b"", b" ")
 
     def read(self, text: bytes) -> "tuple[LeadIn, bytes] | None":
-        """What is left of the lead-in and of `text`, or None if they disagree."""
+        """Consumes `text`. Returns the rest of the lead-in and of `text`, or None on a mismatch."""
         if self.pending.startswith(text):
             return LeadIn(self.pending[len(text) :], self.may_skip_space), b""
         if not text.startswith(self.pending):

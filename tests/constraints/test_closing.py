@@ -114,7 +114,7 @@ def test_the_mask_is_what_allows_says_while_closing():
 
 def test_checking_and_advancing_compute_no_mask(monkeypatch):
     cursor = JsonSchema(PERSON).start(make_start(limit=20))
-    monkeypatch.delattr(matcher._Tokens, "mask")
+    monkeypatch.delattr(matcher._TokenTable, "mask")
     assert follows(cursor, t5().encode('{"name":"Ada","age":36}'))
 
 

@@ -1,1 +1,4 @@
-"""Translates schemas, GBNF and regular expressions into Lark grammars."""
+"""Compiles regexes, GBNF, Lark and JSON Schemas to the Lark dialect that llguidance runs.
+
+docs/constraints.md says why llguidance's own converters are not used.
+"""

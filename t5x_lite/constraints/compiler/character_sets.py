@@ -1,4 +1,4 @@
-"""The code points of a regex's named classes and other cases, asked of `re` and `regex`."""
+"""Computes the code points of regex classes and of case variants, with `re` and `regex`."""
 
 import functools
 import re
@@ -20,14 +20,14 @@ def _runs(compiled: Any, characters: str) -> ex.Ranges:
 
 @functools.cache
 def python_class(letter: str, *, ascii_only: bool = False) -> ex.Ranges:
-    r"""What `\d`, `\w` or `\s` is to `re`."""
+    r"""Returns what `\d`, `\w` or `\s` matches in `re`."""
     if ascii_only:
         return _runs(re.compile(rf"\{letter}+", re.ASCII), _code_points(128))
     return _runs(re.compile(rf"\{letter}+"), _code_points())
 
 
 def ecma_class(letter: str) -> ex.Ranges:
-    r"""What `\d`, `\w` or `\s` is in ECMA-262."""
+    r"""Returns what `\d`, `\w` or `\s` matches in ECMA-262."""
     if letter == "s":
         return extended_class(r"[\t-\r\p{Zs}\u2028\u2029\ufeff]")
     return python_class(letter, ascii_only=True)
@@ -35,7 +35,7 @@ def ecma_class(letter: str) -> ex.Ranges:
 
 @functools.cache
 def widest_class(letter: str) -> ex.Ranges:
-    r"""All that `\d`, `\w` or `\s` is to some validator: Python's, Rust's or JavaScript's."""
+    r"""Returns what `\d`, `\w` or `\s` matches in any of Python, Rust and JavaScript."""
     return ex.merged(python_class(letter) + ecma_class(letter) + extended_class(rf"\{letter}"))
 
 
@@ -70,7 +70,7 @@ def _cased_characters() -> str:
 
 @functools.lru_cache(maxsize=1024)
 def with_other_cases(ranges: ex.Ranges, *, ascii_only: bool) -> ex.Ranges:
-    """`ranges`, and what they also match under `re.IGNORECASE`."""
+    """Returns `ranges`, with what they also match under `re.IGNORECASE`."""
     if not ranges:
         return ranges
     members = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in ranges)

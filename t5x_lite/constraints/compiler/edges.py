@@ -1,4 +1,4 @@
-"""What can come first or last in an expression, and which terminals can be neighbours."""
+"""Computes a grammar's nullable nodes, FIRST and LAST sets, and adjacent terminals."""
 
 import collections
 from collections.abc import Collection, Iterable
@@ -41,7 +41,7 @@ def _reached(
 
 
 def first_characters(root: ex.Node, *, backwards: bool = False) -> ex.Ranges:
-    """All that a match can begin with, or with `backwards` end with, and perhaps more."""
+    """Returns a superset of the first characters of a match, or with `backwards` the last."""
     ranges: list[tuple[int, int]] = []
     for node in _reached([root], nullable(root), backwards):
         if isinstance(node, ex.Text):
@@ -52,7 +52,7 @@ def first_characters(root: ex.Node, *, backwards: bool = False) -> ex.Ranges:
 
 
 def neighbours(nodes: list[ex.Node], terminals: Collection[ex.Node]) -> dict[ex.Node, set[ex.Node]]:
-    """For each terminal, those that can come straight after it. The root is last in `nodes`."""
+    """Maps each terminal to those that can directly follow it. The root is last in `nodes`."""
     empty, following = nullable(nodes[-1]), collections.defaultdict[ex.Node, set](set)
     for node in (node for node in nodes if node not in terminals):
         joints = []

@@ -1,4 +1,4 @@
-"""Grammars as graphs of expressions: what regexes, GBNF and JSON Schemas are translated into.
+"""The grammar graph that regexes, GBNF, Lark and JSON Schemas are all compiled to.
 
 Nodes compare by identity, and may be shared. Only a `Rule` can close a cycle. Nothing here
 recurses, because a grammar may be deeper than Python's stack.
@@ -67,15 +67,15 @@ class _Group(Node):
 
 
 class Sequence(_Group):
-    """Each member in turn. With none, the empty text."""
+    """Matches its members in order. With none, it matches the empty text."""
 
 
 class MadeUpKey(Sequence):
-    """A JSON key that its schema does not name, so that the grammar would allow it twice."""
+    """A JSON key that the schema does not name. `UniqueKeysCursor` stops it from repeating."""
 
 
 class Choice(_Group):
-    """One of the members. With none, no text at all."""
+    """Matches any one of its members. With none, it matches nothing."""
 
 
 class Gap(Choice):
@@ -204,7 +204,7 @@ def is_recursive(root: Node) -> bool:
 def with_leaves(
     root: Node, replaced: Callable[[Node], Node], stop_at: Collection[Node] = ()
 ) -> Node:
-    """A copy of the graph, in which each leaf is `replaced`."""
+    """Copies the graph, and passes each leaf through `replaced`."""
     nodes = bottom_up(root, stop_at)
     twins = {
         n: replaced(n) if isinstance(n, _Leaf) or n in stop_at else copy.copy(n) for n in nodes
@@ -258,7 +258,7 @@ def blockers(root: Node, live: set[Node]) -> list[Node]:
 
 
 def refuse_needed_gap(root: Node) -> None:
-    """Raises the reason of a gap that leaves the grammar with no match."""
+    """Raises a gap's reason, if leaving out the gaps leaves the grammar with no match."""
     live = satisfiable(root)
     for node in () if root in live else blockers(root, live):
         if isinstance(node, Gap):
@@ -266,7 +266,7 @@ def refuse_needed_gap(root: Node) -> None:
 
 
 def binds_tighter(child: Node, parent: Node) -> bool:
-    """Whether a grammar's text can have `child` in `parent` with no parentheses and no name."""
+    """Whether `child` can be written inside `parent` without parentheses or a rule name."""
     return _TIGHTNESS.get(type(child), 0) > _TIGHTNESS.get(type(parent), 3)
 
 

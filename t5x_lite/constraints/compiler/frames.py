@@ -1,6 +1,6 @@
 """Positions in a grammar that has no left recursion, followed a character at a time.
 
-llguidance says what may come next, but not how far the end is. This does.
+llguidance says what may come next, but not how far away the end is. Closing JSON needs that.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from t5x_lite.constraints.compiler import expressions as ex
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Frame:
-    """What is left to match: `node` from `progress` on, and then `parent`."""
+    """A parse stack: the rest of `node` from `progress` on, and then `parent`."""
 
     node: ex.Node
     progress: Any
@@ -26,7 +26,7 @@ Move = tuple[ex.Ranges, Frame | None]
 
 
 class Frames:
-    """Makes frames, one object for each position, and remembers their moves."""
+    """Interns frames, so each position is one object, and caches their transitions."""
 
     def __init__(self) -> None:
         self._frames: dict[tuple[ex.Node, Any, Frame | None], Frame] = {}
@@ -38,7 +38,7 @@ class Frames:
         )
 
     def moves(self, start: Frame | None) -> tuple[list[Move], bool]:
-        """The moves from a position, and whether the text may end there."""
+        """Returns the transitions from a position, and whether the text may end there."""
         if start not in self._moves:
             moves: list[Move] = []
             reached, seen = [start], {start}
@@ -91,12 +91,12 @@ class Frames:
 
 
 def _next(node: ex.Repeat | ex.Sized, count: int) -> int:
-    """With no upper bound, all counts past the lower one are alike."""
+    """Advances a repeat count. With no upper bound, counts past the minimum are one state."""
     return min(count + 1, node.low) if node.high is None else count + 1
 
 
 def matches(node: ex.Node, text: str) -> bool:
-    """Unlike `re`, this never backtracks, so no pattern can make it take exponential time."""
+    """Whether `text` matches in full. Unlike `re`, this never takes exponential time."""
     frames = Frames()
     current: frozenset[Frame | None] = frozenset([frames.enter(node)])
     for character in text:
@@ -105,7 +105,7 @@ def matches(node: ex.Node, text: str) -> bool:
 
 
 def may_overlap(first: ex.Node, second: ex.Node, most_pairs: int = 2_000) -> bool:
-    """False only if no text matches both."""
+    """Whether some text may match both. False is certain, and True is not."""
     frames = Frames()
     pairs: list[tuple[Frame | None, Frame | None]] = [(frames.enter(first), frames.enter(second))]
     seen = set(pairs)

@@ -10,7 +10,7 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {c: c for c in '\\"[]-'}
 
 
 def parse_gbnf(text: str) -> ex.Node:
-    """The grammar's `root`."""
+    """Parses a grammar, and returns its `root` rule."""
     scanner = Scanner(text, "The GBNF grammar")
     scanner.take(_BLANKS_AND_LINES)
     while not scanner.at_end:

@@ -24,7 +24,7 @@ _ESCAPE = re.compile(
 
 
 def parse_lark(text: str) -> ex.Node:
-    """The grammar's `start`, with a `Lexeme` for each terminal."""
+    """Parses a grammar, and returns its `start` rule, with a `Lexeme` for each terminal."""
     return _Parser(text, "The Lark grammar").grammar()
 
 
@@ -32,7 +32,7 @@ class _Parser(Scanner):
     def __init__(self, text: str, subject: str) -> None:
         super().__init__(text, subject)
         self._ignored: list[ex.Node] = []
-        self._terminals: dict[ex.Node, tuple[str, int]] = {}  # Each one's name and place.
+        self._terminals: dict[ex.Node, tuple[str, int]] = {}  # Each terminal's name and position.
         self._literals: dict[str, ex.Node] = {}
         self._imported: set[tuple[str, str]] = set()
         self._changes: list[tuple[str, re.Match[str], ex.Node]] = []
@@ -203,5 +203,5 @@ class _Parser(Scanner):
 
 
 def _unescaped(text: str) -> str:
-    """As in Lark, a backslash that starts no known escape is itself."""
+    """Decodes a literal's escapes. As in Lark, an unknown escape keeps its backslash."""
     return _ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), text)

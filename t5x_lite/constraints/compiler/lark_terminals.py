@@ -1,4 +1,4 @@
-r"""Lark's terminals, as lexemes that llguidance's greedy lexer matches where Lark's would.
+r"""Rewrites Lark's terminals so that llguidance's greedy lexer matches what Lark's would.
 
 That lexer has no lazy repeats and no assertions. Inside a terminal they become a set difference.
 At its edge, as in `/from\b/`, they bar some neighbours, which a space then keeps apart.
@@ -15,8 +15,8 @@ from t5x_lite.constraints.compiler.frames import matches
 from t5x_lite.constraints.compiler.patterns import described
 from t5x_lite.constraints.compiler.regex_syntax import (
     Assertion,
-    Dialect,
     Lazy,
+    RegexDialect,
     RegexReader,
     cannot_follow,
 )
@@ -54,13 +54,13 @@ _MOST_STEPS = 2_000
 def regex_node(pattern: str, flags: str, subject: str) -> ex.Node:
     plain = r"[^\\]" if "s" in flags else r"[^\\\n]"
     pattern = _UP_TO_UNESCAPED.sub(lambda _: rf"(?:{plain}|\\.)*?", pattern)
-    return RegexReader(pattern, subject, Dialect.LARK, flags).read()
+    return RegexReader(pattern, subject, RegexDialect.LARK, flags).read()
 
 
 def lexemes(
     scanner: Scanner, start: ex.Node, ignored: ex.Node, places: dict[ex.Node, tuple[str, int]]
 ) -> ex.Node:
-    """The whole grammar. `places` has the name and position of each terminal and literal."""
+    """Turns a grammar's terminals into lexemes. `places` has their names and positions."""
     rules = set(scanner.rules.values()) - places.keys()
 
     def terminal(node: ex.Node) -> _Terminal:
@@ -135,7 +135,7 @@ class _Terminal:
         return ex.Sequence(*head, rest)
 
     def _shortest(self, lazy: Lazy, tail: list[ex.Node], at_end: bool) -> ex.Node:
-        """A lazy repeat ends at the first place where all that must follow it can match."""
+        """Rewrites a lazy repeat to end at the first place where the rest can match."""
         optional: list[ex.Node] = []
         while tail and (isinstance(tail[-1], Assertion) or tail[-1] in nullable(tail[-1])):
             optional.insert(0, tail.pop())
@@ -150,7 +150,7 @@ class _Terminal:
     def _asserted(
         self, assertion: Assertion, rest: ex.Node, at_start: bool, at_end: bool, is_last: bool
     ) -> ex.Node:
-        """`rest`, which is all that follows `assertion`, narrowed to where that holds."""
+        """Narrows `rest`, the part after `assertion`, to the texts where the assertion holds."""
         sign, word = assertion.sign, sets.python_class("w")
         if (sign == "^" and at_start) or (sign == "$" and at_end and is_last):
             return rest
@@ -196,7 +196,7 @@ def _all_characters(root: ex.Node) -> ex.Ranges:
 
 
 def _swallowed(node: ex.Node) -> ex.Ranges:
-    """Characters that never follow a lexeme, as it would take them itself."""
+    """Returns the characters that cannot follow a lexeme, because it would consume them."""
     while isinstance(node, ex.Sequence | ex.Rule) and node.children:
         node = next((n for n in node.children[::-1] if not isinstance(n, Assertion)), ex.EMPTY)
     if type(node) is ex.Repeat and node.high is None and isinstance(node.body, ex.Characters):

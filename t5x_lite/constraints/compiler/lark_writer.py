@@ -10,7 +10,7 @@ _MOST_INLINED_LEVELS = 8
 
 
 def write_lark(root: ex.Node, live: set[ex.Node]) -> str:
-    """The grammar, without the branches that are not `live`.
+    """Writes the grammar, without the branches that are not `live`.
 
     llguidance's lexer is greedy and never backs up, which would change the language. So outside
     a `Lexeme`, every terminal is a single character.
@@ -58,7 +58,7 @@ class _Writer:
         children = [child for child in node.children if child in self._live]
         if not children or (isinstance(node, ex.Repeat) and node.high == 0):
             return '""'
-        # Each pair of parentheses takes some of llguidance's stack, so there are none to spare.
+        # Parentheses use llguidance's stack, so they are written only where they are needed.
         parts = [
             self._body(child, in_lexeme, depth)
             if self._uses[child] == 1 and ex.binds_tighter(child, node)

@@ -1,4 +1,4 @@
-"""Regular expressions, as the expressions that match the same whole texts."""
+"""Compiles a regular expression to the grammar graph."""
 
 import re
 
@@ -6,7 +6,7 @@ from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.regex_syntax import (
     Assertion,
-    Dialect,
+    RegexDialect,
     RegexReader,
     cannot_follow,
     too_deep,
@@ -18,13 +18,15 @@ MAX_PATTERN_LENGTH = 10_000
 _ANY_TEXT = ex.Repeat(ex.ANY)
 
 
-def parse_pattern(pattern: str, subject: str, dialect: Dialect = Dialect.PYTHON) -> ex.Node:
-    """The texts that match in full. In JSON Schema's dialects, those that hold a match.
+def parse_pattern(
+    pattern: str, subject: str, dialect: RegexDialect = RegexDialect.PYTHON
+) -> ex.Node:
+    """Compiles a pattern that must match in full or, in JSON Schema's dialects, anywhere.
 
     `subject` names the pattern in errors.
     """
     require_text(pattern, subject, MAX_PATTERN_LENGTH)
-    if dialect is Dialect.PYTHON:
+    if dialect is RegexDialect.PYTHON:
         try:
             re.compile(pattern)
         except (re.error, OverflowError, ValueError) as error:
@@ -32,7 +34,7 @@ def parse_pattern(pattern: str, subject: str, dialect: Dialect = Dialect.PYTHON)
         except RecursionError:
             raise too_deep(subject) from None
     root = RegexReader(pattern, subject, dialect).read()
-    padding = [_ANY_TEXT] if dialect in (Dialect.ECMA, Dialect.PORTABLE) else []
+    padding = [_ANY_TEXT] if dialect in (RegexDialect.ECMA, RegexDialect.PORTABLE) else []
     root = _anchored(root, padding, padding)
     for node in ex.bottom_up(root):
         if isinstance(node, Assertion):
@@ -47,7 +49,7 @@ def described(assertion: Assertion) -> str:
 
 
 def _anchored(node: ex.Node, before: list | None, after: list | None) -> ex.Node:
-    """`node` less the anchors at the pattern's edges, and padded where it has none.
+    """Removes the anchors at the pattern's edges, and pads each edge that has none.
 
     `before` and `after` are the padding, or None on a side that is not the pattern's edge.
     """

@@ -24,22 +24,22 @@ _REFUSED = {
 _ANY_REFUSED = "|".join(_REFUSED)
 
 
-class Dialect(enum.Enum):
-    """Whose meaning a pattern has. All but the first also read syntax that only the others have."""
+class RegexDialect(enum.Enum):
+    """The regex engine whose semantics apply. All but PYTHON accept each other's syntax too."""
 
     PYTHON = enum.auto()
-    r"""That of `re`, but `\d` writes only ASCII digits."""
+    r"""As in `re`, but `\d` writes only ASCII digits."""
     LARK = enum.auto()
-    """That of `re`."""
+    """As in `re`."""
     ECMA = enum.auto()
-    """That of ECMA-262, with the flag `u`."""
+    """As in ECMA-262, with the flag `u`."""
     PORTABLE = enum.auto()
     """ECMA-262's, less the characters that Python's or Rust's engine would refuse."""
 
 
 @dataclasses.dataclass(eq=False)
 class Assertion(ex.Node):
-    """Matches no text. `sign` is `^`, `$`, `b`, or that of a lookaround, such as `<!`."""
+    """A zero-width assertion. `sign` is `^`, `$`, `b`, or a lookaround's, such as `<!`."""
 
     sign: str
     body: ex.Node = ex.EMPTY
@@ -56,12 +56,12 @@ def cannot_follow(subject: str, what: str) -> ex.Unenforceable:
 
 
 class RegexReader(Scanner):
-    """A position in one pattern. `flags` are letters, as in `(?is)`."""
+    """A recursive-descent parser for one pattern. `flags` are letters, as in `(?is)`."""
 
-    def __init__(self, pattern: str, subject: str, dialect: Dialect, flags: str = "") -> None:
+    def __init__(self, pattern: str, subject: str, dialect: RegexDialect, flags: str = "") -> None:
         super().__init__(pattern, subject)
         self._dialect, self._flags = dialect, set(flags)
-        self._is_ecma = dialect in (Dialect.ECMA, Dialect.PORTABLE)
+        self._is_ecma = dialect in (RegexDialect.ECMA, RegexDialect.PORTABLE)
 
     def read(self) -> ex.Node:
         node = self._alternatives(depth=0)
@@ -86,7 +86,7 @@ class RegexReader(Scanner):
         return options[0] if len(options) == 1 else ex.Choice(*options)
 
     def _skip_comments(self) -> bool:
-        """Whether any text is left."""
+        """Skips comments and verbose mode's white space. Returns whether any text is left."""
         blanks = r"|[ \t-\r]|#(?:[^\n\\]|\\(?s:.))*" if "x" in self._flags else ""
         self.take(rf"(?:\(\?#(?:[^)\\]|\\(?s:.))*\){blanks})*+")
         return not self.at_end
@@ -142,7 +142,7 @@ class RegexReader(Scanner):
 
     def _class(self) -> ex.Node:
         opening = self.position
-        if self._dialect is not Dialect.PYTHON and (nested := self.take(_NESTED_CLASS)):
+        if self._dialect is not RegexDialect.PYTHON and (nested := self.take(_NESTED_CLASS)):
             return ex.Characters(self._extended(nested[0]))
         negated = self.expect(r"\[\^?", "[")[0] == "[^"
         listed: list[tuple[int, int]] = []
@@ -168,7 +168,7 @@ class RegexReader(Scanner):
         return ex.Characters(ex.complement(ranges) if negated else ranges)
 
     def _member(self, negated: bool) -> int | ex.Ranges:
-        """A code point, or a named class. `negated` is that of the class around it."""
+        """Reads one member of a character class. `negated` says that the class starts with `^`."""
         if not self.take(r"\\"):
             return ord(self.expect("(?s:.)", "a character")[0])
         if found := self.take(r"[dwsDWS]|[pP](\{[\w =^&-]+\}|[A-Z])"):
@@ -194,8 +194,8 @@ class RegexReader(Scanner):
         return ord(_CONTROLS.get(character, character))
 
     def _named(self, letter: str, name: str | None, *, narrow: bool) -> ex.Ranges:
-        """`narrow` says that the class is being allowed, and not ruled out."""
-        portable = self._dialect is Dialect.PORTABLE
+        """Reads a named class. `narrow` says that it is being allowed, rather than excluded."""
+        portable = self._dialect is RegexDialect.PORTABLE
         if name:
             ranges = self._extended(rf"\p{name}")
             if portable and narrow:
@@ -205,7 +205,7 @@ class RegexReader(Scanner):
             return sets.python_class(letter, ascii_only=True)
         if self._is_ecma:
             return sets.widest_class(letter) if portable else sets.ecma_class(letter)
-        is_digit = self._dialect is Dialect.PYTHON and letter == "d"
+        is_digit = self._dialect is RegexDialect.PYTHON and letter == "d"
         return sets.python_class(letter, ascii_only=is_digit and narrow)
 
     def _extended(self, text: str) -> ex.Ranges:
@@ -218,7 +218,9 @@ class RegexReader(Scanner):
         if "i" not in self._flags:
             return ranges
         cased = sets.with_other_cases(ranges, ascii_only="a" in self._flags)
-        if self._is_ecma and not negated:  # Only `re` takes Turkish's two for an i.
+        if (
+            self._is_ecma and not negated
+        ):  # Only `re` takes Turkish's dotted and dotless I for an i.
             return ex.merged(ranges + ex.intersection(cased, ex.complement(((0x130, 0x131),))))
         return cased
 

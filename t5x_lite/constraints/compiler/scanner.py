@@ -1,4 +1,4 @@
-"""Reading a grammar's text, with errors that give the place."""
+"""Scans a grammar's text, and makes errors that give the line and column."""
 
 import re
 
@@ -64,7 +64,7 @@ class Scanner:
         self.rule(name, position).body = body
 
     def finish(self, root: str) -> ex.Rule:
-        """The rule named `root`, once every rule that is used has been defined."""
+        """Checks that every rule in use is defined, and returns the one named `root`."""
         for name, position in self.first_use.items():
             if name not in self._defined:
                 raise self.error(f"the rule {name} is not defined", position)

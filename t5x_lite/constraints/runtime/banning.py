@@ -1,4 +1,4 @@
-"""Keeps a grammar from leading into a banned word that it would not let become a longer one."""
+"""Keeps a grammar out of dead ends that banned words would cause."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from t5x_lite.vocabulary.words import BREAKS
 
 
 class BanningCursor(Cursor):
-    """The device does the banning. This only looks one token further ahead than it can."""
+    """Refuses a token that completes a banned word, unless the grammar can extend that word.
+
+    The ban itself is applied on the device, which sees a word's end only one token later.
+    """
 
     def __init__(self, grammar: Cursor, biases: BiasTable, tokens: TokenBytes, node: int) -> None:
         self.start, self.sees_tokens = grammar.start, grammar.sees_tokens

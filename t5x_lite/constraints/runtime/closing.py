@@ -28,7 +28,7 @@ _NEVER = 2**30
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _Place:
-    """A state of the text so far, with what has been worked out about it."""
+    """A state of the byte automaton, with its cached transitions and costs."""
 
     lead_in: LeadIn
     frames: frozenset[Frame | None]
@@ -68,7 +68,7 @@ class _Places:
         return place.cost
 
     def dearest_step(self, place: _Place) -> int:
-        """The highest cost after one more character, of those that leave a way to finish."""
+        """Returns the highest finite cost that one more character can lead to."""
         if place.dearest_step is None:
             moves = (move for frame in place.frames for move in self.endings.frames.moves(frame)[0])
             characters = {first_character(self._spelling, ranges) for ranges, _ in moves}
@@ -77,7 +77,7 @@ class _Places:
         return place.dearest_step
 
     def affordable(self, place: _Place, allowed: np.ndarray, budget: int) -> np.ndarray:
-        """Those of the grammar's `allowed` tokens that cost at most `budget` to finish from."""
+        """Narrows the `allowed` mask to tokens after which at most `budget` tokens finish."""
         if place.masks_by_cost is None:
             tokens = unpack_mask(allowed)
             costs = self._costs_after(place, tokens)
@@ -89,7 +89,7 @@ class _Places:
         return allowed & masks[bisect.bisect_right(levels, budget)]
 
     def _costs_after(self, place: _Place, tokens: np.ndarray) -> np.ndarray:
-        """Walks all tokens together, a byte at a time; those that agree share each step."""
+        """Returns the cost after each token. Tokens with a common prefix share its steps."""
         if len(tokens) < 200:
             texts = (self._spelling.texts[token] for token in tokens.tolist())
             return np.array([self.cost(self.walk(place, text)) for text in texts], int)
@@ -142,7 +142,7 @@ class _Places:
         return place.lead_in.pending + skipped + ending.encode()[len(place.partial) :]
 
     def _fewest_tokens(self, text: bytes) -> int:
-        """Endings share their tails, so the count for each tail is kept."""
+        """Counts the tokens of `text`. Endings share suffixes, so each one's count is cached."""
         known = self._num_tokens
         unknown = next(at for at in range(len(text) + 1) if text[at:] in known)
         for at in reversed(range(unknown)):
@@ -153,7 +153,7 @@ class _Places:
 
 
 def _character_size(first_byte: int) -> int:
-    """1 also for a byte that starts no character."""
+    """Returns a UTF-8 character's length from its first byte, or 1 for an invalid byte."""
     return (
         1 + (first_byte >= 0xC2) + (first_byte >= 0xE0) + (first_byte >= 0xF0)
         if first_byte < 0xF5
@@ -173,7 +173,7 @@ def _characters_starting(partial: bytes) -> ex.Ranges:
 
 @functools.lru_cache(maxsize=32)
 def _shared(root: ex.Node, spelling: Spelling, vocab_size: int) -> list[_Places]:
-    """A cell, so that an automaton that has grown large can be replaced."""
+    """Caches a schema's automaton in a list, so that one that grows large can be replaced."""
     return [_Places(root, spelling)]
 
 
@@ -242,6 +242,6 @@ class ClosingCursor(Cursor):
         return self._grammar.stretches()
 
     def _here(self) -> _Place:
-        """Caught up only when needed: a text that ends far from the limit is never walked."""
+        """Returns the current state. It is updated lazily, so text far from the limit is free."""
         self._place, self._unread = self._places.walk(self._place, self._unread), b""
         return self._place

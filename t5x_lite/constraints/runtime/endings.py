@@ -26,7 +26,7 @@ _RANKS = {ord(character): rank for rank, character in enumerate(_ASCII_ORDER)}
 
 
 def first_of(texts: Iterable[str | None]) -> str | None:
-    """The shortest text; None stands for one that cannot be written."""
+    """Returns the shortest of the texts. None stands for a text that cannot be written."""
     found = [text for text in texts if text is not None]
     if len(found) < 2:
         return found[0] if found else None
@@ -88,7 +88,7 @@ class Endings:
         return ending
 
     def _rest_of(self, frame: Frame) -> str | None:
-        """The ending of the frame's own node."""
+        """Returns the shortest ending of the frame's own node."""
         node, done = frame.node, frame.progress
         if isinstance(node, ex.Text):
             return None if self._spelling.missing(node.text[done:]) else node.text[done:]
@@ -105,7 +105,7 @@ class Endings:
         return first_of(self._of_node[child] for child in node.children)
 
     def _search(self, node: ex.Sized, start: Frame | None, count: int) -> str | None:
-        """Breadth first, as the pattern's own shortest ending may be too short."""
+        """Searches breadth first, as the pattern's shortest ending may be too short."""
         level: dict[Frame | None, str | None] = {start: ""}
         seen: set[Frame | None] = set()
         searched = 0

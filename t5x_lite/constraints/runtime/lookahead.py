@@ -41,7 +41,7 @@ _KINDS = (
 
 
 class Lookahead:
-    """A second matcher of a grammar, whose tokens are the symbols and whose masks are cheap.
+    """A second matcher for a grammar, over single bytes, so that its masks are cheap.
 
     It follows the bytes that the grammar forces, and each of a few alternatives, as in
     `name|city`. It stops at a character class, at a second choice, and between two bytes that no
@@ -61,7 +61,7 @@ class Lookahead:
         return Lookahead(self._matcher.deep_copy(), self._tokenise, self._spelling)
 
     def stretches(self, lead_in: LeadIn) -> list[Stretch] | None:
-        """Every continuation starts with one of these. None if a token reference may come next."""
+        """Lists the ways the text can go on. Returns None if a token reference may come next."""
         following = self._following(lead_in)
         if following >> REFERENCE:
             return None
@@ -114,6 +114,6 @@ class Lookahead:
 
 @functools.lru_cache(maxsize=1024)
 def _sorted_out(following: int) -> tuple[tuple[int, ...], int]:
-    """The bytes that are alternatives, and the set of those that are in a character class."""
+    """Splits the next bytes into a few alternatives, and a set of character-class bytes."""
     free = sum(following & kind for kind, most in _KINDS if (following & kind).bit_count() > most)
     return tuple(byte for byte in range(256) if (following ^ free) >> byte & 1), free

@@ -28,18 +28,18 @@ _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 
 def pack_mask(tokens: Any, num_words: int) -> np.ndarray:
-    """The mask that has exactly `tokens`."""
+    """Packs token ids into a bit mask of `num_words` uint32 words."""
     bits = np.zeros(num_words * 32, bool)
     bits[tokens] = True
     return np.packbits(bits, bitorder="little").view(np.uint32)
 
 
 def unpack_mask(mask: np.ndarray) -> np.ndarray:
-    """The tokens of a mask, in order."""
+    """Returns the token ids of a bit mask, in order."""
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool))
 
 
-class _Tokens:
+class _TokenTable:
     """A table of token texts for llguidance, in which an empty text is a token never allowed.
 
     After the model's ids comes an id for each byte, by which any text can be fed to a matcher.
@@ -73,7 +73,7 @@ class _Tokens:
         return [self._first_byte + byte for byte in text]
 
     def matcher(self, lark: str) -> LLMatcher:
-        """A fresh one: copies share their lexer's states, and with them its limits."""
+        """Compiles a new matcher. A copy would share its lexer's states, and so its limits."""
         import llguidance
 
         grammar = llguidance.LLMatcher.grammar_from_lark(lark + _NO_FORCING)
@@ -84,7 +84,10 @@ class _Tokens:
         words = np.frombuffer(matcher.compute_bitmask(), np.uint32, self.num_words)
         if matcher.is_error():
             if "NoExtension" not in matcher.get_error():
-                logger.warning("A constraint cannot be followed further: %s", matcher.get_error())
+                logger.warning(
+                    "llguidance gave up on a constraint, so it ends in a dead end: %s",
+                    matcher.get_error(),
+                )
             return np.zeros_like(words)
         return words & self.readable
 
@@ -93,51 +96,51 @@ _Reading = Callable[[Vocabulary, int, bytes], bytes]
 
 
 @functools.lru_cache(maxsize=8)
-def _tokens(reading: _Reading, vocabulary: Vocabulary, vocab_size: int) -> _Tokens:
+def _tokens(reading: _Reading, vocabulary: Vocabulary, vocab_size: int) -> _TokenTable:
     pieces = enumerate(vocabulary.token_bytes)
     texts = [reading(vocabulary, token, text) if text else b"" for token, text in pieces]
-    return _Tokens(texts, vocabulary.eos_id, vocab_size)
+    return _TokenTable(texts, vocabulary.eos_id, vocab_size)
 
 
 @functools.lru_cache(maxsize=8)
-def _tokens_after_space(reading: _Reading, vocabulary: Vocabulary, vocab_size: int) -> _Tokens:
-    """Only the tokens that start with a space, each without it."""
+def _tokens_after_space(reading: _Reading, vocabulary: Vocabulary, vocab_size: int) -> _TokenTable:
+    """Returns a table of only the tokens that start with a space, with that space removed."""
     pieces = enumerate(vocabulary.token_bytes)
     texts = [reading(vocabulary, n, text[1:]) if text[:1] == b" " else b"" for n, text in pieces]
-    return _Tokens(texts, vocabulary.eos_id, vocab_size)
+    return _TokenTable(texts, vocabulary.eos_id, vocab_size)
 
 
 @functools.lru_cache(maxsize=2)
-def _byte_tokens(readings: tuple[bytes, ...]) -> _Tokens:
-    return _Tokens(list(readings), END, len(readings))
+def _byte_tokens(readings: tuple[bytes, ...]) -> _TokenTable:
+    return _TokenTable(list(readings), END, len(readings))
 
 
 @functools.lru_cache(maxsize=16)
-def _shared_matcher(tokens: _Tokens, lark: str) -> LLMatcher:
+def _shared_matcher(tokens: _TokenTable, lark: str) -> LLMatcher:
     return tokens.matcher(lark)
 
 
-def _byte_matcher(tokens: _Tokens, lark: str) -> LLMatcher:
-    """Byte masks add few states to a lexer, so requests share one until it reaches a limit."""
+def _byte_matcher(tokens: _TokenTable, lark: str) -> LLMatcher:
+    """Copies a shared byte-level matcher, or makes a new one if that has reached a limit."""
     matcher = _shared_matcher(tokens, lark).deep_copy()
     matcher.compute_bitmask()
     return tokens.matcher(lark) if matcher.is_error() else matcher
 
 
 @functools.lru_cache(maxsize=256)
-def _mask_after_space(tokens: _Tokens, lark: str, typed: bytes) -> np.ndarray:
+def _mask_after_space(tokens: _TokenTable, lark: str, typed: bytes) -> np.ndarray:
     matcher = tokens.matcher(lark)
     matcher.consume_tokens(tokens(typed))
     return tokens.mask(matcher)
 
 
 def check_lark(lark: str, subject: str) -> None:
-    """Raises what llguidance finds wrong with a grammar, whatever the vocabulary."""
+    """Raises ConstraintError if llguidance cannot compile the grammar."""
     vocabulary = ByteVocabulary()
     _compile(_tokens(GrammarCursor._reading, vocabulary, vocabulary.vocab_size), lark, subject)
 
 
-def _compile(tokens: _Tokens, lark: str, subject: str) -> LLMatcher:
+def _compile(tokens: _TokenTable, lark: str, subject: str) -> LLMatcher:
     matcher = tokens.matcher(lark)
     if matcher.is_error():
         raise ConstraintError(f"{subject} cannot be compiled: {matcher.get_error()[:600].rstrip()}")
@@ -237,7 +240,7 @@ class GrammarCursor(Cursor):
             f"off {named('constrain_prompt')}."
         )
 
-    def _spaced_tokens(self) -> _Tokens:
+    def _spaced_tokens(self) -> _TokenTable:
         return _tokens_after_space(self._reading, self.start.vocabulary, self.start.vocab_size)
 
     def _may_end(self) -> bool:
@@ -247,7 +250,10 @@ class GrammarCursor(Cursor):
         return not text or self._matcher.validate_tokens(self._tokens(text)) == len(text)
 
     def _lead_in_mask(self) -> np.ndarray:
-        """Most tokens start with a space, so those get a mask; the few others are asked singly."""
+        """Computes the mask during the lead-in.
+
+        Most tokens start with a space, and get one mask. The few others are checked one by one.
+        """
         spelling, pending = spelling_of(self.start.vocabulary), self.lead_in.pending
         bulk = pending in (b"", b" ")
         singles = [token for token, _ in spelling.prefixes_of(pending or b" ")]

@@ -1,9 +1,9 @@
 """Gives the text that a grammar fixes the tokeniser's own tokens, which the model was trained on.
 
-A tokeniser spells the start of a text as it spells that start alone, provided that a token ends
-there. So in any text that begins with a stretch, the tokens before the one that has the stretch's
-last byte are those of some start of the stretch. The next token is the first of one of those
-spellings, or else it covers the whole stretch. That keeps every text reachable.
+A `Stretch` is fixed text that comes next, perhaps followed by free text. Where a token ends, a
+tokeniser splits the text before it as it would split that prefix alone. So the next token is
+either the first token of some prefix of the stretch, or one that runs past the whole stretch into
+the free text. Allowing exactly those keeps every text of the grammar reachable.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from t5x_lite.constraints.spelling import Spelling, spelling_of
 
 
 class _Natural(NamedTuple):
-    """The natural next tokens, EOS included.
+    """The next tokens that the tokeniser itself could produce, and EOS.
 
     Attributes:
         own: Those that lie within the fixed text.
@@ -35,7 +35,7 @@ class _Natural(NamedTuple):
 
 
 class NaturalCursor(Cursor):
-    """Narrows a grammar's cursor to the natural tokens, unless that would leave none.
+    """Narrows a grammar's cursor to the tokeniser's own tokens, unless that would leave none.
 
     That happens when JSON has just room to close in the fewest tokens.
     """
@@ -118,7 +118,7 @@ def _natural_tokens(
 
 
 def _first_tokens(spelling: Spelling, begun: bytes, stretch: Stretch) -> set[int]:
-    """The first token of the stretch, and of each start of it after which a token can run on."""
+    """Returns the first token of the stretch, and of each prefix that free text may merge into."""
     text, free = stretch
     ends = {n for n in range(1, len(text)) if free and _runs_on(spelling, text[n:], free)}
     found: set[int] = set()

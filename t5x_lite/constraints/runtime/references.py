@@ -34,7 +34,7 @@ _FIRST_ID = 0x10000
 ANY_ID: ex.Ranges = ((_FIRST_ID, ex.LAST_CODE_POINT),)
 _MARKS = ex.Repeat(ex.Characters(((_OPENING, _OPENING), *ANY_ID)))
 _UP_TO_ID = ex.Sequence(
-    ex.optional(ex.Characters(ANY_ID)),  # That of the token before, if it was read as text.
+    ex.optional(ex.Characters(ANY_ID)),  # The previous token's id mark, if it was read as text.
     ex.Text(chr(_OPENING)),
     ex.Repeat(ex.Characters(((0, _NOT_TEXT),))),
 )
@@ -43,7 +43,7 @@ _UP_TO_ID = ex.Sequence(
 def with_marks(
     root: ex.Node, live: set[ex.Node], ids_of: Callable[[ex.Reference], ex.Ranges]
 ) -> ex.Node:
-    """The grammar of the marked tokens. `ids_of` gives the marks that a reference takes."""
+    """Rewrites a grammar to read marked tokens. `ids_of` gives the ids of a reference."""
     sets = {node.ranges for node in live if isinstance(node, ex.Characters)}
     if (count := sum(map(len, sets))) > MAX_RANGES:
         raise ConstraintError(
@@ -90,7 +90,7 @@ def _utf8_ranges(low: int, high: int) -> Iterator[list[tuple[int, int]]]:
 def resolver(
     scanner: Scanner, vocabulary: Vocabulary, vocab_size: int
 ) -> Callable[[ex.Reference], ex.Ranges]:
-    """The `ids_of` of a vocabulary. `scanner` has the grammar's text, for the place of an error."""
+    """Makes `ids_of` for a vocabulary. `scanner` has the grammar's text, to locate errors."""
     texts = vocabulary.token_bytes[:vocab_size]
     named = {text: token for token, text in enumerate(texts)}
 

@@ -1,4 +1,4 @@
-"""A small regex as an automaton over tokens, so that the device follows it with no host trip.
+"""Compiles a small regex to an automaton over tokens, which runs on the device.
 
 The grammar's own cursor says which tokens each place allows. The regex is followed here too, only
 to tell when two texts have reached the same place.
@@ -33,7 +33,7 @@ class _OverBudget(Exception):
 
 
 def small_automaton(root: ex.Node, cursor: Cursor, lead_in: LeadIn) -> Automaton | None:
-    """None if it would be over `MAX_NODES` or `MAX_EDGES`. `cursor` is at the start."""
+    """Builds the automaton from a fresh `cursor`, or returns None if it would be too large."""
     try:
         return _explored(root, cursor, lead_in)
     except (_OverBudget, RecursionError):
@@ -72,7 +72,9 @@ def _explored(root: ex.Node, first: Cursor, lead_in: LeadIn) -> Automaton:
 
 
 def _text_change(data: bytes, start: Start | None) -> tuple[int, int]:
-    """A text's id is the number whose digits are a 1 and then its bytes, in 32 bits.
+    """Returns the multiplier and addend by which a token updates the hash of a text.
+
+    The hash is the number whose digits are a 1 and then the text's bytes, in 32 bits.
 
     `start` is given for a first token, before which the id is 0.
     """

@@ -1,4 +1,4 @@
-"""Keeps a JSON object from having a key twice, which no grammar can say."""
+"""Keeps a JSON object from having a key twice, which no grammar can express."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MARKS = re.compile(rb'[",\\]')
 
 
 class _Position(NamedTuple):
-    """Where a JSON text stands, as far as its keys go."""
+    """The state of a JSON text's keys: those of each open object, and the one being written."""
 
     skipped: int = 0  # Bytes of the prompt that are still to be spelled again.
     containers: tuple[frozenset[bytes] | None, ...] = ()  # An object's keys; None for an array.
@@ -32,7 +32,7 @@ class _Position(NamedTuple):
     escaped: bool = False
 
     def after(self, text: bytes) -> _Position | None:
-        """None if `text` closes a key that its object already has."""
+        """Returns the state after `text`, or None if it completes a key that its object has."""
         skipped, containers, key, in_string, escaped = self
         for character in text[skipped:].decode("latin-1"):
             used = containers[-1] if containers else None
@@ -58,7 +58,7 @@ class _Position(NamedTuple):
         return _Position(max(skipped - len(text), 0), containers, key, in_string, escaped)
 
     def rivals(self) -> list[bytes]:
-        """The rest of each used key that the coming one may yet turn out to be."""
+        """Returns the remainder of each used key that the current key could still become."""
         if self.key is None:
             return []
         begun = _name(self.key)
@@ -66,7 +66,7 @@ class _Position(NamedTuple):
 
 
 def _name(key: bytes) -> bytes:
-    """What a key means so far. An escape that is not yet whole is left off."""
+    """Decodes the key so far, without an unfinished escape at its end."""
 
     def unescaped(found: re.Match[bytes]) -> bytes:
         try:
@@ -84,7 +84,7 @@ def _marked_tokens(spelling: Spelling) -> frozenset[int]:
 
 @functools.lru_cache(maxsize=8)
 def _probes(spelling: Spelling) -> list[int]:
-    """Tokens that usually lead to a new key. Asking about a few is cheaper than a mask."""
+    """Returns tokens that usually lead to a new key. Checking a few is cheaper than a mask."""
     characters = '"' + string.digits + string.ascii_letters
     return [token for c in characters for token, _ in spelling.prefixes_of(c.encode())]
 

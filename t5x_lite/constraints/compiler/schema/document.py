@@ -1,4 +1,4 @@
-"""A JSON Schema that has been checked, with its references resolved. Nothing is ever fetched."""
+"""Validates a JSON Schema and resolves its references. Nothing is ever fetched."""
 
 import json
 import math
@@ -31,7 +31,7 @@ _NEWEST_FIRST = (
 )
 
 
-class Document:
+class SchemaDocument:
     """A whole schema.
 
     Attributes:
@@ -59,13 +59,13 @@ class Document:
         )
 
     def target(self, schema: Schema) -> Schema:
-        """What the `$ref` of `schema` points to."""
+        """Returns the schema that the `$ref` of `schema` points to."""
         if id(schema) not in self._targets:
             raise ex.Unenforceable(_not_found(schema["$ref"]))
         return self._targets[id(schema)]
 
     def is_only_ref(self, schema: Schema) -> bool:
-        """Up to draft 7, a `$ref` hides the keywords beside it."""
+        """Whether a `$ref` hides the keywords beside it, as it does up to draft 7."""
         return "$ref" in schema and (self._refs_stand_alone or len(schema) == 1)
 
     def is_valid(self, value: Any, schemas: Iterable[Schema]) -> bool:
@@ -120,7 +120,7 @@ class Document:
 
 
 def _subschemas(schema: Schema) -> Iterator[Schema]:
-    """Those that validation can reach without a `$ref`, in any draft."""
+    """Lists the subschemas that validation can reach without a `$ref`, in any draft."""
     held: list[Any] = []
     for keyword in ("properties", "patternProperties", "dependencies", "dependentSchemas"):
         held += schema[keyword].values() if isinstance(schema.get(keyword), dict) else ()
@@ -133,7 +133,7 @@ def _subschemas(schema: Schema) -> Iterator[Schema]:
 
 
 def _lookup(resolver: Any, ref: Any) -> Any:
-    """None if `ref` is in another document."""
+    """Resolves a reference. Returns None if it points into another document."""
     try:
         return resolver.lookup(ref)
     except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError):

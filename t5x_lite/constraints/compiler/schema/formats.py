@@ -1,4 +1,4 @@
-"""The strings of each `format`: its common forms, which strict validators accept as well."""
+"""Patterns for each string `format`, limited to forms that strict validators accept too."""
 
 import functools
 import zoneinfo
@@ -52,7 +52,7 @@ _EMAIL = (
 
 
 def _base64(plus: str, slash: str) -> str:
-    """That of ASCII text, which is valid whether it is decoded to bytes or to a string."""
+    """A pattern for the base64 of ASCII text, which decodes to valid bytes and valid text."""
     first, second, third = "[A-Za-f]", "[A-HQ-Xg-nw-z0-3]", "[ABEFIJMNQRUVYZcdghklopstwx014589]"
     ends = f"{first}([AQgw]==|{second}[AEIMQUYcgkosw048]=)"
     return f"({first}{second}{third}[A-Za-z0-9{slash}{plus}])*({ends})?"
@@ -99,7 +99,7 @@ KNOWN = frozenset({*PATTERNS, *_REFUSED, "zoneinfo"})
 
 @functools.cache
 def format_node(name: str) -> ex.Node:
-    """`name` is one of `KNOWN`."""
+    """Returns the strings of a format. `name` is one of `KNOWN`."""
     if name in _REFUSED:
         raise unsupported("format", f"for {name!r}, {_REFUSED[name]}")
     if name == "zoneinfo":

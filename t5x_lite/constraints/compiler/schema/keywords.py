@@ -9,7 +9,7 @@ import jsonschema
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.frames import matches
 from t5x_lite.constraints.compiler.patterns import parse_pattern
-from t5x_lite.constraints.compiler.regex_syntax import Dialect
+from t5x_lite.constraints.compiler.regex_syntax import RegexDialect
 
 # Our own keywords, for what Pydantic enforces and JSON Schema cannot say.
 REFUSED = "x-t5x-lite-refused"
@@ -31,12 +31,12 @@ def unsupported(keyword: str, why: str) -> ex.Unenforceable:
 
 @functools.lru_cache(maxsize=256)
 def pattern_node(pattern: str, *, portable: bool = False) -> ex.Node:
-    r"""What a `pattern` matches.
+    r"""Compiles the regex of a `pattern` keyword.
 
     Validators disagree about `\d`, `\w` and `\s` beyond ASCII; `portable` keeps to what all accept.
     """
     subject = f"The JSON Schema's pattern {pattern[:80]!r}"
-    node = parse_pattern(pattern, subject, Dialect.PORTABLE if portable else Dialect.ECMA)
+    node = parse_pattern(pattern, subject, RegexDialect.PORTABLE if portable else RegexDialect.ECMA)
     ex.check_limits(node, subject)
     return node
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.compiler.expressions import Unenforceable
-from t5x_lite.constraints.compiler.schema.document import Document, Schema, too_deep
+from t5x_lite.constraints.compiler.schema.document import Schema, SchemaDocument, too_deep
 from t5x_lite.constraints.compiler.schema.keywords import REFUSED, UNSUPPORTED, unsupported
 
 MAX_CASES = 256
@@ -43,7 +43,7 @@ _OPPOSITE_BOUNDS = {
 
 
 class Derived(dict[str, Any]):
-    """A schema that we made. It limits values, but declares no property and suggests no type."""
+    """A schema that the compiler made. It limits values, but adds no property or type."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,11 +59,11 @@ class Case:
         return [part[keyword] for part in self.parts if keyword in part]
 
     def declared(self, keyword: str) -> list[Any]:
-        """As `all`, from the user's own schemas only."""
+        """Like `all`, but skips `Derived` schemas."""
         return [p[keyword] for p in self.parts if keyword in p and not isinstance(p, Derived)]
 
     def counts(self, noun: str) -> tuple[int, int | None]:
-        """The bounds from, say, `minItems` and `maxItems`."""
+        """Returns the bounds from a pair of keywords, such as `minItems` and `maxItems`."""
         highs = self.all(f"max{noun}")
         return int(max(self.all(f"min{noun}"), default=0)), int(min(highs)) if highs else None
 
@@ -79,7 +79,7 @@ class Case:
 
     @property
     def listed(self) -> list[Any] | None:
-        """Candidates from `const` or `enum`, which the other keywords may still rule out."""
+        """Returns the values of `const` or `enum`, which other keywords may still rule out."""
         return next(iter([[value] for value in self.all("const")] + self.all("enum")), None)
 
 
@@ -95,7 +95,7 @@ class Logic:
         negating: The keywords met so far whose negation may have been narrowed.
     """
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
         self._negations: dict[int, Schema] = {}
         self._violations: dict[int, list[Schema]] = {}
@@ -103,7 +103,7 @@ class Logic:
         self.negating: dict[str, None] = {}
 
     def cases(self, schemas: Sequence[Schema]) -> list[Case]:
-        """Cases whose values satisfy all of `schemas`."""
+        """Returns cases whose values satisfy all of `schemas`."""
         found, unfinished = [], [(Case(), tuple(schemas), tuple[Schema, ...]())]
         while unfinished:
             self._document.count_step()
@@ -149,7 +149,7 @@ class Logic:
             yield case, (*self._implied(schema), *wanted), unwanted
 
     def follow(self, schema: Schema) -> Schema:
-        """The first schema that is more than a `$ref`."""
+        """Follows references to the first schema that is more than a `$ref`."""
         seen = set()
         while isinstance(schema, dict) and self._document.is_only_ref(schema):
             if id(schema) in seen:
@@ -187,7 +187,7 @@ class Logic:
         return Derived(allOf=[options[index], self._negation(others)])
 
     def _negation(self, schema: Schema) -> Schema:
-        """The same object each time, by which a recursive schema is recognised."""
+        """Returns a schema's negation. It is cached, as recursion is detected by identity."""
         return self._negations.setdefault(id(schema), Derived({"not": schema}))
 
     def _exclude(self, case: Case, schema: Schema, unwanted: tuple) -> Iterator[tuple]:
@@ -236,7 +236,7 @@ class Logic:
                 yield Derived(allOf=[self._negation(option) for option in value])
 
     def _is_apart(self, case: Case, schema: Schema) -> bool:
-        """True only if no value of `case` satisfies `schema`: by type, by a key, or by a tag."""
+        """Whether a type, a key or a tag proves that no value of `case` satisfies `schema`."""
         if "type" in schema and not case.types & _type_set(schema["type"]):
             return True
         if case.types != {"object"}:

@@ -83,7 +83,7 @@ def _between(low: Bound | None, high: Bound | None, step: Fraction | None, place
 def _magnitudes(
     low: Bound, high: Bound | None, step: Fraction | None, places: int
 ) -> list[ex.Node]:
-    """Split by the length of the whole part, which decides how many decimals may follow."""
+    """Splits a range by its number of whole digits, which limits the number of decimals."""
     most = EXACT_DIGITS if step not in (None, 1) else INTEGER_DIGITS
     if step in (None, 1) and low[0] >= 10 ** (most - 1):
         most = min(len(str(int(low[0]))) + 1, _MOST_DIGITS)

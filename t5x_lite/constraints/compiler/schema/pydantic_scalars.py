@@ -44,11 +44,11 @@ def _temporal(pattern_of: Callable[[Any], str]) -> Any:
 
 
 class ScalarGenerator(GenerateJsonSchema):
-    """Each `*_schema` method is given the core schema of that kind."""
+    """Writes the schemas of scalars. Each `*_schema` method takes that kind's core schema."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._configs: list[Any] = [{}]  # Those of the models around the current schema.
+        self._configs: list[Any] = [{}]  # The configs of the enclosing models.
 
     def _setting(self, schema: Any, name: str) -> Any:
         return schema.get(name, self._configs[-1].get(f"str_{name}"))
@@ -133,7 +133,7 @@ class ScalarGenerator(GenerateJsonSchema):
         return self._listed(schema, [member.value for member in schema["members"]])
 
     def _listed(self, schema: Any, values: list[Any]) -> Json:
-        """A value such as a tuple or a date is not recognised in its JSON form."""
+        """Returns an `enum` of the values that Pydantic accepts as JSON, unlike a tuple or date."""
         validator, valid = pydantic_core.SchemaValidator(schema, self._configs[-1]), []
         for value in values:
             try:

@@ -34,7 +34,7 @@ _BYTE_SIZE = r"[0-9]{1,15}(\.[0-9]{1,6})?( ?(B|[kKMGTP]B|[KMGTP]iB))?"
 
 
 def tightened_schema(model: Any) -> Json:
-    """`model` is a `BaseModel`, a Pydantic dataclass or a `TypeAdapter`."""
+    """Returns the JSON Schema of a `BaseModel`, a Pydantic dataclass or a `TypeAdapter`."""
     try:
         generate = getattr(model, "model_json_schema", None) or getattr(model, "json_schema", None)
         generate = generate or pydantic.TypeAdapter(model).json_schema
@@ -44,7 +44,7 @@ def tightened_schema(model: Any) -> Json:
 
 
 class _Generator(ScalarGenerator):
-    """Adds containers, unions, fields and the constraints that are functions."""
+    """Adds the schemas of containers, unions, fields and Pydantic's validator functions."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -74,7 +74,7 @@ class _Generator(ScalarGenerator):
         return refused(error_info.removeprefix("core_schema."))
 
     def _with_validator(self, function: Any, found: Json) -> Json:
-        """Some of Pydantic's own types and constraints are functions around another schema."""
+        """Handles Pydantic's own types and constraints that wrap a schema in a function."""
         owner = getattr(function, "__self__", None)
         if owner is pydantic.ByteSize:
             return {"anyOf": [{"type": "integer", "minimum": 0}, matching(_BYTE_SIZE)]}
@@ -90,7 +90,7 @@ class _Generator(ScalarGenerator):
         return found
 
     def _constrained(self, found: Json, constraints: Json) -> Json:
-        """Such a constraint sees the parsed value, so it is enforced only if that is the JSON's."""
+        """Applies a constraint on the parsed value, if parsing leaves the JSON value unchanged."""
         ways, keywords = self._ways(found), dict[str, Any]()
         types = {str(way.get("type")) for way in ways} - {"null"}
         for name, value in constraints.items():
@@ -130,7 +130,7 @@ class _Generator(ScalarGenerator):
         return {"allOf": [found, *map(self.generate_inner, texts)]} if texts else found
 
     def tagged_union_schema(self, schema: Any) -> Json:
-        """The tag picks one member, so members may overlap. A tag with a default is needed too."""
+        """Requires the tag, even if it has a default. It picks one member, so they may overlap."""
         found, tag = super().tagged_union_schema(schema), schema["discriminator"]
         while isinstance(tag, list):
             tag = tag[-1]
@@ -151,7 +151,7 @@ class _Generator(ScalarGenerator):
     model_field_schema = dataclass_field_schema = typed_dict_field_schema = _field
 
     def set_schema(self, schema: Any) -> Json:
-        """Pydantic drops an item that comes twice, so that matters only for `min_length`."""
+        """Allows repeats, which Pydantic drops, unless the set has a `min_length`."""
         found, items = super().set_schema(schema), schema.get("items_schema", {"type": "any"})
         if items["type"] == "any":
             found["items"] = {"type": _SCALARS}
@@ -197,7 +197,7 @@ class _Generator(ScalarGenerator):
     ordered_dict_schema = counter_schema = frozendict_schema = dict_schema
 
     def _keys(self, found: Json) -> Json:
-        """A key is a string, from which Pydantic reads a number or a boolean."""
+        """Returns the schema of a dict's keys: strings that Pydantic may parse as other types."""
         ways = self._ways(found)
         types = {
             str(way.get("type")) if "enum" not in way or "$ref" in found else "" for way in ways

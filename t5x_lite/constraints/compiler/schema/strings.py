@@ -24,7 +24,7 @@ _CHARACTER = ex.Choice(ex.Characters(_PLAIN), _ESCAPE)
 
 
 def string_node(case: Case, embedded: ex.Node | None = None) -> ex.Node:
-    """`embedded` is the JSON that the string must hold, if any."""
+    """Returns the grammar of a JSON string. `embedded` is the JSON that it must hold, if any."""
     low, high = case.counts("Length")
     if high is not None and high < low:
         return ex.NOTHING
@@ -46,7 +46,7 @@ def string_node(case: Case, embedded: ex.Node | None = None) -> ex.Node:
 
 
 def string_literal(text: str) -> ex.Node:
-    """Also with escapes, by which any vocabulary that has a backslash can write any character."""
+    """Matches one string, plain or escaped. With a backslash, a model can write any character."""
     escaped = ex.Text(json.dumps(text))
     if text.isascii() or not all(ex.contains(ex.ANY.ranges, ord(c)) for c in text):
         return escaped
@@ -54,7 +54,7 @@ def string_literal(text: str) -> ex.Node:
 
 
 def string_other_than(names: Collection[str]) -> ex.Node:
-    """The strings that leave, or stop short of, every name. Up to there, none has an escape."""
+    """Matches strings that differ from every name, with no escape before the difference."""
     rest = ex.Repeat(_CHARACTER)
     following: dict[str, set[str]] = {"": set()}
     for name in names:
@@ -78,7 +78,7 @@ def _quoted(content: ex.Node) -> ex.Node:
 
 
 def _content(case: Case, embedded: ex.Node | None) -> ex.Node | None:
-    """A format is only advice, so a pattern wins over it, and an unknown one is ignored."""
+    """Returns a string's content. A `pattern` overrides a `format`; unknown ones are ignored."""
     patterns = set(case.all("pattern"))
     if len(patterns) > 1:
         raise unsupported("pattern", "twice on one string")
@@ -114,7 +114,7 @@ def _lengths(root: ex.Node) -> tuple[float, float]:
 
 @functools.lru_cache(maxsize=256)
 def _encoded(root: ex.Node, *, escapes: bool) -> ex.Node:
-    """`root` as it is written between quotes. Without `escapes`, less the matches that need one."""
+    """JSON-escapes `root`. Without `escapes`, the matches that need one are left out."""
     encoded: dict[ex.Node, ex.Node] = {}
     for node in ex.bottom_up(root):
         children = [encoded[child] for child in node.children]

@@ -13,7 +13,7 @@ COMMA = ex.Sequence(ex.Text(","), _SPACE)
 
 
 def bracketed(brackets: str, content: ex.Node | None, *, may_be_empty: bool) -> ex.Node:
-    """`content` is None if nothing may stand between the brackets."""
+    """Puts `content` between brackets. With None, the brackets stay empty."""
     if content is None and not may_be_empty:
         return ex.NOTHING
     inside: ex.Node = ex.EMPTY if content is None else ex.Sequence(content, _SPACE)
@@ -26,7 +26,7 @@ def member(key: ex.Node, value: ex.Node) -> ex.Node:
 
 
 def listing(item: ex.Node, low: int, high: int | None) -> ex.Node:
-    """At least one `item`, and `low` to `high` of them, with commas between."""
+    """Matches `low` to `high` items, and at least one, separated by commas."""
     high = high and max(min(high, ex.MAX_REPEAT), low) - 1
     return ex.Sequence(item, ex.Repeat(ex.Sequence(COMMA, item), max(low - 1, 0), high))
 
@@ -68,7 +68,7 @@ class Selection:
         return bracketed(brackets, content, may_be_empty=may_be_empty)
 
     def _some(self, start: int, end: int, low: int, high: int) -> ex.Node | None:
-        """At least one item of a span. Halving keeps the grammar shallow."""
+        """Matches at least one item of a range of items. Halving it keeps the grammar shallow."""
         fewest = max(sum(self._required[start:end]), 1)
         key = start, end, max(low, fewest), min(high, end - start)
         if key[2] > key[3]:

@@ -20,7 +20,7 @@ def has_bounds(schema: Mapping[str, Any]) -> bool:
 
 
 def date_pattern(schema: Mapping[str, Any]) -> str:
-    """For a date or a datetime. The latter keeps to days that are wholly within its bounds."""
+    """Returns a pattern for a date or a datetime, on days that are wholly within the bounds."""
     if not has_bounds(schema):
         return formats.DATE
     first, last = 1, dt.date.max.toordinal()
@@ -52,7 +52,7 @@ def datetime_pattern(schema: Mapping[str, Any]) -> str:
 
 
 def time_pattern(schema: Mapping[str, Any]) -> str:
-    """With bounds, only minutes that are wholly within them, and the bounds themselves."""
+    """Returns a pattern for a time: a minute that is wholly within the bounds, or a bound."""
     if not has_bounds(schema):
         return formats.CLOCK + formats.SECONDS + _zone(schema)
     bounds = _bounds(schema)
@@ -70,7 +70,7 @@ def time_pattern(schema: Mapping[str, Any]) -> str:
 
 
 def duration_pattern(schema: Mapping[str, Any]) -> str:
-    """With bounds, a whole number of one unit."""
+    """Returns a pattern for a duration. With bounds, it is a whole number of one unit."""
     if not has_bounds(schema):
         return formats.PATTERNS["duration"]
     low, high, second = -_MOST_SECONDS, _MOST_SECONDS, dt.timedelta(seconds=1)
@@ -91,7 +91,7 @@ def duration_pattern(schema: Mapping[str, Any]) -> str:
 
 
 def _bounds(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """Pydantic also takes a bound as text, or as a date for a datetime."""
+    """Parses the bounds, which Pydantic also takes as text, or as a date for a datetime."""
     import pydantic_core
 
     reader = pydantic_core.SchemaValidator({"type": schema["type"]})
@@ -101,7 +101,7 @@ def _bounds(schema: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _zone(schema: Mapping[str, Any]) -> str:
-    """An offset would move a value across its bounds."""
+    """Returns the pattern of the time zone. An offset could move a value across its bounds."""
     needed, offset = schema.get("tz_constraint"), "Z" if has_bounds(schema) else formats.OFFSET
     if isinstance(needed, int):
         hours, minutes = divmod(abs(needed) // 60, 60)

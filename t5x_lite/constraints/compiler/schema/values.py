@@ -7,7 +7,12 @@ from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints.compiler import expressions as ex
 from t5x_lite.constraints.compiler.frames import may_overlap
 from t5x_lite.constraints.compiler.schema import syntax
-from t5x_lite.constraints.compiler.schema.document import MAX_NESTING, Document, Schema, too_deep
+from t5x_lite.constraints.compiler.schema.document import (
+    MAX_NESTING,
+    Schema,
+    SchemaDocument,
+    too_deep,
+)
 from t5x_lite.constraints.compiler.schema.keywords import has_match, pattern_node, unsupported
 from t5x_lite.constraints.compiler.schema.logic import TYPE_KEYWORDS, Case, Derived, Logic
 from t5x_lite.constraints.compiler.schema.numbers import number_node
@@ -23,9 +28,9 @@ _SCALAR = Derived(type=["string", "number", "boolean", "null"])
 
 
 def translate(text: str) -> ex.Node:
-    """The grammar of the schema whose JSON is `text`."""
+    """Compiles the schema whose JSON is `text` to a grammar."""
     try:
-        document = Document(text)
+        document = SchemaDocument(text)
         values = _Values(document)
         root = values.node([document.root])
     except RecursionError:
@@ -40,7 +45,7 @@ def translate(text: str) -> ex.Node:
 
 
 class _Values:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document, self._logic = document, Logic(document)
         # The schemas are kept with their rule, so that their ids are not reused.
         self._rules: dict[frozenset[int], tuple[ex.Rule, Sequence[Schema]]] = {}
@@ -53,7 +58,7 @@ class _Values:
         return self._attempt(self._rule, schemas)
 
     def _attempt(self, make: Callable[..., ex.Node], *arguments: Any) -> ex.Node:
-        """What `make` gives, or a gap if that part cannot be enforced."""
+        """Calls `make`, and returns a `Gap` if that part cannot be enforced."""
         depth, path = self._depth, self._path
         try:
             return make(*arguments)
@@ -169,14 +174,14 @@ class _Values:
             is_required.append(False)
             if low > len(members):
                 raise unsupported(
-                    "minProperties", "on keys that the model makes up, as it may repeat one"
+                    "minProperties", "on more than one key that the schema does not name"
                 )
         if low > max(sum(is_required), 1) or (high is not None and high < len(members)):
             _check_counted("minProperties" if low > 1 else "maxProperties", len(members))
         return syntax.Selection(members, is_required).bracketed("{}", low, high)
 
     def _listed_keys(self, case: Case) -> dict[str, None] | None:
-        """The keys that `propertyNames` lists, if it does. As properties, they can be counted."""
+        """Returns the keys that `propertyNames` lists, if any, so that they can be counted."""
         ways = self._logic.cases(case.all("propertyNames"))
         if any(way.listed is None for way in ways):
             return None
@@ -198,7 +203,7 @@ class _Values:
         return syntax.member(ex.MadeUpKey(self._keys(name_schemas, names)), value)
 
     def _pattern_member(self, case: Case, pattern: str, names: set[str]) -> ex.Node:
-        """Its value suits every key that the pattern can match."""
+        """Returns a `patternProperties` member, whose value is valid for any key that matches."""
         schemas = [
             s for n in sorted(names) if has_match(pattern, n) for s in _property_schemas(case, n)
         ]
@@ -262,7 +267,7 @@ class _Values:
     def _distinct(
         self, schemas: list[Schema], low: int, high: int | None, is_tuple: bool
     ) -> ex.Node:
-        """A set of listed values, in the order of the list."""
+        """Returns an array of distinct listed values, in the order of the list."""
         cases = self._logic.cases(schemas)
         if is_tuple or any(case.listed is None for case in cases):
             raise unsupported("uniqueItems", "unless the items come from an enum")
