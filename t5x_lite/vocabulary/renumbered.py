@@ -38,6 +38,9 @@ class RenumberedVocabulary(PretrainedVocabulary):
     ) -> None:
         implied = implied or {}
         tokens = files.added_tokens(list(implied))
+        if source is not None and files.settings.get("separate_vocabs"):
+            # The stated ids are those of the source's table.
+            tokens = [dataclasses.replace(token, id=-1) for token in tokens]
         table = assign_ids(ids, implied, tokens)
         added = [dataclasses.replace(token, id=table[token.content]) for token in tokens]
         super().__init__(files, table, added, base_size=max(ids.values()) + 1)

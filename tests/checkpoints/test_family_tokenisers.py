@@ -262,6 +262,17 @@ def test_an_id_that_a_file_states_is_the_id(tmp_path, name, file):
     assert stored_vocabulary.from_json(stored).encode("<new>") == [index]
 
 
+def test_an_older_opus_mt_checkpoint_with_two_vocabularies_keeps_both_numberings(tmp_path):
+    tokenisers.write_original("marian-separate", tmp_path)
+    plain = tokenizer_reader.read(tmp_path, ROOM)
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<new>": plain.source.vocab_size + 8}))
+    stored = stored_vocabulary.to_json(tokenizer_reader.read(tmp_path, ROOM))
+    del stored["stated_ids"]
+    vocabulary = stored_vocabulary.from_json(stored)
+    assert vocabulary.source.encode("<new>") == [plain.source.vocab_size]
+    assert vocabulary.encode("<new>") == [plain.vocab_size]
+
+
 def test_an_id_that_is_stated_for_two_tokens_is_refused(tmp_path):
     tokenisers.write_original("m2m_100", tmp_path)
     (tmp_path / "added_tokens.json").write_text('{"<new>": 3}')

@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import itertools
 import zlib
-from typing import Any
+from typing import Any, cast
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.special_tokens import SpecialTokens
@@ -81,12 +81,13 @@ def _plain_from_json(content: Json) -> Vocabulary:
 
 def _numbered_in_a_row(vocabulary: PretrainedVocabulary) -> Vocabulary:
     """Writes the ids that an older checkpoint was trained with into its tokeniser's settings."""
-    files, first = vocabulary.files, vocabulary.base_size
+    source = cast(PretrainedVocabulary, vocabulary.source)
+    files, first = source.files, source.base_size
     if isinstance(vocabulary, renumbered.RenumberedVocabulary):
         first = renumbered.first_id_after_codes(files, first)
     free_ids, entries, moved = itertools.count(first), {}, False
     for token in files.added_tokens():
-        if (index := vocabulary.token_id(token.content)) is not None:
+        if (index := source.token_id(token.content)) is not None:
             trained = index if index < first else next(free_ids)
             moved |= trained != index
             entries[trained] = {key: value for key, value in vars(token).items() if key != "id"}
