@@ -14,6 +14,7 @@ from t5x_lite.base.errors import InputError
 from t5x_lite.base.limits import MAX_TOP_LOG_PROBS
 from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Automaton, Cursor, Start, has_spellings
+from t5x_lite.constraints.json_schema import JsonSchema
 from t5x_lite.constraints.runtime.healing import healing_automaton
 from t5x_lite.constraints.runtime.term_tables import Required
 from t5x_lite.engine.limits import Limits
@@ -40,6 +41,7 @@ _EMPTY = "an empty list of ids. Give at least EOS, or a string."
 _SAMPLES_PER_REQUEST = 4
 # The default limit on new tokens. A translation may take far more tokens than its source.
 _USUAL_LIMIT, _LIMIT_PER_INPUT_TOKEN = 256, 3
+_LIMIT_PER_JSON_TOKEN = 4  # The shortest JSON has only empty values, and real ones need room.
 _TOP_SIZES = (5, MAX_TOP_LOG_PROBS)
 
 
@@ -357,6 +359,10 @@ class TaskMaker:
         if defaults.max_new_tokens is not None:
             return min(max(defaults.max_new_tokens, needed), room)
         if defaults.max_length is None:
+            if isinstance(schema := options.constraint, JsonSchema):
+                size = self.config.vocab_size
+                shortest = schema.shortest_length(self.vocabulary.with_spare_characters(size), size)
+                needed = max(needed, _LIMIT_PER_JSON_TOKEN * shortest)
             return min(max(_USUAL_LIMIT, _LIMIT_PER_INPUT_TOKEN * input_length, needed), room)
         if defaults.max_length <= given and not options.min_new_tokens:
             raise InputError(

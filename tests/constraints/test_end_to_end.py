@@ -162,3 +162,11 @@ def test_grammars_keep_their_place_when_the_batch_shrinks(predictor):
         [INPUT] * 8, constraint=[Regex(t) for t in texts], max_new_tokens=60
     )
     assert [(r.text, r.finish_reason) for r in results] == [(text, "eos") for text in texts]
+
+
+def test_the_default_limit_has_room_for_a_large_schema(tiny_folder):
+    predictor = Predictor.from_pretrained(tiny_folder)
+    numbers = list(range(150))
+    result = predictor.generate(INPUT, constraint=JsonSchema({"const": numbers}))
+    assert len(result.tokens) > 256
+    assert (json.loads(result.text), result.forced_close) == (numbers, False)
