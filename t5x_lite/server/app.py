@@ -54,7 +54,9 @@ def make_app(service: Service, key: str | None) -> FastAPI:
 def serve(load: Callable[[], Predictor], model: str, options: ServerOptions) -> None:
     """Serves until SIGTERM or Ctrl-C. The port is taken first, so that a clash shows at once."""
     key = _key(options)
-    connections.raise_open_file_limit()
+    protocol = connections.http_protocol(
+        idle_seconds=options.max_idle_seconds, open_files=connections.raise_open_file_limit()
+    )
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(connections.listen(options.host, options.port))
         predictor = stack.enter_context(load())
@@ -66,7 +68,7 @@ def serve(load: Callable[[], Predictor], model: str, options: ServerOptions) -> 
         _warm_up(predictor, options)
         config = uvicorn.Config(
             make_app(service, key),
-            http=connections.protocol_with_timeout(options.max_idle_seconds),
+            http=protocol,
             backlog=connections.BACKLOG,
             log_level="warning",
             lifespan="off",

@@ -94,9 +94,13 @@ def response_to(error: Exception) -> JSONResponse:
 
 
 def _invalid_field(error: RequestValidationError) -> Refusal:
-    """Reports the deepest problem. A field that takes several types has a problem for each."""
-    problems = [(_path_of(problem, error.body), problem) for problem in error.errors()]
-    path, problem = max(problems, key=lambda each: len(each[0]))
+    """Reports one field. One that takes several types has a problem for each of them."""
+    problems: dict[tuple[str, ...], list[Any]] = {}
+    for each in error.errors():
+        problems.setdefault(_path_of(each, error.body), []).append(each)
+    # The fault is most likely at the deepest place, and where the most types were refused.
+    path = max(problems, key=lambda path: (len(path), len(problems[path])))
+    problem = problems[path][0]
     if problem["type"] == "json_invalid" or not path:
         return Refusal(400, "The body must be a JSON object, sent as application/json.")
     field = ".".join(path)
@@ -104,10 +108,12 @@ def _invalid_field(error: RequestValidationError) -> Refusal:
         return Refusal(400, f"The field {field} is not supported. Leave it out.", path[0])
     if problem["type"] == "missing":
         return Refusal(400, f"The field {field} is required.", path[0])
-    return Refusal(400, f"{field}: {problem['msg']}.", path[0])
+    wanted = dict.fromkeys(each["msg"] for each in problems[path])
+    message = ", or ".join(wanted).replace(", or Input should be", ", or")
+    return Refusal(400, f"{field}: {message}.", path[0])
 
 
-def _path_of(problem: Any, body: Any) -> list[str]:
+def _path_of(problem: Any, body: Any) -> tuple[str, ...]:
     """Returns the keys and indices that lead to a problem, without pydantic's names for types."""
     path, location = [], problem["loc"][1:]
     for depth, part in enumerate(location, 1):
@@ -117,4 +123,4 @@ def _path_of(problem: Any, body: Any) -> list[str]:
         elif not (problem["type"] == "missing" and depth == len(location)):
             continue
         path.append(str(part)[:40])
-    return path
+    return tuple(path)

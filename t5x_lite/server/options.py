@@ -35,7 +35,7 @@ class ServerOptions(Options):
     max_inputs: int = option(1024, whole(1), "The limit on a request's inputs times its samples.")
     max_choices: int = option(10_000, whole(1), "The limit on the choices, or terms, in one list.")
     max_beams: int = option(16, whole(1), "The limit on beams, and on sequences for one input.")
-    max_tokens: int = option(1024, whole(1), "The limit on new tokens.")
+    max_tokens: int = option(2048, whole(1), "The limit on new tokens.")
     max_grammar_characters: int = option(20_000, whole(1), "The limit on a grammar or a schema.")
     max_grammar_seconds: float = option(
         5.0, real(0.01, 3600), "The limit on compiling a grammar, and again on following it."

@@ -12,7 +12,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from t5x_lite import Result
 from t5x_lite.server import openai_log_probs
 from t5x_lite.server.openai_replies import StopFilter
-from tests.server.calling import call, metric
+from tests.server.calling import call
 from tests.server.conftest import KEY
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -68,7 +68,7 @@ def test_fields_that_change_nothing_give_the_greedy_answer(server, client, libra
         ({"top_p": 2, "temperature": 0}, "top_p", "top_p is 2"),
         ({"max_tokens": 0}, "max_tokens", "max_tokens is 0"),
         ({"max_tokens": None, "max_completion_tokens": 0}, "max_completion_tokens", "is 0"),
-        ({"max_tokens": 2000}, "max_tokens", "max_tokens is 2,000"),
+        ({"max_tokens": 3000}, "max_tokens", "max_tokens is 3,000"),
         ({"n": 3, "extra_body": {"num_beams": 2}}, "n", "n is 3, but num_beams is 2"),
         ({"n": 17, "temperature": 0}, "n", "n is 17"),
         ({"tools": [TOOL]}, "tools", "cannot call tools"),
@@ -163,11 +163,11 @@ def test_a_reply_tells_of_each_limit_that_it_met(server, client):
 
 
 def test_the_client_does_not_repeat_a_request_that_timed_out(server):
-    call(server, "/generate", {"inputs": "a", "timeout": 1e-9})
-    before = metric(server, name := 't5x_lite_requests_total{status="408"}')
+    sent = []
+    counting = openai.DefaultHttpxClient(event_hooks={"request": [sent.append]})
     with (
-        openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY) as retrying,
-        pytest.raises(openai.APIStatusError, match="timeout"),
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, http_client=counting) as retrying,
+        pytest.raises(openai.APIStatusError, match=r"408.*timeout"),
     ):
         chat(retrying, server, extra_body={"timeout": 1e-9})
-    assert metric(server, name) == before + 1
+    assert retrying.max_retries > 0 and len(sent) == 1

@@ -1,6 +1,8 @@
 """The real server on a free local port, driven by OpenAI's client and by plain HTTP."""
 
+import asyncio
 import concurrent.futures
+import contextlib
 import dataclasses
 import json
 import random
@@ -12,6 +14,8 @@ from typing import Literal
 import psutil
 import pydantic
 import pytest
+import uvicorn
+from starlette.responses import Response
 
 from t5x_lite import Terms
 from t5x_lite.cli import main
@@ -119,7 +123,7 @@ REFUSALS = [
     ("/generate", {"inputs": [999]}, 400, "ids run from"),
     ("/generate", {"inputs": ["a"] * 601}, 400, "--max-inputs"),
     ("/generate", {"inputs": "a", "num_beams": 17, "stream": True}, 400, "--max-beams"),
-    ("/generate", {"inputs": "a", "max_new_tokens": [2000]}, 400, "--max-tokens"),
+    ("/generate", {"inputs": "a", "max_new_tokens": [3000]}, 400, "--max-tokens"),
     ("/generate", {"inputs": "a", "num_beams": "2"}, 400, "num_beams"),
     ("/generate", {"inputs": "a", "glossary": "terms.csv"}, 400, "glossary"),
     (
@@ -138,6 +142,7 @@ REFUSALS = [
     ),
     ("/generate", {"inputs": "a", "constraint": {"span": "a" * 30_000}}, 400, "--max-grammar-char"),
     ("/generate", {"inputs": [], "constraint": [{"regex": "a"}]}, 400, "more values"),
+    ("/generate", {"inputs": ["a", None]}, 400, "^inputs.1: .*string"),
     ("/generate", {"inputs": "a", "top_p": 2}, 400, "^top_p is 2"),
     ("/generate", {"inputs": "a", "placeholders": "(?au)x"}, 400, "not a regular expression"),
     ("/generate", {"inputs": "a\n" * 700, "split_sentences": True}, 400, "--max-inputs"),
@@ -284,6 +289,36 @@ def test_a_client_that_never_reads_is_dropped_but_a_slow_answer_is_not(impatient
     slow.send(b'{"inputs": "a"}')
     assert slow.getresponse().status == 200
     slow.close()
+
+
+def test_when_files_run_short_an_idle_connection_makes_room_for_a_new_one():
+    async def app(scope, receive, send):
+        await may_answer.wait()
+        await Response()(scope, receive, send)
+
+    async def run():
+        protocol = connections.http_protocol(idle_seconds=600, open_files=4)
+        server = uvicorn.Server(uvicorn.Config(app, http=protocol, lifespan="off", log_config=None))
+        listener, clients = connections.listen("127.0.0.1", 0), []
+        serving = asyncio.create_task(server.serve([listener]))
+        for start in (GET + b"\r\n", GET, GET, GET):
+            clients.append(await asyncio.open_connection(*listener.getsockname()))
+            clients[-1][1].write(start)
+            while not server.server_state.tasks:
+                await asyncio.sleep(0.01)
+        with contextlib.suppress(ConnectionError):
+            assert await clients[1][0].read() == b""
+        may_answer.set()
+        for _, writer in clients[2:]:
+            writer.write(b"\r\n")
+        assert all([b" 200 " in await clients[at][0].readline() for at in (0, 2, 3)])
+        for _, writer in clients:
+            writer.close()
+        server.should_exit = True
+        await serving
+
+    may_answer = asyncio.Event()
+    asyncio.run(asyncio.wait_for(run(), 60))
 
 
 def test_every_route_takes_a_prefix_and_has_the_servers_by_default(impatient):
