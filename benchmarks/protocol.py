@@ -53,6 +53,7 @@ class Job:
     temperature: float = 0.0
     batch_size: int | None = None  # For the peers: ours batches by itself.
     one_at_a_time: bool = False
+    concurrent: bool = False  # Each input is an agenerate call, and all start at once.
     copies: int | None = None  # Stream the inputs this many times through generate_iter.
     choices: list[str] | None = None
     choice_tokens: Tokens | None = None

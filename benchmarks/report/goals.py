@@ -15,7 +15,7 @@ from benchmarks.report.records import (
     title,
 )
 from benchmarks.results import Record
-from benchmarks.workloads import correct, engine, infer
+from benchmarks.workloads import correct, engine, infer, load
 
 Measure = Callable[[Record, Record], float | None]
 Filter = dict[str, Any]
@@ -155,6 +155,10 @@ def _steering() -> Iterator[Goal]:
 
 
 def _serving() -> Iterator[Goal]:
+    for case, counts in load.COUNTS.items():
+        few, many = (_ours("int8", case=f"{count} {case}") for count in counts)
+        text = f"int8: time of ten times the {case}"
+        yield Goal("load", text, time_ratio, many, few, _at_most(15))
     server, peer = {"family": "server"}, {"family": CTRANSLATE2}
     pair = server, _ours("int8")
     yield Goal("serve", "int8: throughput over one `generate`'s", _speed_up, *pair, Bound(0.8))

@@ -1,5 +1,6 @@
 """t5x_lite, through `Predictor`. Only public names are used, as it may be an earlier release."""
 
+import asyncio
 import json
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ class Ours(Tool):
         options = self._options(job)
         if job.copies:
             return lambda: self._stream(job.inputs, job.copies or 1, options)
+        if job.concurrent:
+            return lambda: asyncio.run(self._all_at_once(job.inputs, options))
         if job.ranks:
             return lambda: [Answer([], text=json.dumps(each)) for each in self._rank(job)]
         if job.alternatives:
@@ -111,6 +114,10 @@ class Ours(Tool):
     def _alternatives(self, job: Job) -> list[Answer]:
         ((source,), (prompt,)), count = (job.inputs, job.prompts or []), job.alternatives or 0
         return [Answer([], text=repr(self.predictor.alternatives(source, prompt, count=count)))]
+
+    async def _all_at_once(self, inputs: Tokens, options: dict[str, Any]) -> list[Answer]:
+        calls = (self.predictor.agenerate(row, **options) for row in inputs)
+        return [Answer(list(result.tokens)) for result in await asyncio.gather(*calls)]
 
     def _stream(self, inputs: Tokens, copies: int, options: dict[str, Any]) -> list[Answer]:
         """Keeps only the first copy's results, so that any growth in memory is the engine's."""

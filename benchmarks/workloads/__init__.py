@@ -13,6 +13,7 @@ from benchmarks.workloads import (
     engine,
     forced,
     infer,
+    load,
     serving,
     startup,
     steering,
@@ -91,6 +92,7 @@ WORKLOADS = {
     ),
     "limit": Workload(engine.run_limit, OUR_MODES[:1], BOTH_CHECKOUTS, 9, files=corpus.FILES),
     "scaling": Workload(engine.run_scaling, OUR_MODES[:1], BOTH_CHECKOUTS, 1, files=corpus.FILES),
+    "load": Workload(load.run, OUR_MODES[2:], BOTH_CHECKOUTS, 3, needs_text=False),
     "constraints": Workload(
         constraints.run,
         ("t5x_lite:float32", "transformers:float32"),
@@ -141,5 +143,6 @@ CASES = (
     *correct.TASKS,
     *engine.SEARCHES,
     *engine.COPIES,
+    *load.CASES,
     *constraints.CASES,
 )
