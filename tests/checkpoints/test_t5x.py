@@ -135,6 +135,7 @@ def test_t5_1_0_is_inferred_from_its_shapes(tmp_path):
     "gin",
     [
         "network.T5Config.mlp_activations = ('silu', 'linear')\n",
+        "ACT = \\\n    ('silu',\n     'linear')\nnetwork.T5Config.mlp_activations = %ACT\n",
         'network.T5Config:\r\n  mlp_activations = ["silu", "linear"]',
     ],
 )

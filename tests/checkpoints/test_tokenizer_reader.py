@@ -83,3 +83,13 @@ def test_a_tokeniser_that_cannot_be_used_is_explained(tmp_path, model):
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
     with pytest.raises(CheckpointError, match=r"tokeniser .* damaged"):
         tokenizer_reader.read(tmp_path, 192)
+
+
+def test_a_control_symbol_that_is_an_added_token_keeps_its_text(tmp_path):
+    (tmp_path / "spiece.model").write_bytes(small_sentencepiece(control_symbols="<sep>"))
+    added = {"3": {"content": "<sep>", "special": True}}
+    settings = {"extra_ids": 0, "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    vocabulary = tokenizer_reader.read(tmp_path, 192)
+    assert 3 in (ids := vocabulary.encode("the<sep> house"))
+    assert vocabulary.decode([0, *ids, 1]) == "the<sep> house"

@@ -18,9 +18,6 @@ _NEWEST_VERSION = 3
 _STEP = ("state", "step")
 # T5X writes this into the model directory, with every binding on a line of its own.
 _GIN_FILE = "config.gin"
-_ACTIVATIONS = re.compile(
-    r"^\s*(?:[\w.]*T5Config\.)?mlp_activations\s*=[\s\\]*[(\[](.*?)[)\]]", re.M
-)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -114,6 +111,15 @@ def _gin_activations(path: Path) -> tuple[str, ...]:
     """Reads `mlp_activations` from a config.gin in the checkpoint or in its model directory."""
     for folder in (path, path.parent) if step_in_name(path) is not None else (path,):
         if (file := folder / _GIN_FILE).is_file():
-            bindings = _ACTIVATIONS.findall(file.read_text("utf-8", errors="replace"))
-            return tuple(re.findall(r"\w+", bindings[-1])) if bindings else ()
+            text = file.read_text("utf-8-sig", errors="replace")
+            value = _gin_value(text, r"(?:[\w.]*T5Config\.)?mlp_activations")
+            if value.startswith("%"):
+                value = _gin_value(text, value[1:])
+            return tuple(re.findall(r"\w+", value))
     return ()
+
+
+def _gin_value(text: str, name: str) -> str:
+    """Returns the last list or macro that is bound to `name`. Prediction does not install gin."""
+    binding = rf"(?m)^[ \t]*{name}\s*=[\s\\]*([(\[][^)\]]*|%\w+)"
+    return ["", *re.findall(binding, text)][-1]
