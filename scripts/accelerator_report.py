@@ -37,15 +37,14 @@ from jax.experimental import topologies
 from t5x_lite import backends
 from t5x_lite.backends import meshes
 from t5x_lite.backends.base import Unpacked, Weights
+from t5x_lite.base.encoder_input import EncoderInput
 from t5x_lite.base.types import Params
 from t5x_lite.constraints import Choices, Regex
-from t5x_lite.constraints.base import Start, has_spellings
-from t5x_lite.engine import slots
-from t5x_lite.engine.compiler import Program
+from t5x_lite.constraints.base import Start
 from t5x_lite.engine.limits import Shape
 from t5x_lite.engine.model import Model
-from t5x_lite.engine.plans import Decode
-from t5x_lite.engine.request import Kind, Request
+from t5x_lite.engine.plans import Decode, Encode, Prefill, Program
+from t5x_lite.engine.request import SearchRequest
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network import T5Config
 from t5x_lite.network.base import Network
@@ -53,6 +52,11 @@ from t5x_lite.network.config import Ties
 from t5x_lite.network.families import network_for
 from t5x_lite.network.families.bart import BartConfig
 from t5x_lite.network.layout import for_prediction
+from t5x_lite.search.kind import SearchKind
+from t5x_lite.search.processors.suppress import SuppressTokens
+from t5x_lite.search.processors.temperature import Temperature
+from t5x_lite.search.state import SearchOptions
+from t5x_lite.text.steering import with_constraint
 from t5x_lite.vocabulary import ByteVocabulary
 
 REQUESTS, BEAMS, INPUT_TOKENS, NEW_TOKENS = 8, 4, 64, 32
@@ -231,18 +235,22 @@ class Target:
             return self._lower_whole(*self._unpacked())
         shape = Shape(REQUESTS, INPUT_TOKENS, NEW_TOKENS * BEAMS)
         if program == "encoder":
-            return self._model.lower(Program("encode", None, shape._replace(capacity=0)))
+            return self._model.lower(Program(Encode, shape._replace(capacity=0)))
         if program == "prefill":
-            return self._model.lower(Program("prefill", None, shape, NEW_TOKENS))
-        kind, options, guide = Kind(True, BEAMS), {}, None
+            return self._model.lower(Program(Prefill, shape, NEW_TOKENS))
+        start = Start(self.vocabulary, self.config.vocab_size, "", False, NEW_TOKENS)
+        request = SearchRequest(
+            input=EncoderInput.of_ids([1]),
+            start_token=0,
+            kind=SearchKind(beams=program != "sampling", lanes=BEAMS),
+            options=SearchOptions(),
+            processors=(SuppressTokens.of([self.vocabulary.unk_id]),),
+        )
         if program == "sampling":
-            kind, options = Kind(False, BEAMS), {"temperature": 1.0}
+            request = request.with_processors(Temperature())
         if program in CONSTRAINTS:
-            start = Start(self.vocabulary, self.config.vocab_size, "", False, NEW_TOKENS)
-            guide = CONSTRAINTS[program].guide(start, num_beams=BEAMS)
-            kind = kind._replace(merges=has_spellings(guide))
-        request = Request((1,), 0, (), kind, NEW_TOKENS, options, guide)
-        return self._model.lower(slots.program_for(Decode(shape, [request])))
+            request = with_constraint(request, CONSTRAINTS[program], start, None)
+        return self._model.lower(Decode(shape, [request], frozenset(request.settings)).program)
 
     @functools.cached_property
     def _model(self) -> Model:

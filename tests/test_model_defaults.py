@@ -58,10 +58,24 @@ def test_a_call_with_no_options_gives_what_transformers_gives(tmp_path, settings
 
 def test_a_setting_that_is_not_honoured_is_named(tmp_path, caplog):
     with_settings(tmp_path, typical_p=1.0, diversity_penalty=0.5, bad_words_ids=[[7], [8, 9]])
-    assert [record.args[0] for record in caplog.records] == [
-        "diversity_penalty",
-        "bad_words_ids or suppress_tokens",
-    ]
+    assert [record.args[0] for record in caplog.records] == ["diversity_penalty"]
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+def test_every_suppressed_token_and_bad_word_holds_as_in_transformers(tmp_path, beams):
+    inputs = saved("bart").tokenizer(TEXT, return_tensors="pt")
+    settings = {"max_length": 12, "min_length": 8, "num_beams": beams}
+
+    def expected():
+        return peer().generate(**inputs, **settings)[0, 1:].tolist()
+
+    # Each setting rules out a part of the best answer so far. The first id is a forced one.
+    unused = sorted(set(range(4, peer().config.vocab_size)) - set(expected()))
+    settings["suppress_tokens"] = [*unused[:87], expected()[2]]
+    settings["begin_suppress_tokens"] = [expected()[1]]
+    settings["bad_words_ids"] = [expected()[2:4]]
+    predictor = with_settings(tmp_path, **settings)
+    assert predictor.generate(TEXT, allow_unknown=True).tokens == expected()
 
 
 def test_the_old_name_for_a_forced_first_token_is_read(tmp_path):

@@ -219,7 +219,7 @@ def test_a_stop_string_cannot_end_in_what_the_completion_leaves_out(flan_predict
 
 def test_a_warm_up_covers_healing_and_a_constrained_prompt(tiny_folder, monkeypatch):
     # A trailing space outgrows this table, as it does the real one in BART's vocabulary.
-    monkeypatch.setattr("t5x_lite.search.automata._SMALLEST_TABLE", 1 << 12)
+    monkeypatch.setattr("t5x_lite.search.processors.automaton._SMALLEST_TABLE", 1 << 12)
     predictor = t5x_lite.Predictor.from_pretrained(tiny_folder)
     constrained = {"constraint": Regex("SELECT [a-z]+"), "constrain_prompt": True}
     for options in ({"heal_prompt": True}, constrained):

@@ -31,6 +31,7 @@ class Kind:
     metavar: str | None = None
     choices: Sequence[str] | None = None
     repeats: bool = False
+    has_flag: bool = True
 
 
 def whole(minimum: int, maximum: int = 2**31 - 1) -> Kind:
@@ -53,9 +54,17 @@ SWITCH = Kind(checks.check_flag)
 LENGTHS = Kind(buckets.checked, lengths, "N,N,...")
 
 
-def option(default: Any, kind: Kind, description: str, *, per_input: bool = False) -> Any:
-    """A dataclass field. With `per_input`, a call may give one value for each of its inputs."""
-    metadata = {"kind": kind, "help": description, "per_input": per_input}
+def option(
+    default: Any, kind: Kind, description: str, *, per_input: bool = False, **more: Any
+) -> Any:
+    """A dataclass field. With `per_input`, a call may give one value for each of its inputs.
+
+    An option of `generate` may have these too:
+        processor: Its logits processor, as "module:Class" in `search/processors`.
+        off: A value that turns it off, as None and 0 do.
+        needs_sampling: It is an error without a temperature.
+    """
+    metadata = {"kind": kind, "help": description, "per_input": per_input, **more}
     return dataclasses.field(default=default, metadata=metadata)
 
 

@@ -16,7 +16,9 @@ ENGINE_OPTIONS = {field.name: field for field in dataclasses.fields(EngineOption
 SERVER_OPTIONS = {field.name: field for field in dataclasses.fields(ServerOptions)}
 _WITH_OWN_FLAGS = ("constraint", "terms", "glossary", "prefix")
 SEARCH_OPTIONS = {
-    f.name: f for f in dataclasses.fields(GenerateOptions) if f.name not in _WITH_OWN_FLAGS
+    f.name: f
+    for f in dataclasses.fields(GenerateOptions)
+    if f.metadata["kind"].has_flag and f.name not in _WITH_OWN_FLAGS
 }
 SCORE_OPTIONS = {
     name: SEARCH_OPTIONS[name] for name in ("truncate", "source_language", "target_language")

@@ -13,10 +13,10 @@ from jaxtyping import Array, Int
 from t5x_lite.base import buckets
 from t5x_lite.base.state import replace
 from t5x_lite.base.types import Params, PyTree
-from t5x_lite.decoding.callbacks import DecodingState, Delegate, ModelDecoder
+from t5x_lite.decoding.callbacks import DecodingState, ModelDecoder
 from t5x_lite.network.cache import Cache
-from t5x_lite.search.base import Rules, Search
-from t5x_lite.search.state import Hypotheses, Options, SearchState, select
+from t5x_lite.search.base import Processors, Search
+from t5x_lite.search.state import Hypotheses, SearchOptions, SearchState, select
 from t5x_lite.search.step import capacity_needed, next_logits
 
 Carry = tuple[SearchState, PyTree]
@@ -38,14 +38,14 @@ def _as_rows(state: SearchState, cache: PyTree) -> DecodingState:
 @functools.partial(jax.jit, static_argnames=("search", "logit_callback"))
 def run_on_shared_cache(
     search: Search,
-    options: Options,
-    rules: Rules,
+    options: SearchOptions,
+    processors: Processors,
     inputs: Int[Array, "batch width"],
     prefilled: Cache,
     decoder: ModelDecoder,
     logit_callback: LogitCallback | None = None,
 ) -> Hypotheses:
-    """One loop for each bucket. A larger cache is made only if some row gets that far."""
+    """Runs one loop for each bucket. A larger cache is made only if some row gets that far."""
     params = _with_kernels_in(decoder.module.config.dtype, decoder.params)
 
     def step(carry: Carry) -> Carry:
@@ -54,7 +54,7 @@ def run_on_shared_cache(
         if logit_callback is not None:
             rows = logits.reshape(-1, logits.shape[-1])
             logits = logit_callback(rows, _as_rows(state, cache)).reshape(logits.shape)
-        return search.step(state, logits, rules), cache
+        return search.step(state, logits, processors), cache
 
     def run_from(capacities: list[int], state: SearchState, written: PyTree) -> SearchState:
         capacity, *larger = capacities
@@ -77,12 +77,12 @@ def run_on_shared_cache(
         )
 
     lengths = buckets.resolve(decoder.buckets, inputs.shape[1], growth=4)
-    capacities = [length * search.num_lanes for length in lengths]
-    return search.finish(run_from(capacities, search.init(options, inputs), None))
+    capacities = [length * search.kind.lanes for length in lengths]
+    return search.finish(run_from(capacities, search.init(options, inputs, processors), None))
 
 
 def _with_kernels_in(dtype: str, params: Params) -> Params:
-    """Each layer would narrow its own, but XLA leaves that inside the loop, at every step."""
+    """Casts the kernels once. XLA would repeat a layer's own cast at every step."""
 
     def narrowed(path: Any, leaf: Array) -> Array:
         return leaf.astype(dtype) if getattr(path[-1], "key", None) == "kernel" else leaf
@@ -97,12 +97,12 @@ class CallbackLoop:
     tokens_to_logits: TokensToLogits
     cache_offset: int
     prefilled: bool
-    """If not, each prompt is fed one token at a time."""
+    """Whether the cache has the prompts. If not, they are fed one token at a time."""
     logit_callback: LogitCallback | None = None
     state_callback: StateCallback | None = None
 
     def vocab_size(self, inputs: Int[Array, "batch width"], cache: PyTree) -> int:
-        if isinstance(self.tokens_to_logits, ModelDecoder | Delegate):
+        if isinstance(self.tokens_to_logits, ModelDecoder):
             return self.tokens_to_logits.module.config.vocab_size
         rows = DecodingState(inputs[:, 0], jnp.pad(inputs, ((0, 0), (0, 1))), inputs[:, :1], cache)
         return jax.eval_shape(self.tokens_to_logits, rows)[0].shape[-1]
@@ -110,12 +110,12 @@ class CallbackLoop:
     def run(
         self,
         search: Search,
-        options: Options,
-        rules: Rules,
+        options: SearchOptions,
+        processors: Processors,
         inputs: Int[Array, "batch width"],
         cache: PyTree,
     ) -> Hypotheses:
-        batch, lanes = len(inputs), search.num_lanes
+        batch, lanes = len(inputs), search.kind.lanes
         first_row = jnp.arange(batch)[:, None] * lanes
 
         def step(carry: Carry) -> Carry:
@@ -133,11 +133,11 @@ class CallbackLoop:
             state = select(
                 replaying,
                 _feed(state, inputs, state.position + 1),
-                search.step(searching, logits, rules),
+                search.step(searching, logits, processors),
             )
             return state, self._take_rows(cache, (first_row + state.lanes.parent).reshape(-1))
 
-        state = search.init(options, inputs)
+        state = search.init(options, inputs, processors)
         if not self.prefilled:
             state = _feed(state, inputs, jnp.zeros_like(state.position))
         cache = self._take_rows(cache, jnp.repeat(jnp.arange(batch), lanes))
@@ -145,7 +145,7 @@ class CallbackLoop:
         return search.finish(state)
 
     def _take_rows(self, cache: PyTree, rows: Int[Array, " rows"]) -> PyTree:
-        """A leaf with no batch axis, such as a step counter, belongs to all rows."""
+        """Reorders the rows. A leaf with no batch axis, such as a counter, is left alone."""
         axis = self.cache_offset
         return jax.tree.map(
             lambda leaf: jnp.take(leaf, rows, axis) if jnp.ndim(leaf) > axis else leaf, cache

@@ -1,86 +1,124 @@
-"""Takes a group of requests from the encoder to the end of their prompts."""
+"""Takes a group of requests through the encoder, and then through their prompts or trees."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from t5x_lite.base import buckets
 from t5x_lite.engine.limits import LONG_INPUT, Limits, Shape
-from t5x_lite.engine.plans import Encode, Outcome, Prefill
+from t5x_lite.engine.plans import DecoderPass, Encode, Outcome, Prefill, Rank, Score
 from t5x_lite.engine.prefix_cache import Hit
-from t5x_lite.engine.request import Finished, Output, Request
+from t5x_lite.engine.request import (
+    Finished,
+    Output,
+    RankRequest,
+    Request,
+    ScoreRequest,
+    SearchRequest,
+)
 from t5x_lite.engine.trees import TREE_NODES
 
 
 class Admission:
-    """`hits` has a row of the prefix cache for every request, or for none."""
+    """Readies a group for its search. `hits` has a prefix-cache row for each request, or none."""
+
+    plan: ClassVar[type[DecoderPass]] = Prefill
+    searches: ClassVar[bool] = True
+    """If not, the requests end with `results`, and never take a slot."""
 
     def __init__(
-        self, requests: Sequence[Request], hits: Sequence[Hit], rows: int, limits: Limits
+        self, requests: Sequence[Any], hits: Sequence[Hit], rows: int, limits: Limits
     ) -> None:
         self.requests, self.limits = requests, limits
-        self._encoded, self._hidden = 0.0, None
         self.wanted = set(requests)
         """Those not cancelled. The others keep their rows until the group is done."""
         self.staged: Sequence[Any] = [hit.block.rows[hit.row] for hit in hits]
         self.staged_bytes = 0
-        """Of the rows that were computed for this group, if any were."""
-        length = buckets.fit(limits.input_lengths, max(len(r.input) for r in requests))
+        """The size of the rows that were computed for this group, if any were."""
+        length = buckets.fit(limits.input_lengths, max(r.input.length for r in requests))
         self._shape = Shape(rows, length, 0)
-        self._filled = [hit.reused for hit in hits] or [0] * len(requests)
-        self._resumed = any(self._filled)
+        self._encoded, self._hidden = 0.0, None
+        self._done = [hit.reused for hit in hits] or [0] * len(requests)
+        self._resumed = any(self._done)
         self._log_probs: list[list[float]] = [[] for _ in requests]
+
+    @staticmethod
+    def decoder_tokens(request: Any, limits: Limits) -> int:
+        """The working memory of the request's row in a decoder pass, in tokens."""
+        return limits.chunk(len(request.prompt), resumed=False)
 
     @property
     def remaining(self) -> int:
-        return max(len(r.prompt) - at for r, at in zip(self.requests, self._filled, strict=True))
+        return max(len(r.prompt) - at for r, at in zip(self.requests, self._done, strict=True))
 
     def encode(self) -> Encode:
         inputs, last = [request.input for request in self.requests], 1.0
-        if len(inputs) == 1 and len(inputs[0]) > LONG_INPUT:
-            last = min(self._encoded + self.limits.tuning.admission_tokens / len(inputs[0]), 1.0)
+        if len(inputs) == 1 and inputs[0].length > LONG_INPUT:
+            last = min(self._encoded + self.limits.tuning.admission_tokens / inputs[0].length, 1.0)
         return Encode(self._shape, inputs, self._encoded, last, self._hidden)
 
-    def next_chunk(self) -> Prefill:
+    def next_pass(self) -> DecoderPass:
         size = self.limits.chunk(self.remaining, resumed=self._resumed)
-        capacity = buckets.fit(self.limits.prefill_lengths, max(self._filled_after(size)))
+        capacity = buckets.fit(self.limits.prefill_lengths, max(self._done_after(size)))
         shape, shared = self._shape._replace(capacity=capacity), not self.staged_bytes
-        return Prefill(shape, size, self.requests, self.staged, self._filled, shared)
+        return self.plan(shape, size, self.requests, self.staged, self._done, shared)
 
-    def record(self, plan: Encode | Prefill, outcome: Outcome) -> None:
+    def record(self, plan: Encode | DecoderPass, outcome: Outcome) -> None:
         self.staged, self.staged_bytes = outcome.staged, outcome.staged_bytes
-        if isinstance(plan, Prefill):
-            self._filled = self._filled_after(plan.size)
-        else:
+        if isinstance(plan, Encode):
             self._encoded, self._hidden = plan.last, outcome.hidden
+        else:
+            self._done = self._done_after(plan.size)
         for known, new in zip(self._log_probs, outcome.log_probs, strict=False):
             known += new
 
-    def scores(self) -> list[Finished]:
+    def results(self) -> list[Finished]:
         return [
             Finished(request, [Output(list(request.prompt), log_probs, math.fsum(log_probs))])
             for request, log_probs in zip(self.requests, self._log_probs, strict=True)
             if request in self.wanted
         ]
 
-    def _filled_after(self, size: int) -> list[int]:
-        rows = zip(self.requests, self._filled, strict=True)
+    def _done_after(self, size: int) -> list[int]:
+        rows = zip(self.requests, self._done, strict=True)
         return [min(at + size, len(request.prompt)) for request, at in rows]
 
 
-class TreeAdmission(Admission):
-    """Scores one tree of each request at a time, in place of a chunk of its prompt."""
+class ScoreAdmission(Admission):
+    plan, searches = Score, False
+
+    @staticmethod
+    def decoder_tokens(request: Any, limits: Limits) -> int:
+        # A scored token has logits too, which take far more memory than its activations.
+        return 4 * limits.chunk(len(request.prompt), resumed=False)
+
+
+class RankAdmission(Admission):
+    """Scores one tree of each request at a time."""
+
+    plan, searches = Rank, False
+
+    @staticmethod
+    def decoder_tokens(request: Any, limits: Limits) -> int:
+        return 4 * limits.chunk(len(request.trees[0].tokens), resumed=False)
 
     @property
     def remaining(self) -> int:
-        return max(len(r.trees) - at for r, at in zip(self.requests, self._filled, strict=True))
+        return max(len(r.trees) - at for r, at in zip(self.requests, self._done, strict=True))
 
-    def next_chunk(self) -> Prefill:
-        rows = zip(self.requests, self._filled, strict=True)
+    def next_pass(self) -> DecoderPass:
+        rows = zip(self.requests, self._done, strict=True)
         trees = [tree for request, at in rows for tree in request.trees[at : at + 1]]
         needed = max(max(len(tree.tokens), -(-len(tree.edge_nodes) // 2)) for tree in trees)
         size = buckets.fit(buckets.automatic(max(self.limits.max_length, TREE_NODES)), needed)
-        return Prefill(self._shape, size, self.requests, self.staged, self._filled)
+        return Rank(self._shape, size, self.requests, self.staged, self._done)
 
-    def _filled_after(self, size: int) -> list[int]:
-        return [at + 1 for at in self._filled]
+    def _done_after(self, size: int) -> list[int]:
+        return [at + 1 for at in self._done]
+
+
+ADMISSIONS: dict[type[Request], type[Admission]] = {
+    SearchRequest: Admission,
+    ScoreRequest: ScoreAdmission,
+    RankRequest: RankAdmission,
+}

@@ -7,11 +7,11 @@ from typing import Any
 
 from t5x_lite.base import buckets
 from t5x_lite.base.stats import Stats
-from t5x_lite.engine.admission import Admission, TreeAdmission
+from t5x_lite.engine.admission import ADMISSIONS, Admission
 from t5x_lite.engine.limits import Limits, Shape
-from t5x_lite.engine.plans import BatchKey, Decode, Encode, Outcome, Plan, Prefill, Release, Work
+from t5x_lite.engine.plans import BatchKey, Decode, DecoderPass, Outcome, Plan, Release, Work
 from t5x_lite.engine.prefix_cache import Block, PrefixCache
-from t5x_lite.engine.request import RANKING, Event, Request, Tokens
+from t5x_lite.engine.request import Event, NewTokens, Request
 
 # Between dispatches, new requests are admitted and cancelled ones leave.
 _MAX_STEPS = 32
@@ -25,8 +25,11 @@ def _group_size(slots: int) -> int:
 
 
 class Batch:
-    def __init__(self, key: BatchKey, limits: Limits, prefixes: PrefixCache, stats: Stats) -> None:
-        self._key, self._kind, self._prefixes, self._stats = key, key.kind, prefixes, stats
+    def __init__(
+        self, key: BatchKey, like: Request, limits: Limits, prefixes: PrefixCache, stats: Stats
+    ) -> None:
+        self._key, self._prefixes, self._stats = key, prefixes, stats
+        self._lanes, self._admission_type = like.lanes, ADMISSIONS[type(like)]
         self._limits = limits
         self._limits_if_shared = {False: limits, True: limits.for_sharing()}
         self._callers: dict[Request, Hashable] = {}
@@ -35,8 +38,8 @@ class Batch:
         self._queues = collections.OrderedDict[Hashable, collections.deque[Request]]()
         self._admission: Admission | None = None
         self._shape: Shape | None = None
-        self._running: dict[Request, int] = {}
-        """With how many new tokens each has."""
+        self._running: dict[Any, int] = {}
+        """How many new tokens each request in a slot has."""
         self._staged: dict[Request, Any] = {}
         self._decodes_next = False
         self._max_entries = limits.max_entries
@@ -63,11 +66,12 @@ class Batch:
         return len(self._requests_of) > self.has(caller)
 
     def add(self, caller: Hashable, requests: Iterable[Request]) -> None:
-        """Longest first: like lengths share a batch, and the short ones fill the last gaps."""
+        """Queues the longest first: like lengths share a batch, and short ones fill the gaps."""
         lengths = self._limits.input_lengths
 
         def size(request: Request) -> tuple[int, ...]:
-            return buckets.fit(lengths, len(request.input)), len(request.prompt), len(request.input)
+            length = request.input.length
+            return buckets.fit(lengths, length), len(request.prompt), length
 
         ordered = sorted(requests, key=size, reverse=True)
         self._queues.setdefault(caller, collections.deque()).extend(ordered)
@@ -82,7 +86,7 @@ class Batch:
         return requests
 
     def plan(self, max_entries: int, *, is_shared: bool) -> Plan:
-        """A bounded piece of work, which may be put off. `max_entries` is its share of memory."""
+        """The next piece of work, which need not be run. `max_entries` is the share of memory."""
         self._max_entries, self._limits = max_entries, self._limits_if_shared[is_shared]
         if self._shape and not self._running:
             self._shape = None
@@ -95,19 +99,19 @@ class Batch:
             if not admission.staged:
                 return admission.encode()
             if admission.remaining:
-                return admission.next_chunk()
+                return admission.next_pass()
             self._insert(admission)
         return self._decode()
 
     def upcoming(self) -> Iterator[Work]:
         """The plans that are likely to follow the present one, with other shapes."""
-        admission, shape, lanes = self._admission, self._shape, self._kind.lanes
+        admission, shape, lanes = self._admission, self._shape, self._lanes
         if admission and not admission.staged:
             if admission.remaining:
-                yield admission.next_chunk()
-            if not self._kind.only_scores:
+                yield admission.next_pass()
+            if admission.searches:
                 present = self._running | dict.fromkeys(admission.requests, 0)
-                yield Decode(self._fitting_shape(present), list(present), batch=self._key)
+                yield Decode(self._fitting_shape(present), list(present), self._key.blanks)
         elif shape and any(
             request.entries_after(min(count + _MAX_STEPS + 1, request.max_new_tokens))
             > shape.capacity
@@ -115,19 +119,14 @@ class Batch:
             for request, count in self._running.items()
         ):
             larger = self._limits.shape(shape.slots, lanes, shape.input_length, shape.capacity + 1)
-            yield Decode(larger, list(self._running), batch=self._key)
+            yield Decode(larger, list(self._running), self._key.blanks)
 
     def cost(self, plan: Plan, outcome: Outcome) -> float:
-        """In tokens."""
+        """The work that a plan did, in tokens."""
         if isinstance(plan, Decode):
-            lanes = plan.shape.slots * self._kind.lanes
+            lanes = plan.shape.slots * self._lanes
             return outcome.steps * max(lanes, self._limits.tuning.free_lanes)
-        if isinstance(plan, Encode):
-            return sum(map(len, plan.inputs)) * (plan.last - plan.first)
-        if isinstance(plan, Release):
-            return 0
-        left = (len(r.prompt) - at for r, at in zip(plan.requests, plan.starts, strict=True))
-        return sum(plan.size if self._kind == RANKING else min(each, plan.size) for each in left)
+        return 0 if isinstance(plan, Release) else plan.cost
 
     def record(self, plan: Plan, outcome: Outcome) -> Sequence[Event]:
         admission = self._admission
@@ -135,17 +134,20 @@ class Batch:
             self._decodes_next, self._staged = False, {}
             self._stats.decode_steps += outcome.steps
             self._running |= outcome.generated
-            self._remove({each.request for each in outcome.events if not isinstance(each, Tokens)})
+            self._remove(
+                {each.request for each in outcome.events if not isinstance(each, NewTokens)}
+            )
         elif admission and not isinstance(plan, Release):
             admission.record(plan, outcome)
             # A long input or prompt must not stall the requests that are running.
-            is_prefill = isinstance(plan, Prefill)
-            self._decodes_next = admission.remaining > 0 if is_prefill else not admission.staged
-            self._stats.prefill_calls += is_prefill and not self._kind.only_scores
-            if self._kind.only_scores and not admission.remaining:
-                scores = admission.scores()
+            is_pass = isinstance(plan, DecoderPass)
+            self._decodes_next = admission.remaining > 0 if is_pass else not admission.staged
+            if admission.searches:
+                self._stats.prefill_calls += is_pass
+            elif not admission.remaining:
+                results = admission.results()
                 self._remove(set(admission.requests))
-                return scores
+                return results
         return outcome.events
 
     def fail(self, plan: Plan) -> set[Request]:
@@ -181,14 +183,14 @@ class Batch:
         return len(self._callers) - len(self._running) - len(admitted)
 
     def _max_slots(self, newcomers: Sequence[Request] = ()) -> int:
-        limits, lanes = self._limits, max(self._kind.lanes, 1)
+        limits, lanes = self._limits, self._lanes
         waiting = (request for _, request in self._waiting(limits.max_slots(lanes)))
         present = [*self._running, *newcomers, *waiting]
         largest = limits.shape(
             1,
             lanes,
-            max((r.input_width for r in present), default=1),
-            max((r.entries_after(r.max_new_tokens) for r in present), default=1),
+            max((r.input.length for r in present), default=1),
+            max((r.max_entries for r in present), default=1),
         )
         return limits.max_slots(lanes, self._max_entries // largest.entries)
 
@@ -206,17 +208,17 @@ class Batch:
         return self._refill_size() if free >= self._refill_size() else 0
 
     def _admit(self) -> Admission:
-        scoring, limits = self._kind.only_scores, self._limits
+        kind, limits = self._admission_type, self._limits
         waiting = self._waiting(self._admissible())
-        hits = {r: None if scoring else self._prefixes.find(r) for _, r in waiting}
+        hits = {r: self._prefixes.find(r) if kind.searches else None for _, r in waiting}
         # A group is either all encoded, or all restored from the prefix cache.
         known = hits[waiting[0][1]] is not None
         group = [(c, r) for c, r in waiting if (hits[r] is not None) == known]
-        length = buckets.fit(limits.input_lengths, max(len(r.input) for _, r in group))
-        prompt_length = max(len(r.trees[0].tokens if r.trees else r.prompt) for _, r in group)
+        length = buckets.fit(limits.input_lengths, max(r.input.length for _, r in group))
+        decoder_tokens = max(kind.decoder_tokens(r, limits) for _, r in group)
         rows = buckets.power_of_two(len(group), smallest=self._refill_size())
-        rows = limits.admission_rows(rows, length, prompt_length, scoring=scoring)
-        if not (self._shape or scoring) and rows < len(group) < self._num_waiting():
+        rows = limits.admission_rows(rows, length, decoder_tokens)
+        if kind.searches and not self._shape and rows < len(group) < self._num_waiting():
             # It takes several groups anyway, and the later ones would be padded to the first.
             rows = min(rows, _group_size(len(group)))
         for caller, request in group[:rows]:
@@ -224,17 +226,16 @@ class Batch:
             if queue := self._queues.pop(caller):
                 self._queues[caller] = queue
         requests = [request for _, request in group[:rows]]
-        self._stats.admissions += not scoring
+        self._stats.admissions += kind.searches
         found = {request: hit for request in requests if (hit := hits[request])}
         for request, hit in found.items():
             self._prefixes.touch(request, hit)
             self._stats.prefix_cache_tokens += hit.reused
             self._stats.prefix_cache_hits += 1
-        kind = TreeAdmission if self._kind == RANKING else Admission
         return kind(requests, list(found.values()), rows, limits)
 
     def _insert(self, admission: Admission) -> None:
-        """The next `Decode` takes the group's rows along."""
+        """Starts the group's searches. The next `Decode` copies their rows into slots."""
         # A job that is larger than the batch would only flush the cache, unless its inputs repeat.
         coming = {request.input for _, request in self._waiting(_LOOKAHEAD)}
         useful = not coming or any(request.input in coming for request in admission.requests)
@@ -250,7 +251,7 @@ class Batch:
 
     def _decode(self) -> Decode:
         shape = self._shape = self._fitting_shape(self._running)
-        lanes = shape.slots * self._kind.lanes
+        lanes = shape.slots * self._lanes
         max_steps = min(_MAX_STEPS, max(1, self._limits.tuning.dispatch_tokens // lanes))
         if self._admission:
             max_steps = min(max_steps, _STEPS_BETWEEN_CHUNKS)
@@ -263,15 +264,15 @@ class Batch:
             until_ended = max(1, self._refill_size() - free)
         elif self._may_shrink(shape):
             until_ended = max(1, until_ended - shape.slots // 4)
-        staged = dict(self._staged)
-        return Decode(shape, list(self._running), staged, max_steps, until_ended, self._key)
+        requests, staged = list(self._running), dict(self._staged)
+        return Decode(shape, requests, self._key.blanks, staged, max_steps, until_ended, self._key)
 
     def _may_shrink(self, shape: Shape) -> bool:
-        lanes = shape.slots * self._kind.lanes
+        lanes = shape.slots * self._lanes
         return shape.slots >= 4 and lanes > 4 * self._limits.tuning.free_lanes
 
-    def _fitting_shape(self, running: dict[Request, int]) -> Shape:
-        """A larger shape when there must be one, and a smaller one when that is worth a copy."""
+    def _fitting_shape(self, running: dict[Any, int]) -> Shape:
+        """Grows the shape when it must, and shrinks it only when that is worth a copy."""
         current, limits = self._shape, self._limits
         staging = self._admission.requests if self._admission else []
         present = len({*running, *staging})
@@ -282,8 +283,8 @@ class Batch:
             slots = current.slots // 4 if shrinks else current.slots
         shape = limits.shape(
             slots,
-            self._kind.lanes,
-            max(request.input_width for request in running),
+            self._lanes,
+            max(request.input.length for request in running),
             max(r.entries_after(max(count + 1, r.likely_steps)) for r, count in running.items()),
         )
         if current and slots == current.slots:

@@ -1,20 +1,25 @@
-"""Compiles programs on other threads, and finds one that is ready to stand in meanwhile."""
+"""Compiles programs on other threads. Meanwhile a larger one that is ready may stand in.
+
+A stand-in gives the same results: it has more padding, more processors, or fewer rows at a time.
+"""
 
 import atexit
 import collections
-import contextlib
 import functools
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol, TypeVar
 
 from t5x_lite.base.memory import trim_heap
 from t5x_lite.base.process import refuse_forked_child
 from t5x_lite.base.stats import Stats
-from t5x_lite.engine.limits import Limits, Shape
+from t5x_lite.engine.limits import Limits
+from t5x_lite.engine.plans import DecoderPass, Encode, Program
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -26,25 +31,6 @@ _THREAD_NAME = "t5x_lite compiler"
 _QUIET_SECONDS = 1.0  # A longer wait is logged.
 _COMPILE_SECONDS = 1.0  # About what one program takes.
 _LEAST_PATIENCE = 2.0
-
-
-class Program(NamedTuple):
-    """What is to be compiled. More of anything but `name` and `kind` gives the same results."""
-
-    name: str
-    kind: Hashable
-    shape: Shape
-    size: int = 0
-    """That of a prefill chunk, or of a search's table of automata."""
-    features: frozenset[str] = frozenset()
-    term_tables: tuple[int, int, int] = (0, 0, 0)
-    """The nodes of the required terms; the nodes and the tokens of the banned and boosted."""
-
-    def holds(self, other: "Program") -> bool:
-        """Whether it can do the other's work, if perhaps for fewer rows at a time."""
-        sizes = zip(*((*p.shape[1:], p.size, *p.term_tables) for p in (self, other)), strict=True)
-        same_work = self[:2] == other[:2] and self.features >= other.features
-        return same_work and all(own >= needed for own, needed in sizes)
 
 
 class Compilation:
@@ -60,7 +46,7 @@ class Compilation:
         return self.result is not None or self.error is not None
 
     def start(self, build: Callable[[], Any], *, urgent: bool) -> None:
-        """One that is urgent waits only for other urgent ones."""
+        """An urgent compilation queues only behind other urgent ones."""
         turn = _urgent_turns if urgent else _turns
         threading.Thread(None, self._run, _THREAD_NAME, (build, turn), daemon=True).start()
 
@@ -80,13 +66,13 @@ class Compilation:
                 trim_heap()
 
 
-class Source(Protocol):
+class Compilable(Protocol):
     stats: Stats
 
     def compile(self, program: Program) -> Any: ...
 
     def forget(self) -> None:
-        """Lets go of what else refers to the programs that have been dropped."""
+        """Clears the other caches that refer to dropped programs."""
 
     def identity(self, program: Program) -> Hashable:
         """A program holds no weights, so models whose identities are equal share it."""
@@ -98,12 +84,12 @@ _compilations: dict[Hashable, Compilation] = {}
 class Compiler:
     """One model's programs."""
 
-    def __init__(self, source: Source, limits: Limits) -> None:
+    def __init__(self, source: Compilable, limits: Limits) -> None:
         self._source, self._stats, self._limits = source, source.stats, limits
         self._stood_in: collections.Counter[Program] = collections.Counter()
-        """For how many seconds others have run in each one's place."""
+        """For each wanted program, how many seconds stand-ins have run in its place."""
         self._own: dict[Program, Compilation] = {}
-        """The one that was used last comes last."""
+        """This model's programs, from the least recently used to the most."""
         self._awaited: dict[Program, tuple[Compilation, float]] = {}
         """What each wanted program is waiting for, and when that is to be logged."""
         self.prefers_narrow = False
@@ -117,24 +103,24 @@ class Compiler:
         assert compilation is not None
         if is_new or (urgent and not compilation.done):
             compilation.start(functools.partial(self._source.compile, program), urgent=urgent)
-        if is_new:  # Only now, as one that got no thread would be waited for without end.
+        if is_new:  # Not before, since one that got no thread would never end.
             _compilations[self._source.identity(program)] = compilation
         self._stats.compilations += self._own.pop(program, None) is None
         self._own[program] = compilation
         return compilation
 
     def _find(self, program: Program) -> Compilation | None:
-        """Its own comes first, since another model's compiler may drop the shared one."""
+        """Looks in this model's programs first, since another may drop the shared entry."""
         return self._own.get(program) or _compilations.get(self._source.identity(program))
 
     def _drop_oldest(self) -> None:
-        """Those that were used longest ago go, a quarter of the limit at a time."""
+        """Drops the least recently used programs, a quarter of the limit at a time."""
         if (most := self._limits.max_programs) is None or len(self._own) <= most:
             return
         awaited = {compilation for compilation, _ in self._awaited.values()}
         oldest = list(self._own.items())[: len(self._own) - most * 3 // 4]
         unneeded = [program for program, each in oldest if each.done and each not in awaited]
-        # Whoever waited for one that is done may have gone, so it is spared only this once.
+        # The caller that awaited a finished program may have left, so it is spared only once.
         self._awaited = {key: wait for key, wait in self._awaited.items() if not wait[0].done}
         for program in unneeded:
             del self._own[program]
@@ -144,13 +130,13 @@ class Compiler:
             self._source.forget()
 
     def prepare(self, wanted: Program) -> None:
-        """Starts on it, unless a program that is nearly as good is there or on its way."""
+        """Starts to compile `wanted`, unless a close stand-in is ready or under way."""
         near = (self._is_near(each, wanted) for each in self._stand_ins(wanted))
         if not any(near):
             self.start(wanted)
 
     def is_ready(self, wanted: Program) -> bool:
-        """Whether it or a stand-in can run now. If not, one is started. Its failure is raised."""
+        """Whether it or a stand-in can run now. If not, compiles one, or raises that error."""
         if wanted not in self._awaited:
             if self._is_compiled(wanted):
                 self.start(wanted)
@@ -167,7 +153,7 @@ class Compiler:
         compilation, when = self._awaited[wanted]
         if not compilation.done:
             if time.monotonic() > when:
-                logger.info("Compiling program %d (%s).", len(self._own), wanted.name)
+                logger.info("Compiling program %d (%s).", len(self._own), wanted.plan.__name__)
                 self._awaited[wanted] = compilation, float("inf")
             return False
         del self._awaited[wanted]
@@ -175,20 +161,37 @@ class Compiler:
             raise compilation.error
         return self.is_ready(wanted)
 
-    @contextlib.contextmanager
-    def using(self, wanted: Program) -> Iterator[tuple[Program, Any]]:
-        """Once `is_ready`: the program, or the nearest that holds it, and its executable."""
+    def run(self, wanted: Program, work: Callable[..., T], *arguments: Any) -> T:
+        """Calls `work(program, executable, *arguments)` with `wanted` or its best stand-in.
+
+        `is_ready` must have said yes.
+        """
         nearest = wanted if self._is_compiled(wanted) else self._ready_stand_ins(wanted)[0]
         if nearest != wanted and self._has_waited_enough(nearest, wanted):
             self.start(wanted)
         began = time.monotonic()
-        yield nearest, self.start(nearest).result
+        result = work(nearest, self.start(nearest).result, *arguments)
         if nearest != wanted:
             self._stood_in[wanted] += time.monotonic() - began  # type: ignore[assignment]
         self._drop_oldest()  # Only after progress, so that waiting calls cannot evict each other.
+        return result
+
+    def run_all_rows(self, plan: Encode | DecoderPass, work: Callable[..., T]) -> list[T]:
+        """Calls `work(program, executable, plan)`: once, or for each part that a stand-in holds."""
+        results, done = [], 0
+
+        def next_part(program: Program, executable: Any) -> int:
+            results.append(
+                work(program, executable, plan.part(slice(done, done + program.shape.slots)))
+            )
+            return program.shape.slots
+
+        while done < plan.num_rows:
+            done += self.run(plan.program, next_part)
+        return results
 
     def _has_waited_enough(self, stand_in: Program, wanted: Program) -> bool:
-        """However wasteful, padding gets a moment: a job's tail ends before a compilation would."""
+        """Whether to compile `wanted` now. A job's tail often ends sooner than that would."""
         patience = self._patience(stand_in, wanted)
         least = _LEAST_PATIENCE if patience else 0
         return self._stood_in[wanted] >= max(patience - _COMPILE_SECONDS, least)
@@ -213,7 +216,7 @@ class Compiler:
 
     def _holds(self, program: Program, wanted: Program) -> bool:
         return (
-            program.holds(wanted)
+            holds(program, wanted)
             and (self.prefers_narrow or program.shape.slots >= wanted.shape.slots)
             and program.shape.entries <= self._limits.max_entries
         )
@@ -221,11 +224,22 @@ class Compiler:
     def _patience(self, program: Program, wanted: Program) -> float:
         """For how many seconds it may stand in before the wanted one should be ready.
 
-        Only padding is cheap. Fewer rows at a time, or rules that nobody needs, are not.
+        Only padding is cheap. Fewer rows at a time, or processors that no row needs, are not.
         """
-        if program.shape.slots < wanted.shape.slots or program.features != wanted.features:
+        if program.shape.slots < wanted.shape.slots or len(program.settings) > len(wanted.settings):
             return 0
         return self._limits.tuning.patience / _waste(program, wanted) ** 2
+
+
+def holds(program: Program, wanted: Program) -> bool:
+    """Whether `program` can do the work of `wanted`, if perhaps for fewer rows at a time."""
+    own, needed = dict(program.settings), dict(wanted.settings)
+    if (program.plan, program.kind) != (wanted.plan, wanted.kind) or needed.keys() - own.keys():
+        return False
+    sizes: list = [((*program.shape[1:], program.size), (*wanted.shape[1:], wanted.size))]
+    sizes += [(own[blank], needed[blank]) for blank in needed]
+    is_large_enough = all(a >= b for pair in sizes for a, b in zip(*pair, strict=True))
+    return is_large_enough and not any(blank.exclusive for blank in own.keys() - needed.keys())
 
 
 def _waste(program: Program, wanted: Program) -> float:

@@ -10,7 +10,7 @@ from t5x_lite.base.tuning import Tuning
 
 _RESUMED_CHUNK = 8
 LONG_INPUT = 256
-"""The encoder pass of a longer one can be run a few layers at a time."""
+"""A longer input can be encoded a few layers at a time."""
 
 
 class Shape(NamedTuple):
@@ -38,7 +38,7 @@ class Limits:
     max_programs: int | None = None
 
     def for_sharing(self) -> "Limits":
-        """With smaller pieces of work, so that no caller has to wait long for its turn."""
+        """The limits while calls overlap: plans are smaller, so that no caller waits long."""
         tuning = dataclasses.replace(
             self.tuning,
             admission_tokens=max(self.tuning.admission_tokens // 4, LONG_INPUT),
@@ -79,16 +79,12 @@ class Limits:
         capacity = buckets.fit([length * lanes for length in self.decode_lengths], entries)
         return Shape(slots, buckets.fit(self.input_lengths, input_length), capacity)
 
-    def admission_rows(
-        self, rows: int, input_length: int, prompt_length: int, *, scoring: bool = False
-    ) -> int:
-        """At most `rows`: as many as the encoder and the prefill have working memory for."""
-        # A scored token has logits too, which take far more memory than its activations.
-        chunk = self.chunk(prompt_length, resumed=False) * (1 + 3 * scoring)
-        return max(1, min(rows, self.tuning.admission_tokens // max(input_length, chunk)))
+    def admission_rows(self, rows: int, input_length: int, decoder_tokens: int) -> int:
+        """Lowers `rows` to as many as the encoder and the decoder have working memory for."""
+        return max(1, min(rows, self.tuning.admission_tokens // max(input_length, decoder_tokens)))
 
     def chunk(self, remaining: int, *, resumed: bool) -> int:
-        """A prompt resumed from the prefix cache often has only a word left."""
+        """The size of the next prefill chunk. After a prefix-cache hit, often a word is left."""
         most = self.prefill_chunk_size or self.tuning.prefill_chunk_size
         most = min(most, self.prefill_chunk_size or self.tuning.admission_tokens)
         if resumed and remaining <= _RESUMED_CHUNK:

@@ -1,8 +1,8 @@
-"""A model as the engine runs it: which program a plan needs, and how that is compiled."""
+"""A model as the engine runs it: how each program is compiled, and the arguments that it takes."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,25 +10,21 @@ import numpy as np
 
 from t5x_lite.backends import meshes
 from t5x_lite.backends.base import Backend
-from t5x_lite.base.state import replace
 from t5x_lite.base.stats import Stats
 from t5x_lite.base.types import Params
-from t5x_lite.engine import programs, slots
-from t5x_lite.engine.compiler import Program
+from t5x_lite.engine import programs
 from t5x_lite.engine.limits import LONG_INPUT, Shape
-from t5x_lite.engine.request import Kind, Request
+from t5x_lite.engine.plans import Decode, DecoderPass, Encode, Program, padded_rows
+from t5x_lite.engine.request import SearchRequest
 from t5x_lite.engine.rows import Arrays, Layers
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import KeysValues
 from t5x_lite.network.layers import EncoderPart
-from t5x_lite.search.base import Rules, Search
-from t5x_lite.search.beam import BeamSearch
-from t5x_lite.search.sampling import Sampler
-from t5x_lite.search.state import SearchState
-from t5x_lite.search.stops import Spellings
-from t5x_lite.search.words import Words
+from t5x_lite.search.base import Search
+from t5x_lite.search.drafts import DraftProposer
+from t5x_lite.search.state import SearchOptions
+from t5x_lite.search.step import search_for
 from t5x_lite.vocabulary import Vocabulary
-from t5x_lite.vocabulary.sentinels import sentinels_of
 
 
 @dataclasses.dataclass
@@ -39,51 +35,97 @@ class Model:
     params: Params
     vocabulary: Vocabulary
     stats: Stats = dataclasses.field(default_factory=Stats)
-    banned_ids: tuple[int, ...] = ()
-    """Beyond the network's own."""
 
     @property
     def backend(self) -> Backend:
         return self.network.backend
 
-    @functools.cached_property
-    def spellings(self) -> Spellings:
-        vocab_size = self.network.config.vocab_size
-        pieces = self.vocabulary.with_spare_characters(vocab_size).token_bytes
-        return Spellings.of([*pieces, *[b""] * (vocab_size - len(pieces))])
+    def compile(self, program: Program) -> Callable[..., Any]:
+        """The result takes the arguments of its function in `programs`, less the static ones."""
+        with jax.default_device(self.backend.device):
+            return self.lower(program).compile()
 
-    @functools.cached_property
-    def words(self) -> Words:
-        return Words.of(self.vocabulary, self.network.config.vocab_size)
+    def identity(self, program: Program) -> Hashable:
+        tables = jax.tree.leaves([self._with_tables(blank) for blank, _ in program.settings])
+        return self.network, tuple(map(np.shape, tables)), program
 
-    def search(self, program: Program) -> Search:
-        kind, used = program.kind, program.features
-        assert isinstance(kind, Kind)
-        shared = kind.lanes, self.network.special_tokens.end, self.backend
-        banned = tuple(sorted({*self.network.banned_ids, *self.banned_ids}))
-        unknown, sentinels = self.vocabulary.unk_id, sentinels_of(self.vocabulary)
-        common: dict[str, Any] = {
-            "banned_ids": banned,
-            # Some tokenisers name their EOS as the unknown token.
-            "unknown_id": -1 if unknown in (self.vocabulary.eos_id, *banned) else unknown,
-            "sentinel_ids": sentinels.below_limit,
-            "sentinel_limit": sentinels.limit,
-            "top": kind.top,
-        }
-        if kind.beams:
-            own = not kind.t5x_scores, kind.required_forms, kind.merges
-            return BeamSearch(*shared, *own, **common)
-        flags = "temperature" in used, "top_k" in used, "top_p" in used, kind.t5x_scores
-        return Sampler(*shared, *flags, **common)
+    def forget(self) -> None:
+        _state_shapes.clear()
+        jax.clear_caches()
 
-    def rules(self, program: Program, requests: Sequence[Request | None]) -> Rules:
-        spellings, words = self._tables(program)
-        return replace(slots.rules_of(program, requests), spellings=spellings, words=words)
+    def lower(self, program: Program) -> jax.stages.Lowered:
+        """Traces the program, on the arguments of a plan that has no requests."""
+        shape, (rows, length, capacity) = program.shape, program.shape
+        if program.plan is Encode:
+            encode = jax.jit(programs.encode, static_argnames=("network", "length"))
+            arguments = self.encoder_arguments(Encode(shape), shape)
+            return encode.lower(self.network, self.params, *arguments, length)
+        cross = self._layer_shapes(rows, length)
+        if program.plan is not Decode:
+            state = {"self_attention": self._layer_shapes(rows, capacity)} if capacity else {}
+            run = jax.jit(programs.decoder_pass, static_argnums=(0, 1), donate_argnames="state")
+            arguments = self.pass_arguments(program.plan(shape, program.size), program)
+            return run.lower(self.network, program.plan, self.params, cross, state, *arguments)
+        reads_vocabulary = any(blank.reads_vocabulary for blank, _ in program.settings)
+        decode = jax.jit(
+            programs.decode,
+            static_argnums=(0, 1),
+            donate_argnames="stored",
+            compiler_options=self.backend.compiler_options(reads_vocabulary=reads_vocabulary),
+        )
+        state = meshes.spread_shapes(self._state_shapes(program), self.backend.mesh)
+        state |= {"self_attention": self._layer_shapes(rows, capacity)}
+        arguments = self.slots(program, [None] * rows, {}), np.int32(0), np.int32(0)
+        return decode.lower(
+            self.network, self.search(program), self.params, cross, state, *arguments
+        )
 
-    def _tables(self, program: Program) -> tuple[Spellings | None, Words | None]:
-        reads_words = any(program.term_tables) or "one_word" in program.features
-        spellings = self.spellings if "stops" in program.features else None
-        return spellings, self.words if reads_words else None
+    def search(self, program: Any) -> Search:
+        return search_for(program.kind, self.network.special_tokens.end, self.backend)
+
+    def encoder_arguments(self, plan: Encode, shape: Shape) -> tuple[Any, ...]:
+        config, (rows, length, _) = self.network.config, shape
+        row = config.input_shape(length)
+        inputs, part = np.zeros((rows, *row.shape), row.dtype), None
+        for target, values in zip(inputs, (each.read() for each in plan.inputs), strict=False):
+            target[*map(slice, values.shape)] = values
+        if length > LONG_INPUT:
+            hidden: Any = np.zeros((rows, length, config.emb_dim), np.float32)
+            if plan.hidden is not None:
+                hidden[0, : len(plan.hidden)] = plan.hidden
+            layers: Any = (
+                np.int32(at * config.num_encoder_layers) for at in (plan.first, plan.last)
+            )
+            part = EncoderPart(*layers, hidden)  # type: ignore[call-arg]
+        return inputs, padded_rows([[each.length for each in plan.inputs]], 1, rows)[0], part
+
+    def pass_arguments(self, plan: DecoderPass, program: Program) -> tuple[Any, ...]:
+        rows, lengths = program.shape.slots, [request.input.length for request in plan.requests]
+        return padded_rows([lengths], 1, rows)[0], *plan.arguments(rows, program.size)
+
+    def slots(
+        self,
+        program: Program,
+        requests: Sequence[SearchRequest | None],
+        settings: Mapping[Any, Mapping[Any, Any]],
+    ) -> programs.Slots:
+        """Stacks the values of the request in each slot. `settings` has each one's, once opened."""
+        stacked = [
+            self._with_tables(blank.stack([r and settings[r].get(blank) for r in requests], sizes))
+            for blank, sizes in program.settings
+        ]
+        prompts = ((r.start_token, *r.prompt) if r else () for r in requests)
+        arrays: Any = (
+            np.array([r.input.length if r else 0 for r in requests], np.int32),
+            np.zeros(len(requests), bool),
+            padded_rows(prompts, len(requests), program.shape.capacity),
+        )
+        return programs.Slots(  # type: ignore[misc]
+            *arrays,
+            options=SearchOptions().stack([r.options if r else None for r in requests], ()),
+            processors=tuple(each for each in stacked if not isinstance(each, DraftProposer)),
+            proposer=next((each for each in stacked if isinstance(each, DraftProposer)), None),
+        )
 
     def new_layers(self, rows: int, entries: int) -> Layers:
         make = self._allocator(rows, entries)
@@ -91,60 +133,25 @@ class Model:
         return tuple(KeysValues(make(), make()) for _ in layers)
 
     def new_pool(self, program: Program) -> Arrays:
-        shape = program.shape
-        state = _state_shapes(self.search(program), shape)
-        inputs, outputs = (self.new_layers(shape.slots, entries) for entries in shape[1:])
-        zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state)
-        return Arrays(shape, inputs, outputs, zeros)
+        rows, length, capacity = program.shape
+        state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self._state_shapes(program))
+        state |= {"self_attention": self.new_layers(rows, capacity)}
+        return Arrays(program.shape, self.new_layers(rows, length), state)
 
-    def identity(self, program: Program) -> Hashable:
-        shapes = tuple(each and each.data.shape for each in self._tables(program))
-        bans = self.banned_ids, self.vocabulary.unk_id, sentinels_of(self.vocabulary)
-        return self.network, bans, shapes, program
+    def _with_tables(self, settings: Any) -> Any:
+        return settings.with_vocabulary(self.vocabulary, self.network.config.vocab_size)
 
-    def compile(self, program: Program) -> Callable[..., Any]:
-        """It takes the arguments of its function in `programs`, from `params` on."""
-        with jax.default_device(self.backend.device):
-            return self.lower(program).compile()
-
-    def forget(self) -> None:
-        jax.clear_caches()
-
-    def lower(self, program: Program) -> jax.stages.Lowered:
-        (rows, length, capacity), common = program.shape, (self.network, self.params)
-
-        def ints(*sizes: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(sizes, np.int32)
-
-        if program.name == "encode":
-            encode = jax.jit(programs.encode, static_argnums=0)
-            hidden = jax.ShapeDtypeStruct((rows, length, self.network.config.emb_dim), np.float32)
-            part = EncoderPart(ints(), ints(), hidden) if length > LONG_INPUT else None  # type: ignore[arg-type]
-            return encode.lower(*common, ints(rows, length), ints(rows), part)
-        if program.name == "rank":
-            nodes, edges = ints(3, rows, program.size), ints(2, rows, 2 * program.size)
-            arguments: Any = self._layer_shapes(rows, length), ints(rows), nodes, edges
-            return jax.jit(programs.score_trees, static_argnums=0).lower(*common, *arguments)
-        cache = self._layer_shapes(rows, length), self._layer_shapes(rows, capacity)
-        if program.name == "prefill":
-            each, chunk = ints(rows), ints(rows, program.size)
-            prefill = jax.jit(programs.prefill, static_argnums=0, donate_argnames="outputs")
-            targets = chunk if program.kind == "scoring" else None
-            return prefill.lower(*common, *cache, each, chunk, each, each, targets)
-        search, empty = self.search(program), [None] * rows
-        reads_vocabulary = bool(program.features & slots.VOCABULARY_WIDE)
-        decode = jax.jit(
-            programs.decode,
-            static_argnums=(0, 1),
-            donate_argnames=("state", "outputs"),
-            compiler_options=self.backend.compiler_options(reads_vocabulary=reads_vocabulary),
-        )
-        state = meshes.spread_shapes(_state_shapes(search, program.shape), self.backend.mesh)
-        arguments = state, slots.empty(program.shape), self.rules(program, empty), ints(), ints()
-        return decode.lower(self.network, search, self.params, *cache, *arguments)
+    def _state_shapes(self, program: Program) -> dict[str, Any]:
+        if (shapes := _state_shapes.get(key := (self.search(program), program))) is None:
+            slots = self.slots(program, [None] * program.shape.slots, {})
+            state = jax.eval_shape(
+                key[0].init, slots.options, slots.decoder_inputs, slots.processors
+            )
+            shapes = _state_shapes[key] = programs.as_stored(state, ())
+        return dict(shapes)
 
     def _layer_shapes(self, rows: int, entries: int) -> Layers:
-        """It compiles their allocation too, so that a program never lacks its cache."""
+        """Also compiles their allocation, so that a program never waits for its cache."""
         leaf = meshes.spread_shapes(self._allocator(rows, entries).out_info, self.backend.mesh)
         return (KeysValues(leaf, leaf),) * self.network.config.num_decoder_layers
 
@@ -154,15 +161,12 @@ class Model:
         return _allocator(self.backend, shape, config.dtype)
 
 
+_state_shapes: dict[Hashable, dict[str, Any]] = {}
+
+
 @functools.cache
 def _allocator(backend: Backend, shape: tuple[int, ...], dtype: str) -> jax.stages.Compiled:
     def allocate() -> jax.Array:
         return meshes.spread(backend.empty_entries(shape, dtype), backend.mesh)
 
     return jax.jit(allocate).lower().compile()
-
-
-@functools.cache
-def _state_shapes(search: Search, shape: Shape) -> SearchState:
-    empty = slots.empty(shape)
-    return replace(jax.eval_shape(search.init, empty.options, empty.decoder_inputs), options=None)

@@ -10,8 +10,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from t5x_lite.engine.request import Ids, Request
-from t5x_lite.engine.trees import shared_length
+from t5x_lite.base.encoder_input import EncoderInput
+from t5x_lite.engine.request import Request
+from t5x_lite.engine.trees import Ids, shared_length
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,10 +38,12 @@ class PrefixCache:
     def clear(self) -> None:
         self.size = 0
         # The decoder's state depends on the whole input, so the input is the outer key.
-        self._rows: dict[Ids, dict[Ids, tuple[Block, int]]] = {}
-        self._sorted: dict[Ids, list[Ids]] = {}
+        self._rows: dict[EncoderInput, dict[Ids, tuple[Block, int]]] = {}
+        self._sorted: dict[EncoderInput, list[Ids]] = {}
         """Each input's prompts, none of which starts with another."""
-        self._recency: collections.OrderedDict[tuple[Ids, Ids], None] = collections.OrderedDict()
+        self._recency: collections.OrderedDict[tuple[EncoderInput, Ids], None] = (
+            collections.OrderedDict()
+        )
 
     def find(self, request: Request) -> Hit | None:
         """The entry for the same input that shares the most of the prompt."""
@@ -80,7 +83,7 @@ class PrefixCache:
         at = bisect.bisect_left(prompts, request.prefill_tokens)
         return prompts[max(at - 1, 0) : at + 1]
 
-    def _remove(self, source: Ids, prefilled: Ids) -> None:
+    def _remove(self, source: EncoderInput, prefilled: Ids) -> None:
         block, _ = self._rows[source].pop(prefilled)
         del self._sorted[source][bisect.bisect_left(self._sorted[source], prefilled)]
         if not self._rows[source]:

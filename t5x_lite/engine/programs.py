@@ -1,7 +1,8 @@
-"""The engine's programs, as functions of arrays. Lengths are values, and never compile."""
+"""The engine's programs, as functions of arrays. Lengths are values, so they compile nothing."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,57 +12,66 @@ from jaxtyping import Array, Bool, Float, Int
 from t5x_lite.backends.meshes import spread
 from t5x_lite.base.state import replace
 from t5x_lite.base.types import Params
+from t5x_lite.engine.plans import Prefill, Rank, Score
 from t5x_lite.engine.rows import Layers
 from t5x_lite.models import losses
 from t5x_lite.models.prefill import prefill_chunk
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
 from t5x_lite.network.layers import EncoderPart, Hidden, Pass
-from t5x_lite.search.base import Rules, Search
-from t5x_lite.search.drafts import step_with_drafts
-from t5x_lite.search.state import Hypotheses, Options, SearchState, select
-from t5x_lite.search.step import capacity_needed, decode_to_logits, next_logits
+from t5x_lite.search.base import Search
+from t5x_lite.search.drafts import DraftProposer
+from t5x_lite.search.processors.base import LogitsProcessor
+from t5x_lite.search.speculation import speculative_step
+from t5x_lite.search.state import Hypotheses, SearchOptions, SearchState, select
+from t5x_lite.search.step import Stepper, capacity_needed, decode_to_logits
+
+Lengths = Int[Array, " rows"]
+Chunk = Int[Array, "rows chunk"]
 
 
 class Slots(NamedTuple):
     """What the host knows of each slot."""
 
-    input_length: Int[Array, " slots"]
-    """0 if it is empty."""
-    is_new: Bool[Array, " slots"]
-    options: Options
-    decoder_inputs: Int[Array, "slots capacity"]
+    input_length: Lengths
+    """0 if the slot is empty."""
+    is_new: Bool[Array, " rows"]
+    decoder_inputs: Int[Array, "rows capacity"]
+    options: SearchOptions
+    processors: tuple[LogitsProcessor, ...]
+    proposer: DraftProposer | None
 
 
 class Counts(NamedTuple):
     steps: Int[Array, ""]
-    guessed: Int[Array, ""]
+    proposed: Int[Array, ""]
     accepted: Int[Array, ""]
 
 
 class Progress(NamedTuple):
     counts: Counts
-    running: Bool[Array, " slots"]
-    position: Int[Array, " slots"]
+    running: Bool[Array, " rows"]
+    position: Lengths
     results: Hypotheses
-    leading_tokens: Int[Array, "slots width"]
-    settled: Int[Array, " slots"]
-
-
-def _cache(lengths: Int[Array, " rows"], inputs: Layers, outputs: Layers) -> Cache:
-    return Cache(jnp.arange(inputs[0].keys.shape[2]) < lengths[:, None], inputs, outputs)
+    leading_tokens: Int[Array, "rows width"]
+    settled: Lengths
+    """How many of the leading tokens can no longer change."""
 
 
 def encode(
     network: Network,
     params: Params,
-    tokens: Int[Array, "rows length"],
-    lengths: Int[Array, " rows"],
-    part: EncoderPart | None = None,
+    inputs: Array,
+    lengths: Lengths,
+    part: EncoderPart | None,
+    length: int,
 ) -> tuple[Layers, Hidden | None]:
-    """A part also gives its last layer's output. Only the last part gives real keys and values."""
-    mask, mesh = jnp.arange(tokens.shape[1]) < lengths[:, None], network.backend.mesh
-    hidden = network.bind({"params": params}).read(spread(tokens, mesh), mask, part=part)
+    """Returns the cross-attention's keys and values; for a part, also its last layer's output.
+
+    Only the last part's keys and values are real.
+    """
+    mask, mesh = jnp.arange(length) < lengths[:, None], network.backend.mesh
+    hidden = network.bind({"params": params}).read(spread(inputs, mesh), mask, part=part)
 
     def finish() -> Layers:
         return spread(network.bind({"params": params}).cache_inputs(hidden, Pass(mask)), mesh)
@@ -73,98 +83,121 @@ def encode(
     return spread(lax.cond(is_last, finish, nothing), mesh), hidden
 
 
-def score_trees(
+def prefill(
+    network: Network, params: Params, cache: Cache, tokens: Chunk, starts: Lengths, ends: Lengths
+) -> tuple[Cache, None]:
+    return prefill_chunk(network, params, cache, tokens, starts, ends)[1], None
+
+
+def score(
     network: Network,
     params: Params,
-    inputs: Layers,
-    input_lengths: Int[Array, " rows"],
+    cache: Cache,
+    tokens: Chunk,
+    starts: Lengths,
+    ends: Lengths,
+    targets: Chunk,
+) -> tuple[Cache, Float[Array, "rows chunk"]]:
+    logits, cache = prefill_chunk(network, params, cache, tokens, starts, ends)
+    normaliser = network.backend.log_normaliser(logits)[..., 0]
+    return cache, losses.target_logits(logits, targets) - normaliser
+
+
+def rank(
+    network: Network,
+    params: Params,
+    cache: Cache,
     nodes: Int[Array, "3 rows nodes"],
     edges: Int[Array, "2 rows edges"],
-) -> Float[Array, "rows edges"]:
-    """The log-probability of each edge. The arrays are a `Tree`'s fields, padded with -1."""
+) -> tuple[Cache, Float[Array, "rows edges"]]:
+    """Scores each edge. The arrays are a `Tree`'s fields, padded with -1."""
     tokens, depths, last_descendants = jnp.maximum(nodes, 0)
     node, is_real = jnp.arange(tokens.shape[1]), nodes[0] >= 0
     visible = (node <= node[:, None]) & (node[:, None] <= last_descendants[:, None])
     distance = depths[:, None] - depths[..., None]
     placement = Placement(None, depths, distance, visible, active=is_real)
-    cache = _cache(input_lengths, inputs, inputs).with_capacity(0)
     logits, _ = decode_to_logits(network, params, tokens, cache, placement)
     normaliser, rows = network.backend.log_normaliser(logits), jnp.arange(len(tokens))[:, None]
-    return logits[rows, edges[0], edges[1]] - normaliser[rows, edges[0], 0]
+    return cache, logits[rows, edges[0], edges[1]] - normaliser[rows, edges[0], 0]
 
 
-def prefill(
-    network: Network,
-    params: Params,
-    inputs: Layers,
-    outputs: Layers,
-    input_lengths: Int[Array, " rows"],
-    tokens: Int[Array, "rows chunk"],
-    starts: Int[Array, " rows"],
-    ends: Int[Array, " rows"],
-    targets: Int[Array, "rows chunk"] | None,
-) -> tuple[Layers, Float[Array, "rows chunk"] | None]:
-    """With `targets`, it also gives their log-probabilities."""
-    cache = _cache(input_lengths, inputs, outputs)
-    logits, cache = prefill_chunk(network, params, cache, tokens, starts, ends)
-    log_probs = None
-    if targets is not None:
-        normaliser = network.backend.log_normaliser(logits)[..., 0]
-        log_probs = losses.target_logits(logits, targets) - normaliser
-    return spread(cache.self_attention, network.backend.mesh), log_probs
+PASSES: dict[type, Callable[..., tuple[Cache, Any]]] = {Prefill: prefill, Score: score, Rank: rank}
+
+
+def decoder_pass(
+    network: Network, plan: type, params: Params, cross: Layers, state: dict, *arguments: Any
+) -> tuple[dict, Any]:
+    """Runs one of `PASSES` on the fields of an `Arrays`. `arguments[0]` is the input lengths."""
+    cache = _cache(arguments[0], cross, state.get("self_attention"))
+    cache, values = PASSES[plan](network, params, cache, *arguments[1:])
+    return spread(dict.fromkeys(state, cache.self_attention), network.backend.mesh), values
 
 
 def decode(
     network: Network,
     search: Search,
     params: Params,
-    inputs: Layers,
-    outputs: Layers,
-    state: SearchState,
+    cross: Layers,
+    stored: dict,
     slots: Slots,
-    rules: Rules,
     max_steps: Int[Array, ""],
     until_ended: Int[Array, ""],
-) -> tuple[Layers, SearchState, Progress]:
-    """Steps until `max_steps` are done, `until_ended` rows have ended, or the cache is full.
+) -> tuple[dict, Progress]:
+    """Steps until `max_steps` are done, `until_ended` rows have ended, or the cache is full."""
+    cache, mesh = _cache(slots.input_length, cross, stored["self_attention"]), network.backend.mesh
+    stepper = Stepper(network, params, search, slots.processors)
+    first = search.init(slots.options, slots.decoder_inputs, slots.processors)
 
-    `state` comes and goes without its options, which the host keeps.
-    """
-    cache, mesh = _cache(slots.input_length, inputs, outputs), network.backend.mesh
-    first = search.init(slots.options, slots.decoder_inputs)
-    options = first.options
-    state = select(slots.is_new, first, replace(state, options=options))
-    state = replace(state, running=state.running & (slots.input_length > 0), options=None)
+    def restored(stored: dict) -> SearchState:
+        lanes = replace(stored["search"].lanes, memory={n: stored[n] for n in first.lanes.memory})
+        return replace(stored["search"], options=slots.options, lanes=lanes)
+
+    state = select(slots.is_new, first, restored(stored))
+    state = replace(state, running=state.running & (slots.input_length > 0))
     enough_left = jnp.maximum(state.running.sum() - until_ended, 0)
-    Carry = tuple[Layers, SearchState, Counts]
 
-    def keep_going(carry: Carry) -> Array:
-        _, state, counts = carry
-        fits = capacity_needed(replace(state, options=options)) <= cache.capacity
-        return (counts.steps < max_steps) & (state.running.sum() > enough_left) & fits
+    def keep_going(carry: tuple[dict, Counts]) -> Array:
+        state = restored(carry[0])
+        fits = capacity_needed(state) <= cache.capacity
+        return (carry[1].steps < max_steps) & (state.running.sum() > enough_left) & fits
 
-    def step(carry: Carry) -> Carry:
-        outputs, state, (steps, guessed, accepted) = carry
-        state, past = replace(state, options=options), replace(cache, self_attention=outputs)
-        if rules.drafts is None:
-            logits, past = next_logits(network, params, state, past)
-            state = search.step(state, logits, rules)
+    def step(carry: tuple[dict, Counts]) -> tuple[dict, Counts]:
+        stored, (steps, proposed, accepted) = carry
+        state, past = restored(stored), replace(cache, self_attention=stored["self_attention"])
+        if slots.proposer is None:
+            state, past = stepper(state, past)
         else:
-            state, past, tried, kept = step_with_drafts(network, params, search, state, past, rules)
-            guessed, accepted = guessed + tried, accepted + kept
-        arrays = spread((past.self_attention, replace(state, options=None)), mesh)
-        return *arrays, Counts(steps + 1, guessed, accepted)
+            tokens, length = slots.proposer.propose(state, cache.capacity)
+            state, past, right = speculative_step(stepper, state, past, tokens, length)
+            proposed, accepted = proposed + length.sum(dtype=jnp.int32), accepted + right
+        return spread(as_stored(state, past.self_attention), mesh), Counts(
+            steps + 1, proposed, accepted
+        )
 
-    none = Counts(*[jnp.int32(0)] * 3)
-    outputs, state, counts = lax.while_loop(keep_going, step, (outputs, state, none))
-    results = search.finish(replace(state, options=options))
-    leading = state.live.tokens[:, 0]
+    carry = as_stored(state, cache.self_attention), Counts(*[jnp.int32(0)] * 3)
+    stored, counts = lax.while_loop(keep_going, step, carry)
+    state = restored(stored)
+    results, leading = search.finish(state), state.live.tokens[:, 0]
     progress = Progress(counts, state.running, state.position, results, leading, _settled(state))
-    return *spread((outputs, state), mesh), progress
+    return spread(stored, mesh), progress
 
 
-def _settled(state: SearchState) -> Int[Array, " slots"]:
-    """The length of the prefix that every hypothesis that may still win has."""
+def as_stored(state: SearchState, self_attention: Layers) -> dict[str, Any]:
+    """The `state` of an `Arrays`. The host keeps the options.
+
+    Each processor's memory has its own key, so a row can move to a program with more processors.
+    """
+    bare = replace(state, options=None, lanes=replace(state.lanes, memory=None))
+    return {"self_attention": self_attention, "search": bare, **state.lanes.memory}
+
+
+def _cache(lengths: Lengths, cross: Layers, own: Layers | None) -> Cache:
+    mask = jnp.arange(cross[0].keys.shape[2]) < lengths[:, None]
+    return Cache(mask, cross, own) if own else Cache(mask, cross, cross).with_capacity(0)
+
+
+def _settled(state: SearchState) -> Lengths:
+    """The length of the prefix that all the hypotheses that may still win have in common."""
     leader = state.live.tokens[:, :1]
     disputed = jnp.arange(leader.shape[-1]) >= state.live.length[:, :1]
     for rivals, count in ((state.live, None), (state.finished, 1)):

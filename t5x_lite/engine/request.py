@@ -1,93 +1,111 @@
-"""What goes into the engine: requests. What comes out: events. All of it is token ids."""
+"""What goes into the engine, which is requests, and what comes out, which is events."""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
-import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from t5x_lite.constraints.base import Automaton, Cursor
-from t5x_lite.constraints.runtime.term_tables import BiasTable, RequiredTable
-from t5x_lite.engine.trees import Tree
+from t5x_lite.base.encoder_input import EncoderInput
+from t5x_lite.engine.trees import Ids, Tree
+from t5x_lite.search.kind import SearchKind
 
-Ids = tuple[int, ...]
-
-_REPETITION = {"repetition_penalty", "no_repeat_ngram_size"}
-_COSTLY = {"temperature", "top_k", "top_p", "stops", "forced_end", "renormalise", "one_word"}
-
-
-class Kind(NamedTuple):
-    """Requests of one kind can share a batch, whatever their other options."""
-
-    beams: bool
-    lanes: int
-    t5x_scores: bool = False
-    """Beams at the limit never beat finished ones, or samples are scored as they were drawn."""
-    required_forms: int = 0
-    top: int = 0
-    """How many of the likeliest tokens are recorded at each step."""
-    merges: bool = False
-    """Beams keep the best spelling of each text without the host."""
-
-    @property
-    def only_scores(self) -> bool:
-        return self.lanes == 0
+if TYPE_CHECKING:
+    from t5x_lite.search.drafts import DraftProposer
+    from t5x_lite.search.processors.base import LogitsProcessor
+    from t5x_lite.search.settings import Settings
+    from t5x_lite.search.state import SearchOptions
 
 
-SCORING = Kind(beams=False, lanes=0)
-"""Asks only for the log-probability of each token of the prompt."""
-RANKING = Kind(beams=True, lanes=0)
-"""Asks only for the log-probability of each edge of the trees."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Request:
-    input: Ids
+    """Each subclass is one kind of work."""
+
+    input: EncoderInput
     start_token: int
-    prompt: Ids
-    kind: Kind
-    max_new_tokens: int = 0
-    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Its row of the search's `Options`; what is left out is off."""
-    guide: Automaton | Cursor | None = None
-    streaming: bool = False
-    draft: Ids = ()
-    """What the output may copy from. Only for a search of one lane."""
-    biases: BiasTable | None = None
-    required: RequiredTable | None = None
-    trees: tuple[Tree, ...] = ()
-    grammar_seconds: float = math.inf
-    """It fails once its grammar has taken this much of the engine's time."""
+    prompt: Ids = ()
 
-    @functools.cached_property
-    def features(self) -> frozenset[str]:
-        """The rules that it uses, of those that a step is otherwise compiled without."""
-        used = {
-            "repetition": _REPETITION & self.options.keys(),
-            "automata": isinstance(self.guide, Automaton),
-            "grammar": isinstance(self.guide, Cursor),
-            "drafts": self.draft,
-            "biases": self.biases,
-        }
-        return frozenset(_COSTLY & self.options.keys() | {name for name in used if used[name]})
+    lanes: ClassVar[int] = 1
 
     @property
-    def input_width(self) -> int:
-        return max(len(self.input), len(self.draft))
+    def batch_kind(self) -> Hashable:
+        """Only requests that agree in this can share a batch."""
+        return type(self).__name__
 
     @property
-    def likely_steps(self) -> int:
-        """Outputs are often as long as inputs. Room for that saves compiling the shapes between."""
-        return min(len(self.input), self.max_new_tokens, 128)
+    def settings(self) -> dict[Settings, Settings]:
+        """The parts of the step that it switches on, each under its `blank`."""
+        return {}
 
     @property
     def prefill_tokens(self) -> Ids:
         """The start token and the prompt, less the last token, which the first step feeds."""
         return (self.start_token, *self.prompt)[:-1]
 
+    @property
+    def max_entries(self) -> int:
+        """The most entries that it can take in the self-attention cache."""
+        return len(self.prompt)
+
+
+class ScoreRequest(Request):
+    """Asks for the log-probability of each token of the prompt."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class RankRequest(Request):
+    """Asks for the log-probability of each edge of the trees."""
+
+    trees: tuple[Tree, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class SearchRequest(Request):
+    """Asks for beams or samples that go on from the prompt."""
+
+    kind: SearchKind
+    options: SearchOptions
+    processors: tuple[LogitsProcessor, ...] = ()
+    proposer: DraftProposer | None = None
+    streaming: bool = False
+
+    @property
+    def lanes(self) -> int:  # type: ignore[override]
+        return self.kind.lanes
+
+    @property
+    def batch_kind(self) -> Hashable:
+        return self.kind, frozenset(each for each in self.settings if each.exclusive)
+
+    @functools.cached_property
+    def settings(self) -> dict[Settings, Settings]:  # type: ignore[override]
+        return {each.blank: each for each in (*self.processors, self.proposer) if each}
+
+    @functools.cached_property
+    def max_new_tokens(self) -> int:
+        return max(int(self.options.max_length) - len(self.prompt), 0)
+
+    @property
+    def max_entries(self) -> int:
+        return self.entries_after(self.max_new_tokens)
+
+    @property
+    def likely_steps(self) -> int:
+        """Room for this many from the start saves compiling the smaller shapes."""
+        return min(self.input.likely_output_length, self.max_new_tokens, 128)
+
     def entries_after(self, steps: int) -> int:
         """The cache holds the prompt once, and each step's token for every lane."""
-        return len(self.prompt) + steps * self.kind.lanes
+        return len(self.prompt) + steps * self.lanes
+
+    def with_processors(self, *added: LogitsProcessor) -> SearchRequest:
+        """Each one takes the place of any that it has of the same type."""
+        by_type = {type(each): each for each in (*self.processors, *added)}
+        return dataclasses.replace(self, processors=tuple(by_type.values()))
+
+    def with_options(self, **changes: Any) -> SearchRequest:
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
 
 
 class Output(NamedTuple):
@@ -99,7 +117,7 @@ class Output(NamedTuple):
     top: list[list[tuple[int, float]]] | None = None
 
 
-class Tokens(NamedTuple):
+class NewTokens(NamedTuple):
     """A streaming request's next tokens, which can no longer change."""
 
     request: Request
@@ -116,4 +134,4 @@ class Failed(NamedTuple):
     error: Exception
 
 
-Event = Tokens | Finished | Failed
+Event = NewTokens | Finished | Failed

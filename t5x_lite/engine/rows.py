@@ -1,7 +1,7 @@
 """Where each request's arrays lie on the device, and how they get into a program's shape."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,19 +10,18 @@ import numpy as np
 from t5x_lite.backends.base import Backend
 from t5x_lite.engine.limits import Shape
 from t5x_lite.network.cache import KeysValues
-from t5x_lite.search.state import SearchState
 
 Layers = tuple[KeysValues, ...]
 
 
 @dataclasses.dataclass(eq=False)
 class Arrays:
-    """Every leaf has a row for each slot."""
+    """The cache of a group of requests. Every leaf has a row for each slot."""
 
     shape: Shape
-    inputs: Layers
-    outputs: Layers | None = None
-    state: SearchState | None = None
+    cross_attention: Layers
+    state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What the decoder changes: "self_attention" once it has run, and a search's own parts."""
 
     def rows(self, count: int) -> list["Row"]:
         return [Row(self, slot) for slot in range(count)]
@@ -33,52 +32,40 @@ class Row(NamedTuple):
     slot: int
 
 
-def copy_in(
-    backend: Backend, target: Arrays, moves: Iterable[tuple[Row, int]], parts: Sequence[str]
-) -> None:
-    """Copies each row to a slot, in those of the parts that it has."""
+def copy_in(backend: Backend, target: Arrays, moves: Iterable[tuple[Row, int]]) -> None:
+    """Copies each row to a slot of `target`, in the parts that both have and do not share."""
     by_source: dict[Arrays, list[tuple[int, int]]] = {}
     for row, slot in moves:
         by_source.setdefault(row.arrays, []).append((row.slot, slot))
     for source, slots in by_source.items():
-        names = [name for name in parts if getattr(source, name) is not None]
-        old, new = ([getattr(each, name) for name in names] for each in (target, source))
-        for name, part in zip(names, backend.copy_rows(old, new, slots), strict=True):
-            setattr(target, name, part)
+        names = target.state.keys() & source.state.keys()
+        is_shared = source.cross_attention is target.cross_attention
+        old, new = (
+            (None if is_shared else each.cross_attention, {n: each.state[n] for n in names})
+            for each in (target, source)
+        )
+        cross_attention, state = backend.copy_rows(old, new, slots)
+        target.cross_attention = cross_attention or target.cross_attention
+        target.state = target.state | state
 
 
 def trimmed(backend: Backend, rows: list[Row], needed: Shape) -> list[Row]:
-    """Copies the rows of one call out of arrays that are far longer than they need.
-
-    Otherwise each row that the longest program stood in for would keep all that memory.
-    """
-    source = rows[0].arrays
-    if sum(source.shape[1:]) <= 2 * sum(needed[1:]):
+    """Copies one call's rows out of arrays that are far longer than they need, to free those."""
+    if not rows or sum((source := rows[0].arrays).shape[1:]) <= 2 * sum(needed[1:]):
         return rows
 
-    def room(layers: Layers | None, entries: int) -> Any:
+    def room(layers: Any, entries: int) -> Any:
         return jax.tree.map(
             lambda x: np.zeros((*x.shape[:2], entries, x.shape[3]), x.dtype), layers
         )
 
     shape = needed._replace(slots=source.shape.slots)
-    inputs, outputs = room(source.inputs, shape.input_length), room(source.outputs, shape.capacity)
-    target = Arrays(shape, inputs, outputs)
-    copy_in(backend, target, ((row, row.slot) for row in rows), ("inputs", "outputs"))
+    cross_attention = room(source.cross_attention, shape.input_length)
+    target = Arrays(shape, cross_attention, room(source.state, shape.capacity))
+    copy_in(backend, target, ((row, row.slot) for row in rows))
     return [Row(target, row.slot) for row in rows]
 
 
 def size_in_bytes(rows: Iterable[Row]) -> int:
-    parts: Any = [(each.inputs, each.outputs) for each in {row.arrays for row in rows}]
+    parts: Any = [(each.cross_attention, each.state) for each in {row.arrays for row in rows}]
     return sum(leaf.nbytes for leaf in jax.tree.leaves(parts))
-
-
-def padded_rows(rows: Iterable[Sequence[int]], count: int, width: int, fill: int = 0) -> np.ndarray:
-    array = np.full((count, width), fill, np.int32)
-    for target, row in zip(array, rows, strict=False):
-        target[: len(row)] = row
-    return array
-
-
-def padded(values: Sequence[int], count: int) -> np.ndarray:
-    return padded_rows([values], 1, count)[0]

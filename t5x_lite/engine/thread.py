@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from t5x_lite.base.errors import ClosedError
 from t5x_lite.base.process import refuse_forked_child
 from t5x_lite.engine.core import Engine
-from t5x_lite.engine.request import Event, Failed, Request, Tokens
+from t5x_lite.engine.request import Event, Failed, NewTokens, Request
 from t5x_lite.engine.scheduler import Load
 
 Listener = Callable[[Event], None]
@@ -110,7 +110,7 @@ def _step(engine: Engine, listeners: dict[Request, Listener]) -> bool:
         events = [Failed(request, error) for request in listeners]
         engine.scheduler.clear()
     for event in events or ():
-        take = listeners.__getitem__ if isinstance(event, Tokens) else listeners.pop
+        take = listeners.__getitem__ if isinstance(event, NewTokens) else listeners.pop
         take(event.request)(event)
     return events is not None
 

@@ -128,6 +128,22 @@ def bound_to(configurable: Any, *, resolve_references: bool = True) -> dict[str,
     return gin.get_bindings(configurable, resolve_references=resolve_references)
 
 
+def bound_in_scope(wrapper: Any, owner: Any = None, parameter: str = "") -> dict[str, Any] | None:
+    """What gin passes to a function that it may have wrapped; None if that cannot be told.
+
+    A wrapper does not show its scope, but the reference that is bound to its `owner` does.
+    """
+    function = inspect.unwrap(wrapper)
+    with contextlib.suppress(ValueError):  # No file has mentioned it.
+        if wrapper is gin.get_configurable(function):
+            return bound_to(function)
+    reference: Any = owner and bound_to(owner, resolve_references=False).get(parameter)
+    if getattr(reference, "scoped_configurable_fn", None) is wrapper:
+        with gin.config_scope(reference.scopes):
+            return bound_to(function)
+    return {} if wrapper is function else None
+
+
 def _with_quotes(flag: str) -> str:
     """Takes a bare word or path as a string, which saves a second pair of quotes in a shell."""
     name, equals, value = flag.partition("=")

@@ -1,10 +1,10 @@
 """Runs a model over many rows: through the engine, or else in batches of similar length."""
 
-import contextlib
 import copy
 import dataclasses
+import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,12 +19,13 @@ from t5x_lite.base.errors import InputError
 from t5x_lite.base.types import Batch, Params
 from t5x_lite.data.batches import PROMPT_FEATURE, Rows, feature_widths
 from t5x_lite.data.config import DatasetConfig
-from t5x_lite.decoding.callbacks import NeedsDecoderError, NeedsEngineError
+from t5x_lite.engine import connections
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.model import Model
+from t5x_lite.engine.request import Output, Request
 from t5x_lite.engine.runner import Runner
 from t5x_lite.jobs.console import progress_bar
-from t5x_lite.jobs.delegation import EngineDelegate, can_delegate, used_lengths
+from t5x_lite.jobs.requests import BoundSearch, Outputs, score, used_lengths
 from t5x_lite.models import EncoderDecoderModel
 from t5x_lite.network.layout import for_prediction
 from t5x_lite.training.placement import abstract_params, place_batch
@@ -35,7 +36,6 @@ MODES = ("predict", "predict_with_aux", "score")
 # Stands for a length that the data will decide. It is large, so that no limit is found too large.
 _UNKNOWN_LENGTH = 2048
 Advance = Callable[[int], object]
-Outputs = tuple[np.ndarray, dict[str, np.ndarray]]
 
 
 class Inference:
@@ -57,26 +57,24 @@ class Inference:
                 f"({mesh.shape['data']})."
             )
         self._backend = backends.for_prediction(precision, mesh)
-        self._delegates = can_delegate(model)
+        self._search = BoundSearch.of(self._model)
         sharding = meshes.named_sharding(mesh, ())
         self._run = jax.jit(self._run_batch, static_argnums=0, out_shardings=sharding)
 
     def check_search(self, config: DatasetConfig) -> None:
-        """Traces a prediction on shapes alone, as gin makes a search's options only on a call."""
+        """Raises now for a setting of the search that would fail on the first rows."""
         model = copy.copy(self._model)
         model.prefill_buckets = model.decode_buckets = ()  # One loop of each kind is enough.
         unknown = model.module.config.max_decoder_positions or _UNKNOWN_LENGTH
         widths = feature_widths(model.feature_converter_cls, config, unknown)
-        batch = {
-            name: jax.ShapeDtypeStruct((self._batch_size, width), np.int32)
-            for name, width in widths.items()
-        }
-        with contextlib.suppress(*[NeedsEngineError] * self._delegates):
-            jax.eval_shape(
-                lambda params, rows: model.predict_batch_with_aux(params, rows, jax.random.key(0)),
-                abstract_params(model.module.config, self._mesh),
-                batch,
+        batch = {name: np.zeros((self._batch_size, n), np.int32) for name, n in widths.items()}
+        if self._search:
+            self._search.requests(
+                {name: rows[:1] for name, rows in batch.items()}, jax.random.key(0)
             )
+        else:
+            predict = functools.partial(model.predict_batch_with_aux, rng=jax.random.key(0))
+            jax.eval_shape(predict, abstract_params(model.module.config, self._mesh), batch)
 
     def prepare(self, params: Params) -> Params:
         """The fast layout of a checkpoint's parameters, or of those in training."""
@@ -91,11 +89,8 @@ class Inference:
         """
         key = jax.random.fold_in(jax.random.key(self._seed), window)
         with progress_bar(len(rows["encoder_input_tokens"]), "example", leave=False) as progress:
-            try:
-                run = self._through_engine if self._delegates else self._in_batches
-                values, aux = run(params, mode, rows, key, progress.update)
-            except NeedsDecoderError:
-                values, aux = self._in_batches(params, mode, rows, key, progress.update)
+            run = self._through_engine if self._search else self._in_batches
+            values, aux = run(params, mode, rows, key, progress.update)
         if mode != "score":
             _report_unfinished(values, self._model.output_vocabulary.eos_id)
         return values, aux
@@ -114,12 +109,17 @@ class Inference:
             # A batch size is lowered to save memory. Otherwise the engine knows best.
             self._batch_size if self._batch_size < DatasetConfig.batch_size else None,
         )
-        parts = model.module, model.output_vocabulary
-        engine = Runner(Model(parts[0], params, parts[1]), limits).start_engine()
-        delegate: Any = EngineDelegate(*parts, engine=engine, on_finished=lambda _: advance(1))
-        if mode == "score":
-            return delegate.score(rows), {}
-        return jax.device_get(self._run_batch(mode, delegate, rows, key))
+        engine = Runner(Model(model.module, params, model.output_vocabulary), limits).start_engine()
+
+        def run(requests: Sequence[Request]) -> list[list[Output]]:
+            return list(connections.run(engine, requests, lambda _: advance(1)).values())
+
+        assert self._search is not None
+        return (
+            (score(model, rows, run), {})
+            if mode == "score"
+            else self._search.predict(rows, key, run)
+        )
 
     def _in_batches(
         self, params: Params, mode: str, rows: Rows, key: jax.Array, advance: Advance

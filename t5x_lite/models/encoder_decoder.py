@@ -16,8 +16,8 @@ from t5x_lite.base.checks import check_float, check_int
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.base.types import Batch, Params
-from t5x_lite.decoding.callbacks import Delegate, ModelDecoder
-from t5x_lite.decoding.functions import prompt_lengths
+from t5x_lite.decoding.arguments import prompt_lengths
+from t5x_lite.decoding.callbacks import ModelDecoder
 from t5x_lite.models import losses
 from t5x_lite.models.prefill import prefill
 from t5x_lite.network.base import Network
@@ -111,44 +111,26 @@ class EncoderDecoderModel:
         prompts. Otherwise only its shape counts. With `return_all_decodes`, the best comes last.
         """
         batch = self._checked(batch, _PREDICTION_FEATURES)
-        defaults = self.default_decoder_params
-        keywords = dict(decoder_params or {})
-        if rng is not None:
-            if keywords.get("decode_rng") is not None:
-                raise InputError("Got both rng and decoder_params['decode_rng']; give only one.")
-            keywords["decode_rng"] = rng
-        keywords.setdefault("eos_id", self.output_vocabulary.eos_id)
-        keywords.setdefault("cache_offset", 0)
-        keywords.setdefault(
-            "num_decodes", defaults.num_decodes if num_decodes is None else num_decodes
+        special, keywords = decode_keywords(
+            self,
+            batch["decoder_input_tokens"],
+            rng,
+            decoder_params,
+            num_decodes,
+            prompt_with_targets,
         )
-        check_int("num_decodes", keywords["num_decodes"], minimum=1)
-
-        network = self.network
-        special = dataclasses.replace(network.special_tokens, end=int(keywords["eos_id"]))
-        inputs = _prompts(batch["decoder_input_tokens"], special, prompt_with_targets)
-        lengths = prompt_lengths(inputs, special.padding)
-        if return_all_decodes is None:
-            return_all_decodes = defaults.return_all_decodes
-        sources = batch["encoder_input_tokens"]
-        cache: Cache | None = None
-        decoder: Delegate | ModelDecoder
-        if isinstance(params, Delegate):
-            best_only = not return_all_decodes
-            decoder = dataclasses.replace(params, encoder_tokens=sources, best_only=best_only)
+        network, inputs, lengths = self.network, keywords["inputs"], keywords["initial_index"]
+        cache = _encode(network, params, batch["encoder_input_tokens"])
+        if prompt_with_targets or special.forced_first:
+            size = self.prefill_chunk_size or network.backend.tuning.prefill_chunk_size
+            cache = prefill(network, params, cache, inputs, lengths, size, self.prefill_buckets)
         else:
-            cache = _encode(network, params, sources)
-            if prompt_with_targets or special.forced_first:
-                size = self.prefill_chunk_size or network.backend.tuning.prefill_chunk_size
-                cache = prefill(network, params, cache, inputs, lengths, size, self.prefill_buckets)
-            else:
-                cache = cache.with_capacity(inputs.shape[1])
-            vocabulary = self.output_vocabulary
-            ours = vocabulary if isinstance(vocabulary, Vocabulary) else None
-            decoder = ModelDecoder(params, network, ours, self.decode_buckets)
-        tokens, scores = self.decode_fn(
-            inputs=inputs, cache=cache, tokens_to_logits=decoder, initial_index=lengths, **keywords
-        )
+            cache = cache.with_capacity(inputs.shape[1])
+        ours = self.output_vocabulary if isinstance(self.output_vocabulary, Vocabulary) else None
+        decoder = ModelDecoder(params, network, ours, self.decode_buckets)
+        tokens, scores = self.decode_fn(cache=cache, tokens_to_logits=decoder, **keywords)
+        if return_all_decodes is None:
+            return_all_decodes = self.default_decoder_params.return_all_decodes
         if return_all_decodes:
             return tokens, {"scores": scores}
         return tokens[:, -1], {"scores": scores[:, -1]}
@@ -270,6 +252,31 @@ class EncoderDecoderModel:
         if weights is None:
             weights = batch["decoder_target_tokens"] != self.network.special_tokens.padding
         return jnp.asarray(weights, "float32")
+
+
+def decode_keywords(
+    model: EncoderDecoderModel,
+    decoder_inputs: Any,
+    rng: Array | None,
+    decoder_params: Mapping[str, Any] | None,
+    num_decodes: int | None,
+    prompted: bool,
+) -> tuple[SpecialTokens, dict[str, Any]]:
+    """The special tokens, and all that `decode_fn` is given but the cache and the decoder."""
+    keywords = dict(decoder_params or {})
+    if rng is not None:
+        if keywords.get("decode_rng") is not None:
+            raise InputError("Got both rng and decoder_params['decode_rng']; give only one.")
+        keywords["decode_rng"] = rng
+    keywords.setdefault("eos_id", model.output_vocabulary.eos_id)
+    keywords.setdefault("cache_offset", 0)
+    default = model.default_decoder_params.num_decodes
+    keywords.setdefault("num_decodes", default if num_decodes is None else num_decodes)
+    check_int("num_decodes", keywords["num_decodes"], minimum=1)
+    special = dataclasses.replace(model.network.special_tokens, end=int(keywords["eos_id"]))
+    inputs = _prompts(decoder_inputs, special, prompted)
+    lengths = prompt_lengths(inputs, special.padding)
+    return special, keywords | {"inputs": inputs, "initial_index": lengths}
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

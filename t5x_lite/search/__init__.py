@@ -1,1 +1,1 @@
-"""Beam search and sampling, as pure functions over a state with one row for each request."""
+"""Beam search and sampling, as `init`, `step` and `finish` over a pytree."""

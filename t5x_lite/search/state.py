@@ -3,19 +3,17 @@
 A row is one request. It has several lanes: its beams, or its samples. A row of zeros is idle.
 """
 
-import dataclasses
 import enum
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int, UInt8, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from t5x_lite.base.limits import MAX_STOP_BYTES, MAX_STOPS
-from t5x_lite.base.state import Tree, replace
-from t5x_lite.constraints.base import FREE
+from t5x_lite.base.state import Tree
+from t5x_lite.search.settings import Settings, leaf
 
 
 class Reason(enum.IntEnum):
@@ -26,71 +24,25 @@ class Reason(enum.IntEnum):
     DEAD_END = 4
 
 
-def _option(off: object, shape: tuple[int, ...] = (), dtype: str | None = None) -> Any:
-    """A field, with the value that turns it off, its shape in one row, and its dtype."""
-    dtype = dtype or {int: "int32", float: "float32", bool: "bool"}[type(off)]
-    return struct.field(metadata={"spec": (off, shape, dtype)})
+class SearchOptions(Settings):
+    """Where a search starts and stops, and how it ranks. Lengths count the prompt."""
 
-
-@struct.dataclass
-class Options:
-    """What each request asked for. Lengths count the prompt, but not the start token."""
-
-    start_token: Int[Array, " batch"] = _option(0)
-    prompt_length: Int[Array, " batch"] = _option(0)
-    max_length: Int[Array, " batch"] = _option(0)
-    min_length: Int[Array, " batch"] = _option(0)
-    min_stop_length: Int[Array, " batch"] = _option(0)
-    """What `min_length` is for EOS, this is for stop strings."""
-    num_ids: Int[Array, " batch"] = _option(2**31 - 1)
+    prompt_length: Int[Array, " batch"] = leaf("int32")
+    max_length: Int[Array, " batch"] = leaf("int32")
+    min_length: Int[Array, " batch"] = leaf("int32")
+    num_ids: Int[Array, " batch"] = leaf("int32", default=2**31 - 1)
     """Ids from here up have no text, and are never chosen."""
-    bans_unknown: Bool[Array, " batch"] = _option(False)
-    bans_sentinels: Bool[Array, " batch"] = _option(False)
-    alpha: Float[Array, " batch"] = _option(0.0)
-    horizon: Int[Array, " batch"] = _option(0)
+    alpha: Float[Array, " batch"] = leaf("float32")
+    horizon: Int[Array, " batch"] = leaf("int32")
     """The length at which a live beam is judged, to decide when to stop; 0 is its own."""
-    plain_penalty: Bool[Array, " batch"] = _option(False)
+    plain_penalty: Bool[Array, " batch"] = leaf("bool", default=False)
     """Beams follow transformers' rule, where the penalty is the length to the power `alpha`."""
-    uncounted: Int[Array, " batch"] = _option(0)
+    uncounted: Int[Array, " batch"] = leaf("int32")
     """How many tokens at the start that length leaves out."""
-    forced_end: Bool[Array, " batch"] = _option(False)
-    """The last token that the limit allows is EOS, at no cost."""
-    renormalise: Bool[Array, " batch"] = _option(False)
-    min_log_prob: Float[Array, " batch"] = _option(-math.inf)
-    num_results: Int[Array, " batch"] = _option(1)
-    early_stopping: Bool[Array, " batch"] = _option(False)
-    finished_first: Bool[Array, " batch"] = _option(False)
-    temperature: Float[Array, " batch"] = _option(0.0)
-    top_k: Int[Array, " batch"] = _option(0)
-    top_p: Float[Array, " batch"] = _option(1.0)
-    key: UInt32[Array, "batch 2"] = _option(0, (2,), "uint32")
-    first_sample: Int[Array, " batch"] = _option(0)
-    repetition_penalty: Float[Array, " batch"] = _option(1.0)
-    no_repeat_ngram_size: Int[Array, " batch"] = _option(0)
-    first_node: Int[Array, " batch"] = _option(FREE)
-    first_bias_node: Int[Array, " batch"] = _option(0)
-    first_term_node: Int[Array, " batch"] = _option(0)
-    one_word: Bool[Array, " batch"] = _option(False)
-    """A hypothesis ends with its first new word."""
-    grammar: Int[Array, " batch"] = _option(0)
-    """The handle of the row's grammar on the host, or 0."""
-    stops: Int[Array, "batch stops bytes"] = _option(0, (MAX_STOPS, MAX_STOP_BYTES), "int16")
-    prompt_tail: UInt8[Array, "batch bytes"] = _option(0, (MAX_STOP_BYTES,), "uint8")
-    unseen_bytes: Int[Array, " batch"] = _option(0)
-    """The first new bytes that are not part of the completion, so no stop string ends in them."""
-
-
-OPTION_SPECS = {field.name: field.metadata["spec"] for field in dataclasses.fields(Options)}
-
-
-def broadcast_options(batch: int, **values: object) -> Options:
-    """Each value holds for all rows, or has one entry for each."""
-    return Options(
-        **{
-            name: jnp.broadcast_to(jnp.asarray(values.get(name, neutral), dtype), (batch, *shape))
-            for name, (neutral, shape, dtype) in OPTION_SPECS.items()
-        }
-    )
+    min_log_prob: Float[Array, " batch"] = leaf("float32", default=-math.inf)
+    num_results: Int[Array, " batch"] = leaf("int32", default=1)
+    early_stopping: Bool[Array, " batch"] = leaf("bool", default=False)
+    finished_first: Bool[Array, " batch"] = leaf("bool", default=False)
 
 
 @struct.dataclass
@@ -112,35 +64,26 @@ class Hypotheses:
 
 @struct.dataclass
 class Lanes:
-    """What it takes to go on with each live hypothesis."""
+    """What the next step needs of each live hypothesis."""
 
     last_token: Int[Array, "batch lanes"]
     parent: Int[Array, "batch lanes"]
     writers: Int[Array, "batch lanes width"]
     """For each position, the lane whose cache entry belongs to this hypothesis."""
-    node: Int[Array, "batch lanes"]
-    tail: UInt8[Array, "batch lanes bytes"]
-    unseen_bytes: Int[Array, "batch lanes"]
-    bias_node: Int[Array, "batch lanes"]
-    term_node: Int[Array, "batch lanes"] | None = None
-    terms_met: Bool[Array, "batch lanes forms"] | None = None
-    passed: UInt32[Array, "batch lanes width"] | None = None
-    """The id of its text at each position, where the device merges spellings."""
-    outdone: Bool[Array, "batch lanes"] | None = None
-    """Whether one of those texts has since been spelled better."""
+    memory: dict[str, Any]
+    """What each logits processor remembers, by the name of its type."""
 
 
-@struct.dataclass
-class Reached:
-    """The text that each lane had at each position, whatever became of it."""
+class PerRow(NamedTuple):
+    """Marks a part of a processor's memory that stays in place when the beams are reordered."""
 
-    text: UInt32[Array, "batch lanes width"]
-    score: Float[Array, "batch lanes width"]
+    value: Any
 
 
 @struct.dataclass
 class SearchState:
-    options: Options
+    options: SearchOptions
+    start_token: Int[Array, " batch"]
     running: Bool[Array, " batch"]
     position: Int[Array, " batch"]
     """How many tokens the live hypotheses have, which is also the last one's decoder position."""
@@ -148,7 +91,6 @@ class SearchState:
     lanes: Lanes
     finished: Hypotheses | None = None
     num_ended: Int[Array, " batch"] | None = None
-    reached: Reached | None = None
 
     @property
     def num_lanes(self) -> int:
@@ -163,26 +105,25 @@ class SearchState:
     @property
     def history(self) -> Int[Array, "batch lanes width+1"]:
         """The start token, then each live hypothesis."""
-        start = jnp.broadcast_to(self.options.start_token[:, None], self.live.score.shape)
+        start = self.for_each_lane(self.start_token)
         return jnp.concatenate([start[..., None], self.live.tokens], axis=-1)
+
+    def for_each_lane(self, rows: Array) -> Array:
+        return jnp.repeat(rows[:, None], self.num_lanes, axis=1)
 
 
 def initial_state(
-    options: Options, decoder_inputs: Int[Array, "batch width"], num_lanes: int, top: int = 0
+    options: SearchOptions, decoder_inputs: Int[Array, "batch width"], num_lanes: int, top: int
 ) -> SearchState:
     """`decoder_inputs` has the start token, then the prompt. Rows with no room left stay idle."""
     batch, width = decoder_inputs.shape
     length = options.prompt_length
     prompts = jnp.where(jnp.arange(width) < length[:, None], jnp.roll(decoder_inputs, -1, 1), 0)
-
-    def for_each_lane(array: Array) -> Array:
-        return jnp.repeat(array[:, None], num_lanes, axis=1)
-
     zeros = jnp.zeros((batch, num_lanes), jnp.int32)
     live = Hypotheses(
-        tokens=for_each_lane(prompts),
+        tokens=prompts[:, None] + zeros[..., None],
         log_probs=jnp.zeros((batch, num_lanes, width), jnp.float32),
-        length=for_each_lane(length),
+        length=length[:, None] + zeros,
         score=zeros.astype(jnp.float32),
         reason=zeros,
         forced_close=zeros.astype(bool),
@@ -191,16 +132,14 @@ def initial_state(
         top_log_probs=jnp.zeros((batch, num_lanes, width * top), jnp.float32) if top else None,
     )
     lanes = Lanes(
-        last_token=for_each_lane(decoder_inputs[jnp.arange(batch), length]),
+        last_token=decoder_inputs[jnp.arange(batch), length, None] + zeros,
         parent=zeros + jnp.arange(num_lanes, dtype=jnp.int32),
         writers=jnp.zeros((batch, num_lanes, width), jnp.int32),
-        node=for_each_lane(options.first_node),
-        tail=for_each_lane(options.prompt_tail),
-        unseen_bytes=for_each_lane(options.unseen_bytes),
-        bias_node=for_each_lane(options.first_bias_node),
+        memory={},
     )
-    options = replace(options, start_token=decoder_inputs[:, 0])
-    return SearchState(options, length < options.max_length, length, live, lanes)
+    return SearchState(
+        options, decoder_inputs[:, 0], length < options.max_length, length, live, lanes
+    )
 
 
 def best_first(score: Any, reason: Any, finished_first: Any) -> Any:
@@ -214,7 +153,13 @@ def best_first(score: Any, reason: Any, finished_first: Any) -> Any:
 
 def take_lanes(tree: Tree, index: Int[Array, "batch count"]) -> Tree:
     rows = jnp.arange(len(index))[:, None]
-    return jax.tree.map(lambda leaf: leaf.at[rows, index].get(mode="promise_in_bounds"), tree)
+
+    def take(part: Any) -> Any:
+        return (
+            part if isinstance(part, PerRow) else part.at[rows, index].get(mode="promise_in_bounds")
+        )
+
+    return jax.tree.map(take, tree, is_leaf=lambda part: isinstance(part, PerRow))
 
 
 def select(condition: Bool[Array, "*leading"], chosen: Tree, otherwise: Tree) -> Tree:

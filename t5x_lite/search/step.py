@@ -4,14 +4,38 @@ A row's first entries hold its prompt, once. Each step then appends one entry fo
 Nothing moves when beams swap: a lane sees the entries that its ancestors wrote.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from t5x_lite.backends.base import Backend
 from t5x_lite.base.types import Params
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
-from t5x_lite.search.base import Logits
+from t5x_lite.search.base import Processors, Search
+from t5x_lite.search.beam import BeamSearch
+from t5x_lite.search.kind import SearchKind
+from t5x_lite.search.processors.base import Logits
+from t5x_lite.search.sampling import Sampler
 from t5x_lite.search.state import SearchState
+
+
+def search_for(kind: SearchKind, eos_id: int, backend: Backend) -> Search:
+    return (BeamSearch if kind.beams else Sampler)(kind, eos_id, backend)
+
+
+class Stepper(NamedTuple):
+    """Takes one whole step: the decoder, the logits processors, and the pick."""
+
+    network: Network
+    params: Params
+    search: Search
+    processors: Processors
+
+    def __call__(self, state: SearchState, cache: Cache) -> tuple[SearchState, Cache]:
+        logits, cache = next_logits(self.network, self.params, state, cache)
+        return self.search.step(state, logits, self.processors), cache
 
 
 def _entries_written(state: SearchState) -> Int[Array, " batch"]:
@@ -20,7 +44,7 @@ def _entries_written(state: SearchState) -> Int[Array, " batch"]:
 
 
 def capacity_needed(state: SearchState) -> Int[Array, ""]:
-    """What the next step needs for every running row; 0 if there is none."""
+    """The cache entries that the next step needs; 0 if no row is running."""
     return jnp.where(state.running, _entries_written(state) + state.num_lanes, 0).max()
 
 

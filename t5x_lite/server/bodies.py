@@ -49,6 +49,7 @@ _AS_JSON: dict[str, Any] = {
     "terms": TermsBody,
     "glossary": dict[str, str | list[str]],
     "stop": str | list[str],
+    "sequence_bias": list[list[list[int] | float]],
 }
 
 
@@ -59,7 +60,11 @@ def _field(option: dataclasses.Field[Any]) -> tuple[Any, Any]:
     return kind, pydantic.Field(None, description=option.metadata["help"])
 
 
-_FIELDS: dict[str, Any] = {each.name: _field(each) for each in dataclasses.fields(GenerateOptions)}
+_FIELDS: dict[str, Any] = {
+    each.name: _field(each)
+    for each in dataclasses.fields(GenerateOptions)
+    if each.name != "logits_processors"  # The server runs nobody's code.
+}
 
 if typing.TYPE_CHECKING:
     OptionsBody = Body

@@ -4,7 +4,7 @@ A field that is not declared here is refused, unless it is null.
 """
 
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -17,7 +17,6 @@ from t5x_lite.text.arguments import items_of
 _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "frequency_penalty": [0],
     "presence_penalty": [0],
-    "logit_bias": [{}],
     "suffix": [""],
     "store": [False],
     "modalities": [[], ["text"]],
@@ -27,6 +26,8 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "function_call": ["none", "auto"],
 }
 _LEAST_TOP_P = 1e-30
+_TokenId = Annotated[str, pydantic.Field(pattern=r"^[0-9]{1,9}$")]
+_Bias = Annotated[float, pydantic.Field(ge=-100, le=100)]
 
 
 @dataclasses.dataclass
@@ -89,7 +90,7 @@ class OpenAiBody(OptionsBody):
     timeout: Timeout = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[_TokenId, _Bias] | None = None
     user: str | None = None
 
     def _query(self, inputs: list[Any], prompt: str | None, top: int | None) -> Query:
@@ -100,6 +101,8 @@ class OpenAiBody(OptionsBody):
         query = Query(inputs, prompt, top, options := options_in(self))
         query.set("num_return_sequences", "n", self.n)
         query.set("top_log_probs", "logprobs", top or None)
+        biases = [[[int(token)], bias] for token, bias in (self.logit_bias or {}).items()]
+        query.set("sequence_bias", "logit_bias", biases or None)
         constraint = self.response_format and self.response_format.constraint()
         query.set("constraint", "response_format", constraint)
         query.num_choices = options.setdefault("num_return_sequences", 1)
@@ -117,7 +120,8 @@ def _choose_search(options: dict[str, Any]) -> None:
     is_number = isinstance(top_p, int | float)
     if is_number and 0 <= top_p < _LEAST_TOP_P:  # This keeps only the likeliest token.
         options["top_p"] = _LEAST_TOP_P
-    implies_sampling = options["num_return_sequences"] > 1 or top_p != 1 or options.get("top_k")
+    cuts = top_p != 1 or options.get("top_k") or options.get("min_p")
+    implies_sampling = options["num_return_sequences"] > 1 or cuts
     if implies_sampling and not has_beams:
         options.setdefault("temperature", 1.0)
     if options.get("temperature") == 0:
@@ -125,6 +129,7 @@ def _choose_search(options: dict[str, Any]) -> None:
         if is_number and 0 <= top_p <= 1:
             options.pop("top_p", None)
         options.pop("top_k", None)
+        options.pop("min_p", None)
         if not has_beams:  # Every choice is the same, so one search serves them all.
             options["num_return_sequences"] = min(options["num_return_sequences"], 1)
 

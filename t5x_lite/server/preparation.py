@@ -3,10 +3,13 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import flag
 from t5x_lite.engine.request import Request
+from t5x_lite.search.processors.required_terms import RequiredTerms
+from t5x_lite.search.processors.term_biases import TermBiases
 
 MAX_SECONDS = 10
 MAX_TERM_NODES = 200_000
@@ -20,7 +23,7 @@ class Preparation:
     is_abandoned: bool = False
     _requests: int = 0
     _nodes: int = 0
-    _tables: set[object] = dataclasses.field(default_factory=set)
+    _tables: dict[int, object] = dataclasses.field(default_factory=dict)
     _began: float | None = None
 
     def check(self, requests: Sequence[Request]) -> None:
@@ -38,9 +41,12 @@ class Preparation:
             raise InputError(
                 f"makes over {self.max_requests:,} sentences ({flag('max_inputs')}). Split it."
             )
-        tables = {table for each in requests for table in (each.required, each.biases) if table}
-        self._nodes += sum(len(table.matcher.moves) for table in tables - self._tables)
-        self._tables |= tables
+        for each in (each for request in requests for each in request.settings.values()):
+            moves: Any = each.table.matcher.moves if isinstance(each, TermBiases) else None
+            moves = each.moves if isinstance(each, RequiredTerms) else moves
+            if moves is not None and id(moves) not in self._tables:
+                self._tables[id(moves)] = moves
+                self._nodes += len(moves)
         if self._nodes > MAX_TERM_NODES:
             raise InputError(
                 f"takes the terms past {MAX_TERM_NODES:,} bytes in all. Split the request."

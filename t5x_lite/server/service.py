@@ -15,7 +15,7 @@ from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import flag, named
 from t5x_lite.constraints import Terms
 from t5x_lite.engine.connections import Deadline, arun
-from t5x_lite.engine.request import Request
+from t5x_lite.engine.request import Request, SearchRequest
 from t5x_lite.server.bodies import ConstraintBody, TermsBody
 from t5x_lite.server.errors import Refusal, naming_fields
 from t5x_lite.server.grammars import KINDS, Grammars
@@ -108,7 +108,7 @@ class Service:
         job.input_tokens = _tokens_in([each[0] for each in call.inputs if each])
         found = await arun(self.predictor.engine, call.requests, job.deadline)
         self.metrics.first_token.observe(time.monotonic() - job.began)
-        generated = (out for r, outs in found.items() if r.max_new_tokens for out in outs[:1])
+        generated = (outs[0] for r, outs in found.items() if outs and isinstance(r, SearchRequest))
         self._count(job, sum(len(output.tokens) for output in generated))
         return await asyncio.to_thread(call.answer, found)
 
@@ -165,4 +165,4 @@ class Service:
 
 
 def _tokens_in(requests: Sequence[Request]) -> int:
-    return sum(len(request.input) + len(request.prompt) for request in requests)
+    return sum(request.input.length + len(request.prompt) for request in requests)

@@ -9,16 +9,18 @@ from t5x_lite.base.checks import check_flag, check_int
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import named
 from t5x_lite.engine.connections import Found
-from t5x_lite.engine.request import RANKING, Request
+from t5x_lite.engine.request import RankRequest, Request, SearchRequest
 from t5x_lite.engine.trees import as_trees
+from t5x_lite.search.processors.required_terms import RequiredTerms
 from t5x_lite.text import ranking, sentences
 from t5x_lite.text.arguments import blaming, choices_of, items_of, prompts_for, stream_of, unpacked
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import OptionTable, check_count, from_column
 from t5x_lite.text.sentences import Document
+from t5x_lite.text.steering import requiring
 from t5x_lite.text.tasks import Task, TaskMaker, is_one_item
 
-Options = Mapping[str, Any]
+Keywords = Mapping[str, Any]
 
 
 @dataclasses.dataclass
@@ -40,7 +42,7 @@ class Calls:
     maker: TaskMaker
     defaults: ModelDefaults
 
-    def generate(self, inputs: Any, prompts: Any, options: Options) -> Call:
+    def generate(self, inputs: Any, prompts: Any, options: Keywords) -> Call:
         inputs = from_column("inputs", inputs)
         items = items_of("inputs", inputs)
         table = self._table(options, len(items))
@@ -52,12 +54,12 @@ class Calls:
         )
 
     def generate_iter(
-        self, inputs: Any, prompts: Any, options: Options
+        self, inputs: Any, prompts: Any, options: Keywords
     ) -> Iterator[Task | Document]:
         items, table = enumerate(stream_of(inputs)), self._table(options, None)
         return (self._task(index, table, *unpacked(item, prompts)) for index, item in items)
 
-    def stream(self, inputs: Any, prompts: Any, options: Options) -> Document:
+    def stream(self, inputs: Any, prompts: Any, options: Keywords) -> Document:
         if not is_one_item(from_column("inputs", inputs)):
             raise InputError("stream takes one input. For many, use generate or generate_iter.")
         # One sequence, whatever the model's settings say.
@@ -68,7 +70,7 @@ class Calls:
             raise InputError("stream gives one sequence. Leave num_return_sequences out.")
         return document
 
-    def score(self, inputs: Any, targets: Any, options: Options, *, per_token: bool) -> Call:
+    def score(self, inputs: Any, targets: Any, options: Keywords, *, per_token: bool) -> Call:
         check_flag("per_token", per_token)
         inputs, targets = from_column("inputs", inputs), from_column("targets", targets)
         sources, answers = items_of("inputs", inputs), items_of("targets", targets)
@@ -89,7 +91,7 @@ class Calls:
 
         return Call([[request] for request, _ in pairs], answer)
 
-    def rank(self, inputs: Any, choices: Any, top_k: int | None, options: Options) -> Call:
+    def rank(self, inputs: Any, choices: Any, top_k: int | None, options: Keywords) -> Call:
         inputs = from_column("inputs", inputs)
         sources, texts = items_of("inputs", inputs), choices_of(choices)
         top_k = None if top_k is None else check_int(named("top_k"), top_k, minimum=1)
@@ -106,32 +108,45 @@ class Calls:
                     trees, edges = as_trees(request.start_token, targets)
                     forests[key] = trees, [path[forced:] for path in edges]
             trees, edges = forests[key]
-            request = dataclasses.replace(request, prompt=(), kind=RANKING, trees=trees)
-            rankings.append(ranking.Ranking(request, texts, edges, top_k))
+            ranked = RankRequest(input=request.input, start_token=request.start_token, trees=trees)
+            rankings.append(ranking.Ranking(ranked, texts, edges, top_k))
         return Call(
             [[each.request] for each in rankings],
             lambda found: _one_or_all([each.result(found) for each in rankings], inputs),
         )
 
-    def alternatives(self, source: Any, prompt: Any, count: int, options: Options) -> Call:
+    def alternatives(self, source: Any, prompt: Any, count: int, options: Keywords) -> Call:
         count = check_int("count", count, minimum=1, maximum=ranking.MAX_ALTERNATIVES)
         if not is_one_item(from_column("inputs", source)):
             raise InputError("alternatives takes one input.")
         own = {**options, "num_beams": ranking.beams_for(count)}
         if isinstance(prompt, str) and prompt != prompt.rstrip():  # Its last word is whole.
             prompt, own["heal_prompt"] = prompt.rstrip(), False
-        defaults = ModelDefaults(max_new_tokens=ranking.MAX_WORD_TOKENS)
+        defaults = ModelDefaults(
+            max_new_tokens=ranking.MAX_WORD_TOKENS, suppressed=self.defaults.suppressed
+        )
         row = OptionTable(own, 1).row(0)
         with blaming(0):
             task = self.maker.task(source, prompt, row, defaults)
         request = ranking.for_one_word(task)
         return Call([[request]], lambda found: ranking.next_words(task, found[request], count))
 
-    def _table(self, options: Options, count: int | None) -> OptionTable:
+    def examples(self, options: Keywords, *, prompted: bool) -> list[SearchRequest]:
+        """One request for each kind of search that `generate` can start with these options."""
+        # Healing is another program, and healing a trailing space needs the largest table.
+        prompts = ("", "1", "1 ") if prompted and not options.get("split_sentences") else ("",)
+        own, needs_terms = {**options, "constrain_prompt": False}, ("glossary", "placeholders")
+        if may_require := any(map(options.get, needs_terms)):
+            self._table(own, 1).row(0)  # This checks them, though no example input has a term.
+            own |= dict.fromkeys(needs_terms) | {"temperature": 0}
+        found: list[Any] = [self.generate("1", prompt, own).requests[0] for prompt in prompts]
+        return found + [requiring(each, RequiredTerms()) for each in found if may_require]
+
+    def _table(self, options: Keywords, count: int | None) -> OptionTable:
         return OptionTable(options, count, self.defaults.fill_in)
 
     def _task(
-        self, index: int, table: OptionTable, source: Any, prompt: Any, own: Options | None = None
+        self, index: int, table: OptionTable, source: Any, prompt: Any, own: Keywords | None = None
     ) -> Task | Document:
         with blaming(index, "has a bad option: "):
             options = table.row(index, own)

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, 
 
 from t5x_lite.base.options import named
 from t5x_lite.engine.connections import AsyncConnection, Connection, Deadline
-from t5x_lite.engine.request import Event, Failed, Output, Tokens
+from t5x_lite.engine.request import Event, Failed, NewTokens, Output
 from t5x_lite.engine.thread import EngineThread
 from t5x_lite.text.results import Result
 from t5x_lite.text.sentences import Document
@@ -59,7 +59,7 @@ class _TaskText:
     def text_of(self, event: Event) -> str:
         if isinstance(event, Failed):
             raise event.error
-        if isinstance(event, Tokens):
+        if isinstance(event, NewTokens):
             self._sent += len(event.tokens)
             pieces = self._detokeniser.add(event.tokens, final=False)
         else:

@@ -11,11 +11,10 @@ from t5x_lite.text.options import GenerateOptions
 
 logger = logging.getLogger(__name__)
 
-_MAX_BANNED_IDS = 16
 _SAME_NAME = ("num_beams", "num_return_sequences", "length_penalty", "early_stopping")
 # These shape free text, and could make a constraint's own text impossible.
-_FREE_TEXT = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size")
-_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": None}
+_FREE_TEXT = ("min_new_tokens", "repetition_penalty", "no_repeat_ngram_size", "sequence_bias")
+_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": None, "min_p": None}
 # These change nothing in the output.
 _HARMLESS = """bos_token_id transformers_version use_cache cache_implementation low_memory
 remove_invalid_values return_dict_in_generate num_assistant_tokens num_assistant_tokens_schedule
@@ -37,13 +36,17 @@ class ModelDefaults:
     """The last token that the limit allows is EOS."""
     renormalises: bool = False
     """Beams are ranked by their probabilities among the ids that are allowed."""
-    banned_ids: tuple[int, ...] = ()
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()
+    """These ids may not be the first new token."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """Runs of several ids that may not come."""
 
     @classmethod
     def read(cls, generation: Mapping[str, Any], eos_id: int) -> "ModelDefaults":
         try:
             return cls._read(dict(generation), eos_id)
-        except (InputError, TypeError) as error:
+        except (InputError, TypeError, ValueError) as error:
             raise CheckpointError(
                 f"The model's generation settings are not valid: {error} Correct its "
                 f"generation_config.json, or pass {named('defaults', 't5x')}."
@@ -56,10 +59,8 @@ class ModelDefaults:
         samples = search.get("num_beams", 1) == 1 and left.pop("do_sample", False)
         if "stop_strings" in left:
             search["stop"] = left.pop("stop_strings")
-        words = [*left.pop("bad_words_ids", ()), *([n] for n in left.pop("suppress_tokens", ()))]
-        single = dict.fromkeys(int(word[0]) for word in words if len(word) == 1)
-        banned = [token for token in single if token != eos_id][:_MAX_BANNED_IDS]
-        left["bad_words_ids or suppress_tokens"] = [w for w in words if w[1:] or w[0] not in banned]
+        words = [tuple(map(int, word)) for word in left.pop("bad_words_ids", ())]
+        single = [word[0] for word in words if len(word) == 1 and word[0] != eos_id]
         forced_end = left.get("forced_eos_token_id")
         defaults = cls(
             {"length_penalty": 1.0} | search,
@@ -69,7 +70,9 @@ class ModelDefaults:
             max_new_tokens=left.pop("max_new_tokens", None),
             forces_end=forced_end in (eos_id, [eos_id]),
             renormalises=bool(left.pop("renormalize_logits", False)),
-            banned_ids=tuple(banned),
+            suppressed=(*map(int, left.pop("suppress_tokens", ())), *single),
+            suppressed_first=tuple(map(int, left.pop("begin_suppress_tokens", ()))),
+            bad_words=tuple(word for word in words if len(word) > 1),
         )
         if defaults.forces_end:
             del left["forced_eos_token_id"]

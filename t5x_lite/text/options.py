@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from t5x_lite.base.buckets import Buckets
-from t5x_lite.base.checks import check_flag
+from t5x_lite.base.checks import check_biases, check_flag, check_functions
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.limits import MAX_BEAMS, MAX_STOP_BYTES, MAX_STOPS, MAX_TOP_LOG_PROBS, PRECISIONS
 from t5x_lite.base.options import LENGTHS, SWITCH, Kind, Options, named, one_of, option, real, whole
@@ -174,16 +174,58 @@ class GenerateOptions(Options):
     )
     min_new_tokens: int = option(0, whole(0), "EOS may not come before this many.", per_input=True)
     temperature: float = option(0.0, real(0, 1e6), "Samples, if above 0.", per_input=True)
-    top_k: int | None = option(None, whole(0), "Samples among this many tokens.", per_input=True)
+    top_k: int | None = option(
+        None,
+        whole(0),
+        "Samples among this many tokens.",
+        per_input=True,
+        processor="truncation:TopK",
+        needs_sampling=True,
+    )
     top_p: float | None = option(
-        None, real(1e-30, 1), "Samples within this much probability.", per_input=True
+        None,
+        real(1e-30, 1),
+        "Samples within this much probability.",
+        per_input=True,
+        processor="truncation:TopP",
+        off=1,
+        needs_sampling=True,
+    )
+    min_p: float | None = option(
+        None,
+        real(0, 1),
+        "Samples among the tokens with at least this share of the best one's probability.",
+        per_input=True,
+        processor="min_p:MinP",
+        needs_sampling=True,
     )
     seed: int | None = option(
         None, whole(0, 2**64 - 1), "Input i, from 0, is sampled with this plus i.", per_input=True
     )
-    repetition_penalty: float | None = option(None, real(1e-6, 1e6), "Above 1 discourages repeats.")
+    repetition_penalty: float | None = option(
+        None,
+        real(1e-6, 1e6),
+        "Above 1 discourages repeats.",
+        processor="repetition:RepetitionPenalty",
+        off=1,
+    )
     no_repeat_ngram_size: int | None = option(
-        None, whole(0), "No run of this many tokens comes twice."
+        None,
+        whole(0),
+        "No run of this many tokens comes twice.",
+        processor="repetition:NoRepeatNgram",
+    )
+    sequence_bias: Any = option(
+        None,
+        Kind(check_biases, has_flag=False),
+        "Pairs of ids and a number, which is added to the last id's logit after the others.",
+        processor="sequence_bias:SequenceBias",
+    )
+    logits_processors: Sequence[Callable[..., Any]] | None = option(
+        None,
+        Kind(check_functions, has_flag=False),
+        "Pure JAX functions (tokens, length, logits) -> logits, which are compiled into the step.",
+        processor="user:UserFunctions",
     )
     stop: tuple[str, ...] | None = option(
         None,
@@ -249,10 +291,11 @@ class GenerateOptions(Options):
                 f"{self._states('num_beams')}, as given or as the model's default. "
                 f"Pass {named('num_beams', 1)}, or leave out {named('draft')}."
             )
-        for name, cuts in (("top_k", self.top_k), ("top_p", self.top_p not in (None, 1))):
-            if cuts and not sampling:
+        for field in () if sampling else dataclasses.fields(self):
+            off = None, 0, field.metadata.get("off")
+            if field.metadata.get("needs_sampling") and getattr(self, field.name) not in off:
                 raise InputError(
-                    f"{named(name)} only applies to sampling. Give a temperature above 0."
+                    f"{named(field.name)} only applies to sampling. Give a temperature above 0."
                 )
         if not sampling and self.num_return_sequences > self.num_beams:
             raise InputError(

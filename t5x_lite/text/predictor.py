@@ -24,7 +24,7 @@ from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.model import Model
 from t5x_lite.engine.runner import Runner
 from t5x_lite.engine.thread import CLOSED
-from t5x_lite.engine.warm_up import plans_up_to
+from t5x_lite.engine.warm_up import programs_up_to
 from t5x_lite.network.families import network_for
 from t5x_lite.network.layout import for_prediction
 from t5x_lite.text import delivery
@@ -43,7 +43,10 @@ class Predictor:
 
     def __init__(self, model: Model, limits: Limits, defaults: ModelDefaults) -> None:
         self._stats, self._vocabulary = model.stats, model.vocabulary
-        self.calls = Calls(TaskMaker(model.vocabulary, model.network.config, limits), defaults)
+        self.calls = Calls(
+            TaskMaker(model.vocabulary, model.network.config, limits, model.network.banned_ids),
+            defaults,
+        )
         self._runner: Runner | None = Runner(model, limits)
         self.engine = self._runner.start_engine()
 
@@ -90,7 +93,7 @@ class Predictor:
         with DeviceMemoryError.explained("Choose a narrower precision, or raise num_partitions."):
             network, params = for_prediction(network, checkpoint.params, backend)
         limits = Limits(tuning=backend.tuning, **_fields_of(Limits, vars(options)))
-        model = Model(network, params, vocabulary, banned_ids=chosen.banned_ids)
+        model = Model(network, params, vocabulary)
         return cls(
             model, limits.within(config.max_encoder_positions, config.max_decoder_positions), chosen
         )
@@ -255,8 +258,8 @@ class Predictor:
     ) -> None:
         """Compiles, side by side, what `generate(inputs, **options)` needs up to these sizes.
 
-        Afterwards no call with those options waits for a compilation, unless an input has very
-        many terms. One of another size runs in the nearest program that holds it meanwhile.
+        Afterwards no call with those options waits for a compilation. A call of another size runs
+        in the nearest program that holds it, while its own compiles.
         """
         sizes = (
             check_int("batch_size", batch_size, minimum=1),
@@ -264,21 +267,13 @@ class Predictor:
             check_int("prompt_tokens", prompt_tokens, minimum=0),
         )
         progress = options.pop("progress", None)
-        options |= {"constrain_prompt": False}
         if (runner := self._runner) is None:
             raise ClosedError(CLOSED)
-        # Healing is another program, and healing a trailing space needs the largest table.
-        prompts = ("", "1", "1 ") if prompt_tokens or options.get("heal_prompt") else ("",)
-        if options.get("split_sentences"):  # It takes no prompt.
-            prompts = ("",)
-        variants = [options]
-        if options.get("glossary") or options.get("placeholders"):
-            # An input that has a term needs another search than one that has none.
-            variants += [options | {"glossary": {key: "X1"}, "placeholders": None} for key in "01"]
-        calls = (self.calls.generate("1", prompt, each) for each in variants for prompt in prompts)
-        examples = [call.requests[0] for call in calls]
-        plans = (plan for each in examples for plan in plans_up_to(each, runner.limits, *sizes))
-        programs = dict.fromkeys(map(runner.program_for, plans))
+        prompted = bool(prompt_tokens or options.get("heal_prompt"))
+        examples = self.calls.examples(options, prompted=prompted)
+        programs = dict.fromkeys(
+            p for r in examples for p in programs_up_to(r, runner.limits, *sizes)
+        )
         compilations = [runner.compiler.start(program) for program in programs]
         with _progress_bar(progress, len(compilations), " programs") as bar:
             for compilation in compilations:

@@ -9,6 +9,7 @@ import numpy as np
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.engine.request import Ids, Output, Request
+from t5x_lite.search.processors.one_word import OneWord
 from t5x_lite.search.state import Reason
 from t5x_lite.text.results import Ranked
 from t5x_lite.text.tasks import Task
@@ -56,9 +57,8 @@ def beams_for(count: int) -> int:
 
 def for_one_word(task: Task) -> Request:
     """A beam search that ends each hypothesis with its first word, and ranks by probability."""
-    request = task.requests[0]
-    own = {"one_word": True, "alpha": 0.0, "num_results": request.kind.lanes - _SPARE_BEAMS + 1}
-    return dataclasses.replace(request, options={**request.options, **own})
+    request = task.requests[0].with_processors(OneWord())
+    return request.with_options(alpha=0.0, num_results=request.lanes - _SPARE_BEAMS + 1)
 
 
 def next_words(task: Task, outputs: Sequence[Output], count: int) -> list[Ranked]:

@@ -1,64 +1,118 @@
-"""A request's options, as its row of the search's."""
+"""Turns one input's options into its search: the kind, the options and the logits processors."""
 
+import dataclasses
+import functools
+import math
+import pkgutil
 import secrets
-from typing import Any
+from collections.abc import Iterator
 
+from t5x_lite.base import buckets
+from t5x_lite.base.errors import InputError
+from t5x_lite.base.limits import MAX_TOP_LOG_PROBS
+from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Start
-from t5x_lite.search.stops import LEADING_SPACE, stop_table, tail_of
+from t5x_lite.engine.request import Ids, SearchRequest
+from t5x_lite.search.kind import SearchKind
+from t5x_lite.search.processors.base import LogitsProcessor
+from t5x_lite.search.processors.forced_eos import ForcedEos
+from t5x_lite.search.processors.stops import LEADING_SPACE, StopStrings
+from t5x_lite.search.processors.suppress import SuppressTokens
+from t5x_lite.search.processors.temperature import Temperature
+from t5x_lite.search.state import SearchOptions
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import GenerateOptions
-from t5x_lite.text.prompts import Prompt
+from t5x_lite.vocabulary.sentinels import sentinels_of
+
+# Samples in one request share their prompt's cache, but each attends over all their entries.
+_SAMPLES_PER_REQUEST = 4
+_TOP_SIZES = (0, 5, MAX_TOP_LOG_PROBS)
+_PROCESSOR_OPTIONS = [f for f in dataclasses.fields(GenerateOptions) if "processor" in f.metadata]
+_suppress = functools.lru_cache(maxsize=16)(SuppressTokens.of)
+
+
+def search_kind(options: GenerateOptions, defaults: ModelDefaults) -> SearchKind:
+    top = buckets.fit(_TOP_SIZES, options.top_log_probs or 0)
+    if options.num_beams > 1:
+        return SearchKind(
+            True, options.num_beams, renormalise=defaults.renormalises, top_log_probs=top
+        )
+    lanes = min(buckets.power_of_two(options.num_return_sequences), _SAMPLES_PER_REQUEST)
+    return SearchKind(False, 1 if options.draft else lanes, top_log_probs=top)
 
 
 def search_options(
-    start: Start,
-    prompt: Prompt,
-    options: GenerateOptions,
-    defaults: ModelDefaults,
-    length: int,
-    given: int,
-) -> dict[str, Any]:
-    """An option that is off is left out, so that the step is compiled without it.
-
-    The search starts after `length` tokens, and the caller counts new ones from `given`.
-    """
-    row: dict[str, Any] = {
+    start: Start, options: GenerateOptions, defaults: ModelDefaults, *, length: int, given: int
+) -> SearchOptions:
+    """The search starts after `length` tokens, and the caller counts new ones from `given`."""
+    limit, as_transformers = length + start.max_new_tokens, options.length_penalty is not None
+    values: dict = {
         "prompt_length": length,
-        "max_length": length + start.max_new_tokens,
-        "horizon": length + start.max_new_tokens if options.early_stopping == "never" else 0,
+        "max_length": limit,
+        "min_length": given + options.min_new_tokens
+        if options.min_new_tokens
+        else defaults.min_length,
         "num_ids": start.vocabulary.vocab_size,
-        "alpha": options.alpha,
+        "alpha": options.length_penalty if as_transformers else options.alpha,
+        "horizon": limit if options.early_stopping == "never" else 0,
+        "plain_penalty": as_transformers,
+        "uncounted": given,
+        # transformers waits for all the beams.
+        "num_results": options.num_beams if as_transformers else options.num_return_sequences,
         "early_stopping": options.early_stopping is True,
-        "num_results": options.num_return_sequences,
         "finished_first": options.constraint is not None,
     }
-    if options.length_penalty is not None:
-        row |= {"plain_penalty": True, "alpha": options.length_penalty, "uncounted": given}
-        row["num_results"] = options.num_beams  # transformers waits for all the beams.
-    if options.min_new_tokens:
-        row["min_length"] = row["min_stop_length"] = given + options.min_new_tokens
-    elif defaults.min_length:
-        row["min_length"] = defaults.min_length
+    return SearchOptions(**values)
+
+
+def processors_of(
+    start: Start, options: GenerateOptions, defaults: ModelDefaults, *, given: int
+) -> Iterator[LogitsProcessor]:
+    """An option that is off has no processor, so the step is compiled without it."""
+    if defaults.bad_words:
+        biases = (*(options.sequence_bias or ()), *((ids, -math.inf) for ids in defaults.bad_words))
+        options = dataclasses.replace(options, sequence_bias=biases)
+    for field in _PROCESSOR_OPTIONS:
+        if (value := getattr(options, field.name)) and value != field.metadata.get("off"):
+            kind = pkgutil.resolve_name(f"t5x_lite.search.processors.{field.metadata['processor']}")
+            try:
+                yield kind.from_option(value, start.vocab_size)
+            except InputError as error:
+                raise InputError(
+                    f"cannot use its {named(field.name)}. {error}"
+                ) from error.__cause__
     if defaults.forces_end:
-        row["forced_end"] = True
-    if defaults.renormalises and options.num_beams > 1:
-        row["renormalise"] = True
-    if options.temperature > 0:
-        seed = secrets.randbits(64) if options.seed is None else int(options.seed)
-        row |= {"temperature": options.temperature, "key": divmod(seed, 2**32)}
-    for name, off in (
-        ("top_k", 0),
-        ("top_p", 1),
-        ("repetition_penalty", 1),
-        ("no_repeat_ngram_size", 0),
-    ):
-        if getattr(options, name) not in (None, off):
-            row[name] = getattr(options, name)
+        yield ForcedEos()
     if options.stop:
-        typed = start.vocabulary.text_before(prompt.text, prompt.pending)
-        row |= {
-            "stops": stop_table(options.stop),
-            "prompt_tail": tail_of(typed.encode()),
-            "unseen_bytes": LEADING_SPACE if start.drops_space else len(prompt.pending.encode()),
-        }
-    return row
+        yield StopStrings.of(
+            options.stop,
+            start.vocabulary.text_before(start.prompt, start.pending),
+            skipped=LEADING_SPACE if start.drops_space else len(start.pending.encode()),
+            min_length=given + options.min_new_tokens,
+        )
+
+
+def suppressed(
+    start: Start, options: GenerateOptions, defaults: ModelDefaults, *, banned: Ids, seen: Ids
+) -> SuppressTokens:
+    """Bans the model's ids, the unknown id, and the sentinels unless one has been `seen`."""
+    vocabulary, ids, end = start.vocabulary, banned + defaults.suppressed, 2**31 - 1
+    # A constraint allows neither, and may need the ids that follow the sentinels.
+    if not options.allow_unknown and options.constraint is None:
+        # Some tokenisers name their EOS as the unknown token.
+        ids += (vocabulary.unk_id,) * (vocabulary.unk_id != vocabulary.eos_id)
+        if (sentinels := sentinels_of(vocabulary)).ids.isdisjoint(seen):
+            ids, end = ids + sentinels.below_limit, sentinels.limit
+    # A healed prompt's first new token is still the prompt's own text.
+    return _suppress(ids, () if start.pending else defaults.suppressed_first, end)
+
+
+def for_all_samples(request: SearchRequest, options: GenerateOptions) -> list[SearchRequest]:
+    """Adds the temperature, and repeats the request until there is a lane for each sample."""
+    if options.temperature == 0:
+        return [request]
+    key = divmod(secrets.randbits(64) if options.seed is None else int(options.seed), 2**32)
+    return [
+        request.with_processors(Temperature(options.temperature, key, first_sample))  # type: ignore[arg-type]
+        for first_sample in range(0, options.num_return_sequences, request.lanes)
+    ]

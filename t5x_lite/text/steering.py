@@ -1,4 +1,4 @@
-"""Gives a request the tables for its terms."""
+"""Gives a request the logits processors for its constraint and its terms."""
 
 import dataclasses
 import functools
@@ -6,25 +6,40 @@ from collections.abc import Sequence
 
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.base.options import named
-from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start
+from t5x_lite.constraints.base import Automaton, Constraint, Start, has_spellings
 from t5x_lite.constraints.choices import Choices
 from t5x_lite.constraints.runtime.banning import BanningCursor
 from t5x_lite.constraints.runtime.term_tables import Required, bias_table, required_table
 from t5x_lite.constraints.runtime.term_trie import token_bytes_of
 from t5x_lite.constraints.terms import Terms
-from t5x_lite.engine.request import Request
+from t5x_lite.engine.request import SearchRequest
+from t5x_lite.search.processors.automaton import TokenAutomaton
+from t5x_lite.search.processors.forced_eos import ForcedEos
+from t5x_lite.search.processors.grammar import Grammar
+from t5x_lite.search.processors.merging import MergeSpellings
+from t5x_lite.search.processors.required_terms import RequiredTerms
+from t5x_lite.search.processors.term_biases import TermBiases
 from t5x_lite.vocabulary import Vocabulary
 from t5x_lite.vocabulary.words import WORD, classified
 
 
-def guide_of(
-    constraint: Constraint, start: Start, terms: Terms | None, *, num_beams: int
-) -> Automaton | Cursor:
+def with_constraint(
+    request: SearchRequest,
+    constraint: Constraint,
+    start: Start,
+    terms: Terms | None,
+    max_seconds: float | None = None,
+) -> SearchRequest:
     if not (terms and terms.banned):
-        return constraint.guide(start, num_beams=num_beams)
-    if isinstance(constraint, Choices):
-        constraint = _unbanned(constraint, terms.banned, start.vocabulary, start.vocab_size)
-    return constraint.start(start)
+        guide = constraint.guide(start, num_beams=request.lanes if request.kind.beams else 1)
+    elif isinstance(constraint, Choices):
+        guide = _unbanned(constraint, terms.banned, start.vocabulary, start.vocab_size).start(start)
+    else:
+        guide = constraint.start(start)
+    if not isinstance(guide, Automaton):
+        return request.with_processors(Grammar(guide, max_seconds))
+    merging = [MergeSpellings()] * (request.kind.beams and has_spellings(guide))
+    return request.with_processors(TokenAutomaton(guide), *merging)
 
 
 @functools.lru_cache(maxsize=16)
@@ -41,47 +56,52 @@ def has_ended_ban(text: str, terms: Terms | None) -> bool:
     return not last_words.isdisjoint(WORD.findall(text)[:-1])
 
 
-def steered(
-    request: Request,
+def with_terms(
+    request: SearchRequest,
     terms: Terms | None,
     more: Sequence[Required],
     vocabulary: Vocabulary,
     vocab_size: int,
+    *,
     held_back: int = 0,
     after_space: bool = False,
-) -> Request:
+) -> SearchRequest:
     """`more` is required too. `held_back` of the new tokens only spell the prompt's end again.
 
     `after_space` says that the prompt's text ends with a space that its tokens lack.
     """
     if not (terms or more):
         return request
-    terms, options, biases = terms or Terms(), dict(request.options), None
-    tokens = token_bytes_of(vocabulary, vocab_size)
+    terms, biases, tokens = terms or Terms(), None, token_bytes_of(vocabulary, vocab_size)
     prompt = b"".join(tokens.texts[token] for token in request.prompt) + b" " * after_space
     if terms.banned or terms.boosted:
         biases = bias_table(terms.banned, terms.boosted, vocabulary, vocab_size)
-        options["first_bias_node"] = biases.node_after(prompt)
-        if terms.banned and isinstance(request.guide, Cursor):
-            guide = BanningCursor(request.guide, biases, tokens, options["first_bias_node"])
-            request = dataclasses.replace(request, guide=guide)
+        node = biases.node_after(prompt)
+        request = request.with_processors(TermBiases(biases, node, biases.tokens))  # type: ignore[arg-type]
+        if terms.banned and isinstance(grammar := request.settings.get(Grammar().blank), Grammar):
+            cursor = BanningCursor(grammar.cursor, biases, tokens, node)
+            request = request.with_processors(dataclasses.replace(grammar, cursor=cursor))
     if not (required := list(dict.fromkeys([*map(Required, terms.required), *more]))):
-        return dataclasses.replace(request, options=options, biases=biases)
+        return request
     for index, term in enumerate(required):
         forms = tuple(f for f in term.forms if not (biases and biases.bans(classified(f.encode()))))
         if not forms:
             raise ConstraintError(f"{term.forms[0]!r} is required and banned. Leave one out.")
         required[index] = term._replace(forms=forms)
     table = required_table(tuple(required), prompt, vocabulary, vocab_size)
-    room = request.max_new_tokens - held_back - options.get("forced_end", False)
+    room = request.max_new_tokens - held_back - (ForcedEos().blank in request.settings)
     if table.tokens_needed > room:
         raise ConstraintError(
             f"The required terms take {table.tokens_needed} tokens, and there is room for {room}. "
             f"Raise {named('max_new_tokens')}."
         )
-    # Beams that have not paid for their terms yet could hope to win until the very limit.
-    options |= {"first_term_node": table.first_node, "early_stopping": True}
-    if not request.kind.beams:  # Greedy search is then a beam of one.
-        options |= {"alpha": 0.0, "plain_penalty": False}
-    kind = request.kind._replace(beams=True, t5x_scores=False, required_forms=table.width)
-    return dataclasses.replace(request, kind=kind, options=options, biases=biases, required=table)
+    return requiring(request, RequiredTerms.of(table))
+
+
+def requiring(request: SearchRequest, terms: RequiredTerms) -> SearchRequest:
+    """The beam search that required terms need. Greedy search becomes a beam of one."""
+    # It stops early, as beams that have not paid for their terms could hope to win until the limit.
+    ranking: dict = {} if request.kind.beams else {"alpha": 0.0, "plain_penalty": False}
+    kind = request.kind._replace(beams=True, rank_live=True, rescale_log_probs=False)
+    request = request.with_options(early_stopping=True, **ranking).with_processors(terms)
+    return dataclasses.replace(request, kind=kind)

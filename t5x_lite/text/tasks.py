@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from t5x_lite.base import buckets
+from t5x_lite.base.encoder_input import EncoderInput
 from t5x_lite.base.errors import InputError
-from t5x_lite.base.limits import MAX_TOP_LOG_PROBS
 from t5x_lite.base.options import named
-from t5x_lite.constraints.base import Automaton, Cursor, Start, has_spellings
+from t5x_lite.constraints.base import Start
 from t5x_lite.constraints.json_schema import JsonSchema
 from t5x_lite.constraints.runtime.healing import healing_automaton
 from t5x_lite.constraints.runtime.term_tables import Required
 from t5x_lite.engine.limits import Limits
-from t5x_lite.engine.request import SCORING, Ids, Kind, Output, Request
+from t5x_lite.engine.request import Ids, Output, Request, ScoreRequest, SearchRequest
 from t5x_lite.network.config import ModelConfig
+from t5x_lite.search.drafts import DRAFT_LENGTHS, DraftProposer
+from t5x_lite.search.processors.automaton import TokenAutomaton
 from t5x_lite.search.state import Reason, best_first
 from t5x_lite.text.copying import Rewriting, rewritten
 from t5x_lite.text.model_defaults import ModelDefaults
@@ -27,22 +28,24 @@ from t5x_lite.text.options import GenerateOptions, is_listed
 from t5x_lite.text.placeholders import Placeholders, Restorer
 from t5x_lite.text.prompts import Prompt
 from t5x_lite.text.results import Result
-from t5x_lite.text.search_options import search_options
-from t5x_lite.text.steering import guide_of, has_ended_ban, steered
+from t5x_lite.text.search_options import (
+    for_all_samples,
+    processors_of,
+    search_kind,
+    search_options,
+    suppressed,
+)
+from t5x_lite.text.steering import has_ended_ban, with_constraint, with_terms
 from t5x_lite.vocabulary import Vocabulary
 from t5x_lite.vocabulary.detokeniser import Detokeniser, PieceMaker
 from t5x_lite.vocabulary.languages import Framing
-from t5x_lite.vocabulary.sentinels import sentinels_of
 
 TextOrIds = str | Sequence[int]
 
 _EMPTY = "an empty list of ids. Give at least EOS, or a string."
-# Samples in one request share their prompt's cache, but each attends over all their entries.
-_SAMPLES_PER_REQUEST = 4
 # The default limit on new tokens. A translation may take far more tokens than its source.
 _USUAL_LIMIT, _LIMIT_PER_INPUT_TOKEN = 256, 3
 _LIMIT_PER_JSON_TOKEN = 4  # The shortest JSON has only empty values, and real ones need room.
-_TOP_SIZES = (5, MAX_TOP_LOG_PROBS)
 
 
 def is_one_item(value: Any) -> bool:
@@ -59,7 +62,8 @@ def is_one_item(value: Any) -> bool:
 
 @dataclasses.dataclass
 class Task:
-    requests: list[Request]
+    requests: list[Any]
+    """Its `SearchRequest`s: one, or several if it has many samples."""
     start: Start
     num_results: int
     truncated: bool
@@ -82,7 +86,7 @@ class Task:
     def result(self, found: Mapping[Request, list[Output]]) -> Result:
         outputs = [each for request in self.requests for each in found[request]][: self.num_results]
         scores, reasons = np.array([(each.score, each.reason) for each in outputs]).T
-        order = best_first(scores, reasons, self.requests[0].options["finished_first"])
+        order = best_first(scores, reasons, self.requests[0].options.finished_first)
         return self._as_result(outputs[order[0]], [self._as_result(outputs[i], []) for i in order])
 
     def _as_result(self, output: Output, hypotheses: list[Result]) -> Result:
@@ -129,7 +133,9 @@ class TaskMaker:
     vocabulary: Vocabulary
     config: ModelConfig
     limits: Limits
-    grammar_seconds: float = math.inf
+    banned_ids: Ids = ()
+    """The network's own."""
+    grammar_seconds: float | None = None
     most_new_tokens: int = 2**31
     on_made: Callable[[Sequence[Request]], None] = lambda requests: None
     """Is shown each input's requests, and may raise to refuse them."""
@@ -157,55 +163,37 @@ class TaskMaker:
         vocabulary = self.vocabulary
         if options.constraint is not None:
             vocabulary = vocabulary.with_spare_characters(vocab_size)
-        prefix = self._prompt(prompt, vocabulary, framing)
+        opening = self._prompt(prompt, vocabulary, framing)
         # As in transformers, the forced tokens belong to the prompt if there is one, or are new.
-        forced = () if prefix.ids else framing.forced_first
-        given = len(framing.forced_first) + len(prefix.ids) - len(forced)
+        forced = () if opening.ids else framing.forced_first
+        given = len(framing.forced_first) + len(opening.ids) - len(forced)
         limit = min(self._new_tokens(len(ids), given, options, defaults), self.most_new_tokens)
         new_tokens = max(limit - len(forced), 1)
-        unknown = "".join(dict.fromkeys(unknown + vocabulary.unknown_in(prompt, prefix.ids)))
-        healed = prefix.healed(vocabulary) if options.heal_prompt else prefix
-        prefix = prefix if has_ended_ban(healed.pending, options.terms) else healed
+        unknown = "".join(dict.fromkeys(unknown + vocabulary.unknown_in(prompt, opening.ids)))
+        healed = opening.healed(vocabulary) if options.heal_prompt else opening
+        opening = opening if has_ended_ban(healed.pending, options.terms) else healed
         start = Start(
             vocabulary,
             vocab_size,
-            prefix.text,
+            opening.text,
             options.constrain_prompt,
-            new_tokens + prefix.held_back,
-            prefix.pending,
+            new_tokens + opening.held_back,
+            opening.pending,
         )
-        guide, prompt_ids = _guide(start, options), (*framing.forced_first, *prefix.ids)
-        row = search_options(start, prefix, options, defaults, len(prompt_ids), given)
-        # A constraint allows neither, and may need the ids that follow the sentinels.
-        if not options.allow_unknown and options.constraint is None:
-            row["bans_unknown"] = True
-            row["bans_sentinels"] = sentinels_of(vocabulary).ids.isdisjoint(ids + prompt_ids)
-        draft = self._draft(options.draft, source, vocabulary)
-        if options.num_beams > 1:
-            kind, count = Kind(beams=True, lanes=options.num_beams, merges=has_spellings(guide)), 1
-        else:
-            lanes = min(buckets.power_of_two(options.num_return_sequences), _SAMPLES_PER_REQUEST)
-            kind = Kind(beams=False, lanes=1 if draft else lanes)
-            count = math.ceil(options.num_return_sequences / kind.lanes)
-        kind = kind._replace(top=buckets.fit((0, *_TOP_SIZES), options.top_log_probs or 0))
-        common = ids, framing.start, prompt_ids, kind, start.max_new_tokens
-        first = Request(*common, row, guide, draft=draft, grammar_seconds=self.grammar_seconds)
-        try:
-            first = steered(
-                first,
-                options.terms,
-                required,
-                self.vocabulary,
-                vocab_size,
-                prefix.held_back,
-                start.drops_space and bool(start.prompt),
-            )
-        except InputError as error:
-            raise type(error)(f"cannot have its terms. {error}") from None
-        requests = [
-            dataclasses.replace(first, options={**first.options, "first_sample": at * kind.lanes})
-            for at in range(count)
-        ]
+        prompt_ids = (*framing.forced_first, *opening.ids)
+        bans = suppressed(start, options, defaults, banned=self.banned_ids, seen=ids + prompt_ids)
+        draft: Any = self._draft(options.draft, source, vocabulary)
+        request = SearchRequest(
+            input=EncoderInput.of_ids(ids),
+            start_token=framing.start,
+            prompt=prompt_ids,
+            kind=search_kind(options, defaults),
+            options=search_options(start, options, defaults, length=len(prompt_ids), given=given),
+            processors=(bans, *processors_of(start, options, defaults, given=given)),
+            proposer=DraftProposer(draft) if draft else None,
+        )
+        request = self._steered(request, start, options, required, opening.held_back)
+        requests = for_all_samples(request, options)
         self.on_made(requests)
         return Task(
             requests,
@@ -213,17 +201,39 @@ class TaskMaker:
             num_results=options.num_return_sequences,
             truncated=truncated,
             forced=forced,
-            prompt=typed if isinstance(typed, str) else prefix.text,
+            prompt=typed if isinstance(typed, str) else opening.text,
             placeholders=placeholders,
             top=options.top_log_probs,
             unknown=unknown,
             rewriting=rewriting,
         )
 
+    def _steered(
+        self,
+        request: SearchRequest,
+        start: Start,
+        options: GenerateOptions,
+        required: Sequence[Required],
+        held_back: int,
+    ) -> SearchRequest:
+        """Adds the constraint, or else the healing of the prompt, and then the terms."""
+        problem, constraint, terms = "cannot meet its constraint", options.constraint, options.terms
+        try:
+            if constraint is not None:
+                request = with_constraint(request, constraint, start, terms, self.grammar_seconds)
+            elif start.pending:
+                healing = healing_automaton(start.vocabulary, start.pending)
+                request = request.with_processors(TokenAutomaton(healing))
+            problem, after_space = "cannot have its terms", start.drops_space and bool(start.prompt)
+            arguments = request, terms, required, self.vocabulary, start.vocab_size
+            return with_terms(*arguments, held_back=held_back, after_space=after_space)
+        except InputError as error:
+            raise type(error)(f"{problem}. {error}") from None
+
     def _required(
         self, source: TextOrIds, options: GenerateOptions, placeholders: Placeholders | None
     ) -> list[Required]:
-        """Those that come from the input."""
+        """The terms that the input itself asks for."""
         markers = placeholders.originals if placeholders else ()
         required = [Required((marker,), is_marker=True) for marker in markers]
         if options.glossary is not None:
@@ -237,7 +247,8 @@ class TaskMaker:
         """The request, and how many of its tokens are forced, which are not to be counted."""
         framing = self._framing(options)
         given, _ = self._input_ids(source, framing, options)
-        request = Request(given, framing.start, self.target(target, options), SCORING)
+        encoded, ids = EncoderInput.of_ids(given), self.target(target, options)
+        request = ScoreRequest(input=encoded, start_token=framing.start, prompt=ids)
         self.check_readable(target, request.prompt)
         self.on_made([request])
         return request, len(framing.forced_first)
@@ -334,14 +345,14 @@ class TaskMaker:
         return Prompt(prompt if isinstance(prompt, str) else vocabulary.decode(ids), ids)
 
     def _draft(self, draft: bool | str, source: TextOrIds, vocabulary: Vocabulary) -> Ids:
-        """It cannot change a result, so what is past the limit on inputs is simply not used."""
+        """A draft cannot change a result, so a very long one is simply cut."""
         text = source if draft is True else draft or ""
         if not isinstance(text, str) and self.vocabulary.source is not self.vocabulary:
             text = self.vocabulary.source.decode(text)  # The output has other ids than the input.
         found = self._ids(text, vocabulary, self.config.vocab_size, "has a draft that is")
         if draft is True and isinstance(text, str):
             found += (vocabulary.eos_id,)
-        return found[: self.limits.max_input_tokens]
+        return found[: DRAFT_LENGTHS[-1]]
 
     def _new_tokens(
         self, input_length: int, given: int, options: GenerateOptions, defaults: ModelDefaults
@@ -395,12 +406,3 @@ def _without_forced(ids: Ids, framing: Framing) -> Ids:
     """A result's own tokens may be given back as a prompt or a target."""
     count = len(framing.forced_first)
     return ids[count:] if ids[:count] == framing.forced_first else ids
-
-
-def _guide(start: Start, options: GenerateOptions) -> Automaton | Cursor | None:
-    if options.constraint is None:
-        return healing_automaton(start.vocabulary, start.pending) if start.pending else None
-    try:
-        return guide_of(options.constraint, start, options.terms, num_beams=options.num_beams)
-    except InputError as error:
-        raise type(error)(f"cannot meet its constraint. {error}") from None

@@ -8,8 +8,8 @@ from benchmarks import schemas
 from t5x_lite import Predictor
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import Choices, Gbnf, JsonSchema, Lark, Regex
-from t5x_lite.search import grammar
 from tests.constraints.test_closing import ORDER, PERSON
+from tests.masking import masking_first
 
 INPUT = "Ada is 36."
 
@@ -130,7 +130,7 @@ def test_spans_are_filled_between_sentinels_as_if_by_masking_first(predictor, op
         result = predictor.generate(INPUT, prompts=prompt, heal_prompt=heal, **options)
         assert (result.finish_reason, result.tokens[-4], result.tokens[-2]) == ("eos", 32098, 32097)
         assert re.fullmatch("<extra_id_0> [a-z]{1,6} <extra_id_1>.+ <extra_id_2>", result.text)
-        with grammar.masking_first():
+        with masking_first():
             masked = predictor.generate(INPUT, prompts=prompt, heal_prompt=heal, **options)
         assert masked.tokens == result.tokens
 

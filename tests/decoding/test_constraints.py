@@ -11,10 +11,11 @@ import pytest
 from t5x_lite import decoding
 from t5x_lite.base.errors import ConstraintError
 from t5x_lite.constraints import Choices, Gbnf, JsonSchema, Regex
-from t5x_lite.search import grammar
+from t5x_lite.search.processors import grammar_runs
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.decoding.test_functions import cut
+from tests.masking import masking_first
 
 CONFIG = tiny.make_config()
 SOURCE = [40, 90, 77, 1]
@@ -87,7 +88,7 @@ def test_masks_are_computed_only_on_rejection_and_change_nothing(predictor, sear
         return [result.tokens for result in results], masks, rejections
 
     tokens, masks, rejections = run()
-    with grammar.masking_first():
+    with masking_first():
         expected, every_step, _ = run()
     assert tokens == expected
     assert 0 < masks == rejections < 0.9 * every_step
@@ -146,7 +147,7 @@ def test_mixed_constraints_dead_ends_and_limits_leave_each_other_alone(predictor
         own = {name: values[row] for name, values in options.items()}
         alone = predictor.generate([SOURCE] * 8, num_beams=num_beams, **own)[0]
         assert (alone.tokens, alone.finish_reason) == (result.tokens, result.finish_reason)
-    assert not grammar._runs
+    assert not grammar_runs._runs
 
 
 @each_engine
@@ -167,7 +168,7 @@ def test_constraints_work_on_arrays_under_jit(constraint, search):
             if not prompt and search is decoding.beam_search:
                 assert new == tiny.beam_search(CONFIG, SOURCE, [], 8, 1, allowed)[0][0][1]
     jax.effects_barrier()
-    assert not grammar._runs
+    assert not grammar_runs._runs
 
 
 def sample_evenly(inputs, constraint):

@@ -10,7 +10,7 @@ import t5x_lite
 from t5x_lite.backends.base import Bans
 from t5x_lite.backends.selection import top_k
 from t5x_lite.decoding import beam_search, temperature_sample
-from t5x_lite.search.selection import keep_best
+from t5x_lite.search.processors.truncation import keep_best
 
 TABLE = np.random.default_rng(3).normal(size=(6, 6)).astype("float32") * 1.5
 

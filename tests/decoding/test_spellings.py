@@ -9,9 +9,9 @@ import pytest
 
 from t5x_lite import decoding
 from t5x_lite.constraints import Gbnf, Regex
-from t5x_lite.search import grammar
 from t5x_lite.vocabulary import Vocabulary
 from tests.constraints.walking import all_spellings, make_start
+from tests.masking import masking_first
 
 DIGITS = [str(n).encode() for n in range(6)]
 PIECES = (b"", b"", b"<unk>", b" ", b"a", b"aa", *DIGITS, *(b" " + digit for digit in DIGITS))
@@ -80,5 +80,5 @@ def test_the_host_and_the_device_drop_spellings_as_if_by_masking_first():
         found = results(on_host, table)
         assert len({text for text, _ in found}) == BEAMS
         assert results(on_device, table) == found
-        with grammar.masking_first():
+        with masking_first():
             assert results(on_host, table) == found

@@ -11,11 +11,10 @@ from t5x_lite import Predictor
 from t5x_lite.base import tuning
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.stats import Stats
-from t5x_lite.engine import slots
-from t5x_lite.engine.compiler import Compiler, Program
+from t5x_lite.engine.compiler import Compiler, holds
 from t5x_lite.engine.limits import Limits, Shape
 from t5x_lite.engine.model import Model
-from t5x_lite.engine.plans import Decode
+from t5x_lite.engine.plans import Decode, Program
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.compiled import compiled_programs
@@ -50,7 +49,9 @@ def test_after_a_warm_up_no_call_waits_and_those_of_its_sizes_compile_nothing(lo
     with compiled_programs() as names:
         predictor.warm_up()
     before = predictor.stats
-    network = [name for name in names if name in ("jit(encode)", "jit(prefill)", "jit(decode)")]
+    network = [
+        name for name in names if name in ("jit(encode)", "jit(decoder_pass)", "jit(decode)")
+    ]
     assert len(network) == before.compilations <= 10
     stop_compiling()
 
@@ -79,18 +80,22 @@ def test_after_a_warm_up_no_call_waits_and_those_of_its_sizes_compile_nothing(lo
     assert names == [] and predictor.stats.compilation_waits == 0
 
 
-@pytest.mark.parametrize("options", [{"glossary": {"cat": "Katze"}}, {"placeholders": r"\d+"}])
-def test_a_warm_up_covers_inputs_with_terms_and_without(load, monkeypatch, options):
+GLOSSARY = {"cat": "Katze"} | {letter: letter.upper() for letter in "abcdefghijklmnopqrst"}
+
+
+@pytest.mark.parametrize("options", [{"glossary": GLOSSARY}, {"placeholders": r"\d+"}])
+def test_a_warm_up_covers_inputs_with_any_number_of_terms(load, monkeypatch, options):
     """Nothing is compiled: it is enough that each program was asked for."""
-    predictor, options = load(), {"heal_prompt": True, "max_new_tokens": 20, **options}
+    predictor, options = load(), {"heal_prompt": True, "max_new_tokens": 90, **options}
     asked = []
     monkeypatch.setattr(Model, "identity", lambda model, program: object())
     monkeypatch.setattr(Model, "compile", lambda model, program: asked.append(program) or True)
     predictor.warm_up(prompt_tokens=0, **options)
-    for source, prompt in itertools.product(["a dog", "a cat of 12"], ["", "eine Ka"]):
+    many = " ".join(f"{letter} {number}" for number, letter in enumerate("abcdefghijklmnopqrst"))
+    for source, prompt in itertools.product(["the dog", "a cat of 12", many], ["", "eine Ka"]):
         (request,) = predictor.calls.generate(source, prompt, options).requests
-        wanted = slots.program_for(Decode(Shape(1, 32, 32), [request]))
-        assert any(program.holds(wanted) for program in asked)
+        wanted = Decode(Shape(1, 32, 32), [request], frozenset(request.settings)).program
+        assert any(holds(program, wanted) for program in asked)
     with pytest.raises(InputError, match="not a regular expression"):
         predictor.warm_up(placeholders="(")
 
@@ -134,12 +139,11 @@ class SlowSource:
 
 def compiler_and_programs(source, count):
     limits = Limits(8, 8, tuning.CPU, max_programs=4)
-    return Compiler(source, limits), [Program("decode", n, Shape(1, 8, 8)) for n in range(count)]
+    return Compiler(source, limits), [Program(Decode, Shape(1, 8, 8), kind=n) for n in range(count)]
 
 
 def use(compiler, program):
-    with compiler.using(program) as (_, executable):
-        assert executable == program
+    assert compiler.run(program, lambda _, executable: executable) == program
 
 
 def test_more_waiting_calls_than_max_programs_do_not_evict_each_other():
@@ -170,11 +174,12 @@ def test_a_compilation_that_got_no_thread_is_started_again(monkeypatch):
         compiler.start(program)
     compilation = compiler.start(program)
     assert any(time.sleep(0.01) or compilation.done for _ in range(1000))
+    assert compilation.error is None and compilation.result == program
 
 
 def test_the_short_tail_of_a_job_starts_no_compilation():
     compiler, (small,) = compiler_and_programs(source := SlowSource(), 1)
     large = small._replace(shape=Shape(32, 8, 8))
     compiler.start(large).wait()
-    with compiler.using(small) as (program, _):
-        assert program == large and source.stats.compilations == 1
+    assert compiler.run(small, lambda program, _: program) == large
+    assert source.stats.compilations == 1

@@ -3,13 +3,12 @@ import jax.numpy as jnp
 import pytest
 
 from t5x_lite import backends
-from t5x_lite.engine import programs, slots
-from t5x_lite.engine.compiler import Program
+from t5x_lite.engine import programs
 from t5x_lite.engine.limits import Shape
 from t5x_lite.engine.model import Model
-from t5x_lite.engine.request import Kind
+from t5x_lite.engine.plans import Decode, Prefill, Program
 from t5x_lite.network import Transformer, layout
-from t5x_lite.search.base import Rules
+from t5x_lite.search.kind import SearchKind
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 
@@ -26,16 +25,16 @@ def test_the_engines_programs_lower_for_accelerators(precision, operand):
         Transformer(CONFIG), tiny.random_params(CONFIG), backend
     )
     model = Model(network, params, ByteVocabulary())
-    program = Program("decode", Kind(beams=True, lanes=2), Shape(2, 8, 8))
+    program = Program(Decode, Shape(2, 8, 8), kind=SearchKind(beams=True, lanes=2))
     pool = model.new_pool(program)
 
     def request(params, tokens, lengths):
-        inputs = programs.encode(network, params, tokens, lengths)[0]
-        chunk = lengths, tokens, lengths, lengths, None
-        outputs, _ = programs.prefill(network, params, inputs, pool.outputs, *chunk)
-        known = jax.tree.map(jnp.asarray, slots.empty(program.shape))
-        arguments = params, inputs, outputs, pool.state, known, Rules(), 4, 1
-        return programs.decode(network, model.search(program), *arguments)[2].results.tokens
+        cross = programs.encode(network, params, tokens, lengths, None, 8)[0]
+        own, chunk = {"self_attention": pool.state["self_attention"]}, (tokens, lengths, lengths)
+        own, _ = programs.decoder_pass(network, Prefill, params, cross, own, lengths, *chunk)
+        slots = jax.tree.map(jnp.asarray, model.slots(program, [None] * 2, {}))
+        arguments = params, cross, pool.state | own, slots, 4, 1
+        return programs.decode(network, model.search(program), *arguments)[1].results.tokens
 
     export = jax.export.export(jax.jit(request), platforms=["cuda", "tpu"])
     text = export(params, jnp.ones((2, 8), "int32"), jnp.ones(2, "int32")).mlir_module()

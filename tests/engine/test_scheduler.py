@@ -1,6 +1,7 @@
 """The scheduler, the prefix cache and the engine's thread, on a device made of lists."""
 
 import collections
+import dataclasses
 import random
 import subprocess
 import sys
@@ -9,17 +10,21 @@ import threading
 import pytest
 
 from t5x_lite.base import buckets, tuning
+from t5x_lite.base.encoder_input import EncoderInput
 from t5x_lite.base.stats import Stats
 from t5x_lite.engine.connections import Connection, run
 from t5x_lite.engine.core import Engine
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.plans import Outcome
 from t5x_lite.engine.prefix_cache import Block, PrefixCache
-from t5x_lite.engine.request import SCORING, Failed, Finished, Kind, Output, Request
+from t5x_lite.engine.request import Failed, Finished, Output, ScoreRequest, SearchRequest
 from t5x_lite.engine.scheduler import Scheduler
 from t5x_lite.engine.thread import EngineThread
+from t5x_lite.search.kind import SearchKind
+from t5x_lite.search.processors.temperature import Temperature
+from t5x_lite.search.state import SearchOptions
 
-GREEDY, BEAMS = Kind(False, 1), Kind(True, 4)
+GREEDY, BEAMS, SCORING = SearchKind(False, 1), SearchKind(True, 4), None
 
 
 class ListRunner:
@@ -29,8 +34,11 @@ class ListRunner:
         self.log, self.shapes, self.rows, self.most_entries = [], {}, {}, 0
 
     def run(self, plan):
-        name = type(plan).__name__.lower()
-        outcome = getattr(self, name)(*plan)
+        name = type(plan).__name__.lower().replace("score", "prefill")
+        fields = (
+            plan if name == "release" else (getattr(plan, f.name) for f in dataclasses.fields(plan))
+        )
+        outcome = getattr(self, name)(*fields)
         self.log.append((name, plan))
         self.most_entries = max(self.most_entries, sum(s.entries for s in self.shapes.values()))
         return outcome
@@ -39,6 +47,7 @@ class ListRunner:
         return Outcome(rows, sum(len(source) + len(held) for source, held in rows), **more)
 
     def encode(self, shape, inputs, first, last, hidden):
+        inputs = [each.key for each in inputs]
         assert len(inputs) <= shape.slots and max(map(len, inputs)) <= shape.input_length
         assert hidden == (first or None)
         if last < 1:
@@ -54,13 +63,13 @@ class ListRunner:
             log_probs.append([-token for token in request.prompt[start : start + size]])
         return self.staged(filled, log_probs=log_probs)
 
-    def decode(self, shape, requests, staged, max_steps, until_ended, batch):
+    def decode(self, shape, requests, blanks, staged, max_steps, until_ended, batch):
         self.shapes[batch] = shape
         for request, (source, held) in staged.items():
             self.rows[request] = [request, [*source, *held[: len(request.prompt)]], 0]
         rows = [self.rows[request] for request in requests]
         assert len(rows) <= shape.slots
-        assert all(len(request.input) <= shape.input_length for request in requests)
+        assert all(request.input.length <= shape.input_length for request in requests)
         steps, running, events = 0, rows, []
         while running and steps < max_steps and len(events) < until_ended:
             if any(r.entries_after(done + 1) > shape.capacity for r, _, done in running):
@@ -104,16 +113,20 @@ class Rig:
 
     def is_whole(self, request):
         (output,) = self.ended[request].outputs
-        if request.kind == SCORING:
+        if isinstance(request, ScoreRequest):
             return output.log_probs == [-token for token in request.prompt]
-        return output.tokens == [*request.input, *request.prefill_tokens]
+        return output.tokens == [*request.input.key, *request.prefill_tokens]
 
     def logged(self, wanted):
         return [plan for name, plan in self.runner.log if name == wanted]
 
 
 def request(source=(5,), prompt=(), steps=3, kind=GREEDY, **fields):
-    return Request(tuple(source), 0, tuple(prompt), kind, steps, **fields)
+    common = {"input": EncoderInput.of_ids(source), "start_token": 0, "prompt": tuple(prompt)}
+    if kind is SCORING:
+        return ScoreRequest(**common)
+    options = SearchOptions(max_length=len(prompt) + steps)
+    return SearchRequest(**common, kind=kind, options=options, **fields)
 
 
 def test_the_scheduler_imports_no_jax():
@@ -163,7 +176,7 @@ def test_any_mix_reaches_its_slot_whole(seed):
 
 def test_all_kinds_of_search_share_one_memory_budget():
     setup = Rig(max_entries=20_000)
-    kinds = [Kind(True, lanes) for lanes in (2, 3, 4, 5)]
+    kinds = [SearchKind(True, lanes) for lanes in (2, 3, 4, 5)]
     setup.run(*(request(steps=100, kind=kind) for kind in kinds for _ in range(100)))
     assert 10_000 < setup.runner.most_entries <= 20_000
 
@@ -181,7 +194,7 @@ def test_a_stream_is_not_held_to_the_pace_of_a_large_batch_of_another_kind():
     setup.scheduler.add("job", job)
     setup.steps(3)
     setup.run(request(steps=100, streaming=True))
-    assert sum(plan.kind == BEAMS for plan in setup.logged("decode")) <= 2
+    assert sum(plan.program.kind == BEAMS for plan in setup.logged("decode")) <= 2
 
 
 def test_admitting_sixteen_takes_as_many_calls_as_two():
@@ -257,11 +270,11 @@ def _is_for(plan, source):
 
 def _tokens(plan):
     if hasattr(plan, "inputs"):
-        return sum(map(len, plan.inputs)) * (plan.last - plan.first)
+        return sum(each.length for each in plan.inputs) * (plan.last - plan.first)
     if hasattr(plan, "max_steps"):
         return (
             len(plan.requests)
-            * plan.kind.lanes
+            * plan.program.kind.lanes
             * min(plan.max_steps, plan.requests[0].max_new_tokens)
         )
     return getattr(plan, "size", 0)
@@ -270,11 +283,11 @@ def _tokens(plan):
 def test_a_call_does_not_wait_for_the_compilation_of_anothers_rules():
     setup, compiled = Rig(), []
 
-    def is_ready(plan):
-        return bool(compiled) or not (hasattr(plan, "max_steps") and plan.batch.features)
+    def is_ready(program):
+        return bool(compiled) or not program.settings
 
     setup.engine = Engine(setup.scheduler, setup.runner.run, is_ready=is_ready)
-    sampled = request(options={"temperature": 1.0})
+    sampled = request(processors=(Temperature(1.0),))
     setup.scheduler.add("other", [sampled])
     setup.steps(1)
     assert setup.engine.step() is None
@@ -298,9 +311,7 @@ def test_a_batchs_programs_are_announced_ahead_of_need():
             surprises.append(type(plan).__name__)
         return setup.runner.run(plan)
 
-    setup.engine = Engine(
-        setup.scheduler, carry_out, lambda plan: announced.add((type(plan), plan.shape))
-    )
+    setup.engine = Engine(setup.scheduler, carry_out, lambda program: announced.add(program[:2]))
     setup.run(request(prompt=[9] * 5, steps=600))
     assert surprises == ["Encode"] and len(announced) > 3
 

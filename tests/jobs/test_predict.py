@@ -109,7 +109,7 @@ def test_the_engine_gives_what_the_models_own_batches_give(jobs, tmp_path, monke
     bindings |= {"TASK_FEATURE_LENGTHS": {"inputs": 512, "targets": 12}}
     by_engine = infer(jobs, tmp_path / "engine", bindings)
     assert widths == []
-    monkeypatch.setattr(inference, "can_delegate", lambda model: False)
+    monkeypatch.setattr(inference.BoundSearch, "of", lambda model: None)
     in_batches = infer(jobs, tmp_path / "batches", bindings)
     assert widths == [16, 16, 32]
     for first, second in zip(by_engine, in_batches, strict=True):
@@ -117,13 +117,13 @@ def test_the_engine_gives_what_the_models_own_batches_give(jobs, tmp_path, monke
         assert first["aux"]["scores"] == pytest.approx(second["aux"]["scores"], rel=1e-4)
 
 
-def test_a_search_of_the_users_own_is_not_delegated():
+def test_a_search_of_the_users_own_does_not_go_through_the_engine():
     def own(**keywords):
         return decoding.beam_search(**keywords)
 
     wrapped = functools.partial(decoding.beam_search, alpha=0.0)
-    assert inference.can_delegate(tiny.make_model(CONFIG, decode_fn=wrapped))
-    assert not inference.can_delegate(tiny.make_model(CONFIG, decode_fn=own))
+    assert inference.BoundSearch.of(tiny.make_model(CONFIG, decode_fn=wrapped))
+    assert not inference.BoundSearch.of(tiny.make_model(CONFIG, decode_fn=own))
 
 
 def test_constraints_are_set_from_gin(jobs, tmp_path):

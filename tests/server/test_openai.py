@@ -24,6 +24,17 @@ def chat(client, server, **fields):
     return client.chat.completions.create(model=server.model, **fields)
 
 
+def test_logit_bias_forces_and_bans_a_token(server, client, library):
+    free = library.generate("Hi", max_new_tokens=6).tokens[0]
+    (wanted,) = library.vocabulary.encode("a")[-1:]
+    forced = chat(client, server, logit_bias={str(wanted): 100}).choices[0].message.content
+    assert forced == library.vocabulary.decode([wanted] * 6)
+    banned = library.generate("Hi", max_new_tokens=6, sequence_bias={(free,): -100})
+    reply = chat(client, server, logit_bias={str(free): -100}).choices[0].message.content
+    assert free not in banned.tokens and reply == banned.completion
+    assert call(server, "/generate", {"inputs": "Hi", "logits_processors": ["f"]})[0] == 400
+
+
 def test_every_optional_field_may_be_null(server):
     routes = [
         ("/v1/chat/completions", chat_create_params, {"messages": MESSAGES}),
@@ -71,6 +82,7 @@ def test_fields_that_change_nothing_give_the_greedy_answer(server, client, libra
         ({"max_tokens": 3000}, "max_tokens", "max_tokens is 3,000"),
         ({"n": 3, "extra_body": {"num_beams": 2}}, "n", "n is 3, but num_beams is 2"),
         ({"n": 17, "temperature": 0}, "n", "n is 17"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias", "logit_bias. It has the id 99999"),
         ({"tools": [TOOL]}, "tools", "cannot call tools"),
         ({"tool_choice": "required"}, "tool_choice", "'required'"),
         ({"modalities": ["text", "audio"]}, "modalities", "audio"),

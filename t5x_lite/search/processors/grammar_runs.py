@@ -1,25 +1,15 @@
-"""Grammars run on the host: the device proposes tokens, and a mask is computed only on refusal."""
+"""The host's side of `Grammar`. It checks the proposed tokens, and masks only on a refusal."""
 
-import contextlib
 import dataclasses
-import functools
 import itertools
-import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from t5x_lite.backends.base import Backend
 from t5x_lite.base.stats import Stats
 from t5x_lite.constraints.base import Cursor
-from t5x_lite.search.selection import mask_words
-from t5x_lite.search.state import SearchState
-from t5x_lite.search.texts import Candidate, Texts
+from t5x_lite.search.processors.texts import Candidate, Texts
 
 _ALL = np.uint32(0xFFFFFFFF)
 
@@ -30,7 +20,6 @@ class _Run:
 
     start: Cursor
     counts: Stats
-    mask_first: bool
     texts: Texts
     seconds_left: float
     cursors: dict[int, Cursor] = dataclasses.field(default_factory=dict)
@@ -98,19 +87,14 @@ def _best_first(tokens: np.ndarray, scores: np.ndarray) -> Iterator[tuple[Candid
     )
 
 
-# The device holds only a handle to each run, so one compiled step serves every grammar.
 _runs: dict[int, _Run] = {}
 _handles = itertools.count()
-_always_mask_first = False
 
 
-def open_run(cursor: Cursor, counts: Stats, *, mask_first: bool, seconds: float = math.inf) -> int:
-    """`mask_first` is for top-k and top-p, whose cut is only exact after the mask.
-
-    Once the run has taken `seconds`, nothing more is allowed.
-    """
+def open_run(cursor: Cursor, counts: Stats, seconds: float) -> int:
+    """Returns the run's handle. Once the run has taken `seconds`, it allows nothing more."""
     handle = next(_handles) % (2**31 - 1) + 1
-    _runs[handle] = _Run(cursor, counts, mask_first or _always_mask_first, Texts(cursor), seconds)
+    _runs[handle] = _Run(cursor, counts, Texts(cursor), seconds)
     return handle
 
 
@@ -122,95 +106,13 @@ def close_run(handle: int) -> None:
     _runs.pop(handle, None)
 
 
-@contextlib.contextmanager
-def masking_first() -> Iterator[None]:
-    """Masks at every step of the runs opened inside: what tests compare checking with."""
-    global _always_mask_first
-    _always_mask_first = True
-    try:
-        yield
-    finally:
-        _always_mask_first = False
-
-
 def review(
-    state: SearchState,
-    tokens: Int[Array, "batch lanes proposals"],
-    scores: Float[Array, "batch lanes proposals"],
-    vocab_size: int,
-    *,
-    competing: bool,
-    backend: Backend,
-) -> tuple[UInt32[Array, "batch lanes words"], Bool[Array, "batch lanes"]]:
-    """A mask under which picking again equals masking first, and which lanes are being closed.
-
-    Beams compete with each other; samples do not.
-    """
-    options, lanes, alive = state.options, state.lanes, state.active
-    columns = (
-        options.grammar[:, None],
-        (state.position - options.prompt_length)[:, None],
-        jnp.where(alive, lanes.parent, -1),
-        lanes.last_token,
-        (state.position >= options.min_length)[:, None],
-        lax.bitcast_convert_type(state.live.score, jnp.int32),
-    )
-    words = mask_words(vocab_size)
-    answer = functools.partial(_review_on_host, words=words, competing=competing)
-    reply = _ask_host(answer, columns, tokens, scores, words + 1, backend=backend)
-    return reply[..., :-1], reply[..., -1] != 0
-
-
-def best_spellings(
-    state: SearchState,
-    tokens: Int[Array, "batch lanes proposals"],
-    scores: Float[Array, "batch lanes proposals"],
-    *,
-    backend: Backend,
-) -> tuple[Float[Array, "batch lanes proposals"], UInt32[Array, "batch lanes proposals"]]:
-    """The beams' scores, less those of a text's worse spellings, and an id for each text.
-
-    It follows `review`, which cannot do this, as it never sees the tokens that a mask brings in.
-    A row with no grammar keeps its scores, and its ids are 0.
-    """
-    handles = jnp.where(state.running, state.options.grammar, 0)[:, None]
-    live_scores = jnp.where(state.active[..., None], scores, -jnp.inf)
-    ids = _ask_host(
-        _name_on_host, (handles,), tokens, live_scores, tokens.shape[-1], backend=backend
-    )
-    return jnp.where((ids == 0) & (handles[..., None] != 0), -jnp.inf, scores), ids
-
-
-def _ask_host(
-    answer: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray],
-    columns: tuple[Int[Array, "batch #lanes"], ...],
-    tokens: Int[Array, "batch lanes proposals"],
-    scores: Float[Array, "batch lanes proposals"],
-    width: int,
-    *,
-    backend: Backend,
-) -> UInt32[Array, "batch lanes width"]:
-    """Calls `answer` on the arguments. They go as one array, since a callback pays for each."""
-    *rows, proposals = tokens.shape
-    head = jnp.stack([jnp.broadcast_to(column, rows) for column in columns], -1, dtype=jnp.int32)
-    score_bits = lax.bitcast_convert_type(scores, jnp.int32)
-    message = jnp.concatenate([head, tokens, score_bits], -1, dtype=jnp.int32)
-    shape = jax.ShapeDtypeStruct((*rows, width), jnp.uint32)
-
-    def unpacked(message: Array) -> np.ndarray:
-        data, first = np.asarray(message), len(columns)
-        last = data[..., -proposals:].view(np.float32)
-        return answer(data[..., :first], data[..., first:-proposals], last)
-
-    return backend.call_host(unpacked, shape, message)
-
-
-def _review_on_host(
-    columns: np.ndarray, tokens: np.ndarray, scores: np.ndarray, *, words: int, competing: bool
+    columns: np.ndarray, tokens: np.ndarray, scores: np.ndarray, *, words: int, beams: bool
 ) -> np.ndarray:
+    """Returns each lane's mask, and then whether its text is being closed early."""
     reply = np.zeros((*columns.shape[:2], words + 1), np.uint32)
     for row, answer in enumerate(reply):
-        handles, steps, parents, last_tokens, may_end, _ = columns[row].T.tolist()
+        handles, steps, parents, last_tokens, may_end, mask_first, _ = columns[row].T.tolist()
         masks = answer[:, :-1]
         run = _runs.get(handles[0])
         if run is None:
@@ -222,14 +124,14 @@ def _review_on_host(
             continue
         began = time.thread_time()
         run.follow(steps[0], living, last_tokens)
-        if competing:
+        if beams:
             run.texts.follow(steps[0], living, last_tokens)
-            if may_end[0]:  # Before the least length, only a longer spelling may be able to end.
+            if may_end[0]:  # Before the minimum length, only a longer spelling may be able to end.
                 run.texts.record(columns[row, :, -1].view(np.float32).tolist())
-        if run.mask_first:
+        if mask_first[0]:
             for lane in living:
                 masks[lane] = run.mask(lane)
-        elif competing:
+        elif beams:
             run.review_beams(tokens[row], scores[row], masks)
         else:
             run.review_samples(tokens[row], masks)
@@ -239,7 +141,8 @@ def _review_on_host(
     return reply
 
 
-def _name_on_host(columns: np.ndarray, tokens: np.ndarray, scores: np.ndarray) -> np.ndarray:
+def name_texts(columns: np.ndarray, tokens: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Returns an id for the text of each candidate that is kept, and 0 for the others."""
     ids = np.zeros(tokens.shape, np.uint32)
     for row, handle in enumerate(columns[:, 0, 0].tolist()):
         if (run := _runs.get(handle)) is not None:

@@ -41,15 +41,15 @@ class Texts:
         self._first = _Beam((-cursor.start.drops_space, 1), None)
         self._beams: dict[int, _Beam] = {}
         self._scores: dict[Text, float] = {}
-        self._outdone: set[int] = set()  # Lanes whose text begins with one that is spelled better.
+        self._dominated: set[int] = set()  # Their texts begin with one that is spelled better.
 
     def follow(self, step: int, parents: dict[int, int], tokens: list[int]) -> None:
         """Gives each live lane its parent's text, and its last token's."""
         if step == 0:
             self._beams, self._scores = dict.fromkeys(parents, self._first), {}
-            self._outdone = set()
+            self._dominated = set()
             return
-        self._outdone = {lane for lane, parent in parents.items() if parent in self._outdone}
+        self._dominated = {lane for lane, parent in parents.items() if parent in self._dominated}
         self._beams = {
             lane: _Beam(self.after(parent, tokens[lane]), self._beams[parent])
             for lane, parent in parents.items()
@@ -74,7 +74,7 @@ class Texts:
         Unless `final`, nothing is remembered.
         """
         chosen, spare, taken = [], [], set()
-        outdone = self._outdone if final else set(self._outdone)
+        dominated = self._dominated if final else set(self._dominated)
         for candidate in candidates:
             lane, token, score = candidate
             if token != self._eos_id and self._merges:
@@ -82,11 +82,11 @@ class Texts:
                 if text in taken or score <= self._scores.get(text, -math.inf):
                     continue
                 taken.add(text)
-                if lane in outdone:
+                if lane in dominated:
                     spare.append(candidate)
                     continue
                 if text in self._scores:
-                    outdone.update(n for n, beam in self._beams.items() if beam.passed(text))
+                    dominated.update(n for n, beam in self._beams.items() if beam.passed(text))
             chosen.append(candidate)
             if len(chosen) == count:
                 break

@@ -1,0 +1,96 @@
+"""A caller's own `logits_processors`: pure JAX functions, which are compiled into the step."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from t5x_lite.base.errors import InputError
+from t5x_lite.search.processors.base import Logits, LogitsProcessor, Memory, Order, Step
+from t5x_lite.search.settings import Sizes, static
+
+
+class UserFunctions(LogitsProcessor):
+    """The functions are compiled in. The arrays that are bound to them are each row's data."""
+
+    functions: Any = static(None)
+    """The pytree structure of the list of functions."""
+    shapes: tuple[jax.ShapeDtypeStruct, ...] = static(())
+    bound: tuple[Any, ...] = ()
+
+    order = Order.USER
+    exclusive = True
+    allows_pruning = False
+
+    @classmethod
+    def from_option(cls, value: Sequence[Callable[..., Any]], vocab_size: int) -> Self:
+        """Raises at once for a function that cannot be compiled."""
+        functions = [_as_pytree(each) for each in value]
+        leaves, structure = jax.tree.flatten(functions)
+        for function in functions:
+            for each in jax.tree.leaves(function):
+                if not isinstance(each, jax.Array | np.ndarray | np.number | float | int):
+                    raise _error(function, f"is bound to {each!r:.40}", "Bind only arrays")
+        shapes = tuple(jax.ShapeDtypeStruct(np.shape(a), jnp.result_type(a)) for a in leaves)
+        _trace(structure, shapes, vocab_size)
+        return cls(structure, shapes, tuple(leaves))
+
+    def stack(self, rows: Sequence[Self | None], sizes: Sizes) -> Self:
+        zeros = [np.zeros(each.shape, each.dtype) for each in self.shapes]
+        columns = zip(zeros, *(row.bound if row else zeros for row in rows), strict=True)
+        bound = tuple(np.array(values, zero.dtype) for zero, *values in columns)
+        return dataclasses.replace(super().stack(rows, sizes), bound=bound)
+
+    def broadcast(self, batch: int) -> Self:
+        bound = tuple(jnp.broadcast_to(each, (batch, *np.shape(each))) for each in self.bound)
+        return dataclasses.replace(super().broadcast(batch), bound=bound)
+
+    def __call__(self, step: Step, memory: Memory, logits: Logits) -> Logits:
+        for_lanes = jax.vmap(functools.partial(_call, self.functions), (None, 0, None, 0))
+        given = logits - step.zero
+        returned = jax.vmap(for_lanes)(
+            self.bound, step.state.live.tokens, step.state.position, given
+        )
+        # An entry that the functions left alone is not rounded by the two shifts.
+        return jnp.where(returned == given, logits, returned + step.zero)
+
+
+def _as_pytree(function: Any) -> Any:
+    """A plain function becomes a pytree with no arrays. A `Partial` is one already."""
+    return Partial(function) if jax.tree_util.all_leaves([function]) else function
+
+
+@functools.lru_cache(maxsize=64)
+def _trace(structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...], vocab_size: int) -> None:
+    tokens, length = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((32,), ()))
+    logits = jax.ShapeDtypeStruct((vocab_size,), np.float32)
+    jax.eval_shape(functools.partial(_call, structure), shapes, tokens, length, logits)
+
+
+def _call(structure: Any, bound: Any, tokens: Any, length: Any, logits: Any) -> Any:
+    """Applies the functions to one hypothesis."""
+    for function in jax.tree.unflatten(structure, bound):
+        try:
+            result = function(tokens, length, logits)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}".rstrip(".")
+            advice = "Write it as a pure JAX function of (tokens, length, logits)"
+            raise _error(function, f"cannot be traced ({cause})", advice) from error
+        if getattr(result, "shape", None) != logits.shape or result.dtype.kind not in "fV":
+            found = f"{result.dtype}{list(result.shape)}" if hasattr(result, "shape") else result
+            raise _error(function, f"returns {found!s:.40}", f"Return float{list(logits.shape)}")
+        logits = jnp.asarray(result, logits.dtype)
+    return logits
+
+
+def _error(function: Any, problem: str, advice: str) -> InputError:
+    while isinstance(function, functools.partial) or hasattr(function, "fun"):
+        # JAX wraps a `functools.partial` in an object of its own.
+        function = function.func if isinstance(function, functools.partial) else function.fun
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return InputError(f"The logits processor {name} {problem}. {advice}.")
