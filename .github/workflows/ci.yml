@@ -32,3 +32,19 @@ jobs:
           path: ~/.cache/huggingface/hub
           key: models-${{ hashFiles('tests/conftest.py') }}
       - run: .ci/run
+
+  # The NEON kernels, built by Apple's compiler. This job has not been run yet.
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+          cache: pip
+          cache-dependency-path: pyproject.toml
+      - run: scripts/setup test
+      # The tests would be skipped, and so pass, if the kernels were not chosen.
+      - run: .venv/bin/t5x-lite info --precision int8 | tee /dev/stderr | grep "^back end *neon"
+      - run: scripts/test tests/backends -k "not sanitised"

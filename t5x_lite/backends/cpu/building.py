@@ -26,9 +26,13 @@ FEATURES = {
 
 
 def buildable() -> list[str]:
-    """The instruction sets of this kind of machine, whether or not its processor has them."""
-    by_machine = {"x86_64": [name for name in FEATURES if name != "neon"], "aarch64": ["neon"]}
-    return by_machine.get(platform.machine(), []) if platform.system() == "Linux" else []
+    """Lists the instruction sets of this kind of machine, whether or not its processor has them."""
+    by_system = {
+        ("Linux", "x86_64"): [name for name in FEATURES if name != "neon"],
+        ("Linux", "aarch64"): ["neon"],
+        ("Darwin", "arm64"): ["neon"],
+    }
+    return by_system.get((platform.system(), platform.machine()), [])
 
 
 def instruction_flags(instructions: str) -> list[str]:
@@ -38,7 +42,7 @@ def instruction_flags(instructions: str) -> list[str]:
 
 
 def name_of(instructions: str) -> str:
-    """It has a digest of the sources, so that a library is never used after they change."""
+    """Names a library by a digest of the sources, so that it is never used after they change."""
     texts = [
         path.read_bytes() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")
     ]
@@ -46,18 +50,21 @@ def name_of(instructions: str) -> str:
 
 
 def toolchain() -> str:
-    """A digest of the compiler's and the C library's versions."""
+    """Returns a digest of the compiler's and the C library's versions."""
     return _digest(repr((_run(_compiler(), "--version").stdout, platform.libc_ver())).encode())
 
 
 def find(instructions: str, folder: Path) -> Path | None:
-    """Loading a damaged library would crash, so its name ends in a digest of its content."""
+    """Returns an undamaged library, if the folder has one.
+
+    Loading a damaged one would crash, so each file's name ends in a digest of its content.
+    """
     paths = folder.glob(f"{name_of(instructions)}-*.so")
     return next((path for path in paths if path.stem.endswith(_digest(path.read_bytes()))), None)
 
 
 def build(instructions: str, folder: Path) -> tuple[Path, str]:
-    """The library, and the compiler's warnings."""
+    """Compiles a library into the folder, and returns its path and the compiler's warnings."""
     folder.mkdir(parents=True, exist_ok=True)
     # Other processes may be building it too, or loading it.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -69,7 +76,7 @@ def build(instructions: str, folder: Path) -> tuple[Path, str]:
 
 
 def cause(error: Exception) -> str:
-    """A compiler's first lines may only say which file included which."""
+    """Picks the line of a failed build's output that names the error."""
     lines = str(getattr(error, "stderr", None) or error).strip().splitlines()
     return next((line for line in lines if "error" in line), lines[0])
 

@@ -44,6 +44,8 @@ INLINE void Prefetch(const T* items, int64_t count) {
   for (size_t at = 0; at < count * sizeof(T); at += kCacheLine) Prefetch(uintptr_t(items) + at);
 }
 
+#ifdef __linux__
+
 // XLA allocates each program's memory anew, and touching it for the first time in small pages takes
 // twenty times as long as writing it again. So, as NumPy does, we ask for huge pages.
 inline void PreferHugePages(const void* start, size_t bytes) {
@@ -55,6 +57,7 @@ inline void PreferHugePages(const void* start, size_t bytes) {
 }
 
 // Gives the pages back to Linux, which brings each back as zeros when it is first touched.
+// Returns whether it could.
 inline bool ZeroLazily(char* start, size_t bytes) {
   constexpr uintptr_t kLargestPage = 64 << 10;
   size_t head = -reinterpret_cast<uintptr_t>(start) % kLargestPage;
@@ -63,3 +66,10 @@ inline bool ZeroLazily(char* start, size_t bytes) {
   std::memset(start + head + whole, 0, bytes - head - whole);
   return madvise(start + head, whole, MADV_DONTNEED) == 0;
 }
+
+#else  // macOS has no advice for huge pages, and its MADV_DONTNEED does not promise zeros.
+
+inline void PreferHugePages(const void*, size_t) {}
+inline bool ZeroLazily(char*, size_t) { return false; }
+
+#endif
