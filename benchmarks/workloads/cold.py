@@ -1,5 +1,6 @@
 """Times whole processes that translate a file, with no compiled program of ours on disk."""
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ from benchmarks.protocol import OURS, BenchmarkError
 from benchmarks.workloads import startup
 from benchmarks.workloads.corpus import read_sample, with_task
 from t5x_lite import backends
+from t5x_lite.backends import self_check
 
 BATCH_SIZE = 32
 # It gives each core batches of its own, which is its fastest way.
@@ -38,7 +40,8 @@ def run(bench: Bench) -> None:
     import sacrebleu
 
     pairs = read_sample(bench)
-    backends.for_prediction("int8")  # A checkout builds the kernels now, as an install would have.
+    # A checkout builds the kernels now, as an install would have.
+    backends.for_platform("cpu", "int8")
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.txt")
         inputs.write_text("".join(f"{text}\n" for text in with_task(pairs)), encoding="utf-8")
@@ -46,6 +49,7 @@ def run(bench: Bench) -> None:
         for _ in range(bench.repeats):
             for program in programs:
                 program.environment["T5X_LITE_COMPILATION_CACHE"] = tempfile.mkdtemp(dir=folder)
+                shutil.rmtree(self_check.verdicts_folder(), ignore_errors=True)
                 program.run()
     for program in programs:
         translations = program.output.split("\n")

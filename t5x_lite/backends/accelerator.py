@@ -1,18 +1,21 @@
-"""XLA on a GPU or a TPU, where a step is bound by its launches and its copies."""
+"""The back ends for GPUs and TPUs, where kernel launches and copies bound a step's speed."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite.backends.base import Bans, Bias, Entries, Heads, Norm, Rows, Scores, Weights
+from t5x_lite.backends.base import Bans, Bias, Entries, Heads, Kernels, Norm, Rows, Scores, Weights
 from t5x_lite.backends.xla import XlaBackend
 from t5x_lite.base import tuning
 
-# XLA's own top-k kernel for GPUs takes no more, and no shorter rows.
+# XLA's fast top-k kernel for GPUs needs k <= 16, and rows of at least 1,024 scores.
 _GPU_TOP_K, _GPU_TOP_K_ROW = 16, 1024
 
 
@@ -27,7 +30,7 @@ class AcceleratorBackend(XlaBackend):
         return "float32" if self.precision == "float32" else "bfloat16"
 
     def _stored(self, dtype: str) -> str:
-        """Keys and values come from normalised rows, so they are within float16's range."""
+        """A float16 model has a float16 cache. Keys and values are small enough for it."""
         return "float16" if self.precision == "float16" else dtype
 
     def empty_entries(self, shape: tuple[int, ...], dtype: str) -> Entries:
@@ -44,13 +47,21 @@ class GpuBackend(AcceleratorBackend):
     pallas: str | None = dataclasses.field(default=None, kw_only=True)
     """How the kernels run: "compiled", "interpreted", or not at all."""
 
+    @property
+    def kernels(self) -> Kernels | None:
+        if not self.pallas:
+            return None
+        sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("fused_*.py"))))
+        device = self.device or jax.local_devices()[0]
+        machine = f"{device.device_kind}, {device.client.platform_version}"
+        return Kernels("Pallas", f"{self.pallas}-{hashlib.sha256(sources).hexdigest()}", machine)
+
     def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
-        """By default, XLA leaves loops out of its CUDA graphs. And its own products split their
-        sums, which takes a second launch, where cuBLAS's can even add the residual. But only
-        they take in the transposes of an attention that is left to XLA."""
-        kinds = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE"
         return {
-            "xla_gpu_enable_command_buffer": kinds,
+            # By default, XLA leaves loops out of its CUDA graphs.
+            "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,WHILE",
+            # cuBLAS needs fewer launches for a product and its residual. But Triton's products
+            # absorb the transposes of attention, which counts for more where XLA computes that.
             "xla_gpu_enable_triton_gemm": not self.pallas,
         }
 

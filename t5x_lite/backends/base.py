@@ -1,4 +1,4 @@
-"""What the network, the searches and the engine ask of a processor."""
+"""The `Backend` interface: the operations that the network and the searches need of a device."""
 
 import abc
 import dataclasses
@@ -36,7 +36,7 @@ class Weights:
     scale: Float[Array, " outputs"] | None = None
     bias: Float[Array, " outputs"] | None = None
     parts: int = struct.field(pytree_node=False, default=1)
-    """How many matrices of one shape lie one after the other, fused since they share an input."""
+    """The number of fused matrices. They have one shape and share an input, as Q, K and V do."""
 
 
 @struct.dataclass
@@ -57,7 +57,7 @@ class Norm:
 
 
 class Unpacked(NamedTuple):
-    """What `Backend.pack` makes one `Weights` of. Each part is read when it is asked for."""
+    """The input of `Backend.pack` for one `Weights`. Parts are read lazily, to save memory."""
 
     read_parts: Sequence[Callable[[], Float[np.ndarray, "outputs inputs"]]]
     shape: tuple[int, ...]
@@ -93,20 +93,36 @@ class Bans(NamedTuple):
         return jnp.where(banned, -jnp.inf, scores)
 
 
+class Kernels(NamedTuple):
+    """Identifies a back end's own kernels. A change to any field has them checked again."""
+
+    name: str
+    build: str
+    machine: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend(abc.ABC):
-    """It is hashable, to be a static argument of `jit`."""
+    """The arithmetic of one kind of device. It is hashable, to be a static argument of `jit`."""
 
     platform: str
     precision: str | None = None
-    """That of the packed weights. With None, the network reads parameters as they are stored."""
+    """The precision of the packed weights. With None, the network reads its stored parameters."""
     mesh: Mesh | None = None
     device: jax.Device | None = None
     """Where to compute without a mesh; None leaves it to JAX."""
 
     @property
+    def kernels(self) -> Kernels | None:
+        """The kernels that it runs in place of XLA's operations, if any."""
+        return None
+
+    @property
     def fuses(self) -> bool:
-        """Whether kernels that share an input are one. Its shards would not line up with heads."""
+        """Whether matrices that share an input are packed as one.
+
+        They stay apart in a partitioned model, as a fused matrix's shards would split its heads.
+        """
         return self.precision is not None and (self.mesh is None or self.mesh.shape["model"] == 1)
 
     @property
@@ -115,14 +131,19 @@ class Backend(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def cache_dtype(self) -> str: ...
+    def cache_dtype(self) -> str:
+        """The type of the cached keys and values."""
 
     @abc.abstractmethod
-    def memory_bytes(self) -> int: ...
+    def memory_bytes(self) -> int:
+        """Returns how much of the device's memory the process may use."""
 
     @abc.abstractmethod
     def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
-        """For a search step, whose own rules may or may not pass over the whole vocabulary."""
+        """Returns XLA's options for a search step.
+
+        `reads_vocabulary` says whether a logits processor reads whole rows of logits in XLA.
+        """
 
     @abc.abstractmethod
     def pack(self, matrices: Sequence[Unpacked]) -> Iterable[Weights]: ...
@@ -196,9 +217,10 @@ class Backend(abc.ABC):
     def top_k(
         self, scores: Scores, count: int, bans: Bans
     ) -> tuple[Float[Array, "*rows count"], Int[Array, "*rows count"]]:
-        """`lax.top_k` of what is not banned."""
+        """Returns the best scores and their ids, as `lax.top_k` does, without the banned ids."""
 
     @abc.abstractmethod
     def call_host(
         self, function: Callable[[Any], np.ndarray], result: jax.ShapeDtypeStruct, argument: Array
-    ) -> Array: ...
+    ) -> Array:
+        """Calls a Python function from inside a compiled program."""

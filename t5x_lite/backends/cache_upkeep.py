@@ -1,7 +1,7 @@
 """Keeps the folder of compiled programs bounded, and free of entries that were cut off.
 
-JAX writes an entry in place and never replaces one, so a kill or a full disk spoils it for good.
-Its own size limit fails on entries that were written without that limit.
+JAX writes an entry in place and never replaces one, so a kill or a full disk leaves it damaged.
+JAX's own size limit cannot be used: it fails on entries that were written without that limit.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def _latest_first(folder: Path) -> list[tuple[os.stat_result, Path]]:
 
 
 def _is_whole(entry: bytes) -> bool:
-    """JAX compresses with Zstandard where that is installed, and with zlib elsewhere."""
+    """Says whether an entry decompresses. JAX uses Zstandard if that is installed, else zlib."""
     try:
         if entry.startswith(_ZSTANDARD_MARK):
             import zstandard

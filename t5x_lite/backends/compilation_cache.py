@@ -21,8 +21,9 @@ _our_folder: str | None = None
 
 
 def configure(setting: bool | str | os.PathLike[str]) -> None:
-    """`setting` is a folder, False, or True for the environment's choice or the default folder.
+    """Points JAX's compilation cache at a folder, or turns it off.
 
+    `setting` is a folder, False, or True for the environment's choice or the default folder.
     JAX has one cache for the whole process, so the last call decides.
     """
     global _our_folder

@@ -9,7 +9,7 @@ import numpy as np
 
 
 def copy_rows(target: Any, source: Any, moves: Sequence[tuple[int, int]]) -> Any:
-    """Changes the target's memory, so nothing else may refer to it."""
+    """Copies rows into the target in place, so nothing else may refer to its arrays."""
     runs: list[list[int]] = []
     for origin, slot in moves:
         if runs and (origin, slot) == (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]):
@@ -25,7 +25,7 @@ def copy_rows(target: Any, source: Any, moves: Sequence[tuple[int, int]]) -> Any
 
 
 def _view(array: jax.Array | np.ndarray) -> np.ndarray:
-    """`np.asarray` would be read-only, and would keep JAX from donating the array."""
+    """Returns a writable view. `np.asarray`'s is read-only, and stops JAX donating the array."""
     if isinstance(array, np.ndarray):
         return array
     address = array.block_until_ready().unsafe_buffer_pointer()

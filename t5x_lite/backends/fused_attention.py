@@ -21,7 +21,7 @@ _TOKENS_AT_ONCE, _ENTRIES_AT_ONCE, _FEWEST_ENTRIES = 4, 64, 16
 
 
 def suits(queries: Heads, keys: Entries) -> bool:
-    """Triton's blocks are powers of two. Many tokens are better off with matrix products."""
+    """Says whether the kernel applies. It is for few tokens, and its blocks are powers of two."""
     _, tokens, _, dim = queries.shape
     return tokens <= _MOST_TOKENS and dim.bit_count() == 1 and keys.shape[2] % _FEWEST_ENTRIES == 0
 
@@ -71,7 +71,7 @@ def _kernel(
     scale: float,
     block: int,
 ) -> None:
-    """A softmax that is rescaled as it goes, so the entries are read once."""
+    """Computes an online softmax, so that the entries are read once."""
     scaled = queries[...].astype(jnp.float32)[:, None] * scale
 
     def add_block(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

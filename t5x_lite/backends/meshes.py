@@ -33,7 +33,7 @@ def make_mesh(num_partitions: int, devices: Sequence[jax.Device] | None = None) 
 def named_sharding(
     mesh: Mesh, logical_axes: Sequence[str | None], shape: Sequence[int] = ()
 ) -> NamedSharding:
-    """An axis of `shape` that cannot be split evenly, as many a vocabulary cannot, stays whole."""
+    """Maps logical axes to the mesh. An axis of `shape` that does not divide evenly stays whole."""
     axes = [_MESH_AXES.get(axis or "") for axis in logical_axes]
     for at, (axis, size) in enumerate(zip(axes, shape, strict=False)):
         if axis is not None and size % mesh.shape[axis]:
@@ -42,7 +42,7 @@ def named_sharding(
 
 
 def local_mesh(num_partitions: int | None) -> Mesh | None:
-    """Each process schedules its own requests, so an engine uses only its own devices."""
+    """Makes an engine's mesh from the local devices, as each process schedules its own requests."""
     return None if num_partitions is None else make_mesh(num_partitions, jax.local_devices())
 
 

@@ -12,7 +12,7 @@ _ALIGNMENT = 64
 
 
 def side_by_side(sizes: Sequence[int], dtype: np.dtype) -> Iterator[np.ndarray]:
-    """Arrays of these sizes in one allocation, aligned so that JAX on a CPU uses them in place.
+    """Yields arrays of these sizes from one allocation, aligned so that JAX uses them in place.
 
     NumPy asks for huge pages for an array that large, and a step reads those a quarter faster.
     """

@@ -21,7 +21,7 @@ Matrix = TypeVar("Matrix", np.ndarray, Array)
 
 
 def quantise_weights(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The whole numbers of each row, still as floats, and its scale."""
+    """Returns each row's int8 values, still as floats, and its scale."""
     rotated = rotate(matrix)
     scale = np.maximum(np.abs(rotated).max(axis=1) / _INT8_MAX, _SMALLEST_SCALE)
     return np.rint(rotated / scale[:, None]), scale / _block_size(matrix.shape[1])
@@ -50,7 +50,7 @@ def _block_size(features: int) -> int:
 
 @functools.cache
 def _hadamard(size: int) -> np.ndarray:
-    """As `scipy.linalg.hadamard`, whose import would slow every start."""
+    """Builds a Hadamard matrix. Importing SciPy for its own would slow every start."""
     if size == 1:
         return np.ones((1, 1), np.float32)
     half = _hadamard(size // 2)

@@ -1,4 +1,4 @@
-"""Picking from a vocabulary-sized row in XLA, without sorting it."""
+"""Top-k and logsumexp over the vocabulary in XLA, without sorting it."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -16,7 +16,7 @@ def _blocks(scores: Float[Array, "*rows vocab"]) -> Float[Array, "*rows blocks m
 
 
 def log_normaliser(logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows 1"]:
-    """logsumexp. Its maximum comes from the blocks', a pass that XLA shares with `top_k`."""
+    """Computes logsumexp. It starts from the blocks' maxima, which XLA shares with `top_k`."""
     largest = _blocks(logits).max(axis=-1).max(axis=-1, keepdims=True)
     return largest + jnp.log(jnp.exp(logits - largest).sum(axis=-1, keepdims=True))
 
@@ -24,7 +24,7 @@ def log_normaliser(logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows 1
 def top_k(
     scores: Float[Array, "*rows vocab"], count: int, bans: Bans
 ) -> tuple[Float[Array, "*rows count"], Int[Array, "*rows count"]]:
-    """`lax.top_k` of what is not banned, reading the row only once with a plain maximum.
+    """Returns `lax.top_k` of what is not banned. The only pass over the row takes maxima.
 
     The best `count` scores lie in the `count` blocks with the best maxima. Each ban can spoil only
     one maximum, so they are applied to a few more blocks and not to the whole row. Long

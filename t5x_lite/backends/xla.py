@@ -1,4 +1,4 @@
-"""The back end for any device: plain JAX. Its sizes are those for a CPU."""
+"""The back end for any device, in plain JAX. Its batch sizes are tuned for a CPU."""
 
 import dataclasses
 import functools
@@ -49,7 +49,7 @@ _FLOAT16_PEAK = 2.0**14
 
 @dataclasses.dataclass(frozen=True)
 class XlaBackend(Backend):
-    """A matrix is `[outputs, inputs]`."""
+    """Leaves every operation to XLA. It stores a matrix as `[outputs, inputs]`."""
 
     @property
     def tuning(self) -> tuning.Tuning:
@@ -57,7 +57,7 @@ class XlaBackend(Backend):
 
     @property
     def cache_dtype(self) -> str:
-        """XLA on a CPU would only widen a bfloat16 cache again."""
+        # XLA on a CPU would widen a bfloat16 cache to float32 at every step.
         return "float32"
 
     def memory_bytes(self) -> int:
@@ -248,5 +248,5 @@ def _precision(operand: Array) -> lax.Precision | None:
 
 
 def _untransposed(product: Array) -> Array:
-    """The barrier keeps XLA from folding the transpose back into the product."""
+    """Transposes a product. The barrier keeps XLA from folding that back into the product."""
     return lax.optimization_barrier(product).mT

@@ -2,6 +2,9 @@
 
 import dataclasses
 
+CACHE_SHARE_OF_MEMORY = 0.2
+"""The attention caches get this share of the memory that the weights leave."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:

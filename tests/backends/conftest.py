@@ -4,10 +4,18 @@ import shutil
 import jax
 import pytest
 
+from t5x_lite import backends
 from t5x_lite.backends.cpu import CpuBackend, library, processor
 from tests.backends import driver
 
 BUILDS = driver.builds()
+needs_triton = pytest.mark.skipif(not backends.has_triton(), reason="This JAX has no Triton.")
+
+
+@pytest.fixture
+def masked_loads():
+    if not hasattr(pytest.importorskip("jax.experimental.pallas.triton"), "load"):
+        pytest.skip("This JAX is too old.")
 
 
 @pytest.fixture
@@ -16,7 +24,7 @@ def kernels():
     compiler = shutil.which("g++") or shutil.which("clang++")
     wanted = jax.default_backend() == "cpu" and os.getenv(library.ENVIRONMENT_VARIABLE) != "off"
     if not (wanted and compiler and processor.instruction_sets()):
-        pytest.skip("The kernels need Linux, AVX2 or NEON, and a compiler.")
+        pytest.skip("The kernels need Linux or macOS, AVX2 or NEON, and a compiler.")
     assert library.chosen()
     return library.chosen()
 

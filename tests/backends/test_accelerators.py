@@ -6,6 +6,7 @@ import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +20,10 @@ from t5x_lite.backends.base import HIDDEN, Norm, Weights
 from t5x_lite.backends.xla import ACTIVATIONS, XlaBackend
 from t5x_lite.engine.runner import Runner
 from tests import tiny
+from tests.backends.conftest import needs_triton
 
 ROOT = Path(__file__).parents[2]
 COMPILERS = ROOT / ".venv-compilers"
-needs_triton = pytest.mark.skipif(not backends.has_triton(), reason="This JAX has no Triton.")
-
-
-@pytest.fixture
-def masked_loads():
-    if not hasattr(pytest.importorskip("jax.experimental.pallas.triton"), "load"):
-        pytest.skip("This JAX is too old.")
 
 
 def test_a_jax_without_triton_leaves_the_work_to_xla(monkeypatch):
@@ -58,8 +53,9 @@ def test_the_fused_attention_is_xlas(tokens, heads_in_bias, entries):
     )
     visible[..., 0] = True
     arguments = queries, keys, values, np.where(visible, bias, np.float32(HIDDEN)), 0.5
-    fused = GpuBackend("gpu", pallas="interpreted").attend(*arguments)
-    np.testing.assert_allclose(fused, XlaBackend("cpu").attend(*arguments), atol=1e-5)
+    fused = GpuBackend("gpu", pallas="interpreted").attend
+    assert "pallas_call" in str(jax.make_jaxpr(fused, static_argnums=4)(*arguments))
+    np.testing.assert_allclose(fused(*arguments), XlaBackend("cpu").attend(*arguments), atol=1e-5)
 
 
 @pytest.mark.usefixtures("masked_loads")
@@ -108,15 +104,53 @@ def test_float16_products_take_activations_that_float16_cannot_hold():
     np.testing.assert_allclose(y, x @ matrix.T.astype("float32"), rtol=2e-3)
 
 
-def test_the_engine_on_an_accelerators_back_end_gives_the_references_results(
-    tiny_folder, monkeypatch
-):
-    """On a real device if there is one. Each dispatch is queued before the last is read."""
-    if jax.default_backend() == "cpu":
-        chosen = GpuBackend(
-            "gpu", "float32", pallas="interpreted" if backends.has_triton() else None
-        )
-        monkeypatch.setattr(backends, "for_prediction", lambda *_: chosen)
+@pytest.fixture
+def on_an_accelerator(monkeypatch):
+    """Predictors get a real device's back end, or else a GPU's with its kernels interpreted.
+
+    Afterwards it checks that the attention kernel was used, if the back end has one.
+    """
+    pallas, chosen, choose = "interpreted" if backends.has_triton() else None, [], backends.choose
+
+    def for_prediction(precision, mesh=None):
+        on_cpu = jax.default_backend() == "cpu"
+        gpu = GpuBackend("gpu", precision, pallas=pallas)
+        chosen.append(gpu if on_cpu else choose(precision, mesh).backend)
+        return chosen[-1]
+
+    monkeypatch.setattr(backends, "for_prediction", for_prediction)
+    if not pallas:
+        yield chosen
+        return
+    from t5x_lite.backends import fused_attention
+
+    with mock.patch.object(fused_attention, "attend", wraps=fused_attention.attend) as attend:
+        yield chosen
+    assert attend.called == bool(chosen[-1].kernels)
+
+
+def assert_float16_is_near_the_reference(folder):
+    predictor = t5x_lite.Predictor.from_pretrained(folder, precision="float16", decode_buckets=[8])
+    config, sources, prompt = tiny.make_config(32128), [[5, 9, 1], [6, 7, 8, 1]], [4, 11]
+    options = {"num_beams": 2, "min_new_tokens": 5, "max_new_tokens": 5}
+    results = predictor.generate(sources, prompts=[prompt] * 2, **options)
+    for source, result in zip(sources, results, strict=True):
+        exact = tiny.token_log_probs(config, source, prompt, result.tokens)
+        assert 1e-5 < np.abs(np.subtract(result.token_log_probs, exact)).max() < 0.03
+
+
+def test_float16_predicts_on_an_accelerators_back_end(tiny_folder, on_an_accelerator):
+    assert_float16_is_near_the_reference(tiny_folder)
+    assert on_an_accelerator[-1].empty_entries((1, 1, 1, 1), "bfloat16").dtype == "float16"
+
+
+def test_float16_predicts_on_the_default_back_end(tiny_folder):
+    assert_float16_is_near_the_reference(tiny_folder)
+
+
+@pytest.mark.usefixtures("on_an_accelerator")
+def test_the_engine_on_an_accelerators_back_end_gives_the_references_results(tiny_folder):
+    """Each dispatch is queued before the last is read."""
     config, sources = tiny.make_config(32128), [[n, 9, 1] for n in range(5, 10)]
     limits = {"max_batch_size": 2, "max_input_tokens": 16, "decode_buckets": [8], "max_length": 16}
     predictor = t5x_lite.Predictor.from_pretrained(tiny_folder, **limits)

@@ -4,7 +4,9 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 
+import platformdirs
 import pytest
 
 import t5x_lite
@@ -23,7 +25,7 @@ def builds(kernels, tmp_path, monkeypatch):
             outputs.append(shutil.copy(real, command[-1]))
         return run(command[0], "--version")
 
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / name)
     monkeypatch.setattr(building, "_run", compile_quickly)
     return outputs
 
@@ -53,6 +55,7 @@ def test_a_shipped_library_that_does_not_load_is_built_here(kernels, builds, tmp
     assert len(builds) == 1
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It is about GNU's libraries.")
 def test_the_kernels_need_nothing_new_of_the_cpp_library(kernels):
     """An older one may have been loaded first, as under conda."""
     content = library.cached(kernels).read_bytes()
@@ -71,7 +74,7 @@ def test_the_environment_chooses_an_instruction_set(kernels, instructions, monke
 def test_with_no_compiler_xla_does_the_work(kernels, monkeypatch, caplog):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    monkeypatch.setattr(library, "_loads", library._loads.__wrapped__)
+    monkeypatch.setattr(library, "_problem_loading", library._problem_loading.__wrapped__)
     assert type(backends.for_prediction("int8")) is XlaBackend
     assert "g++ or clang++" in caplog.text
 
@@ -80,6 +83,30 @@ def test_a_failed_build_is_reported_by_its_error():
     stderr = "In file included from a.cc:1:\nb.h:2: error: no such thing\n"
     error = subprocess.CalledProcessError(1, "g++", stderr=stderr)
     assert building.cause(error) == "b.h:2: error: no such thing"
+
+
+@pytest.mark.parametrize(("performance_cores", "threads"), [("6", 6), ("", 10)])
+def test_apple_silicon_gets_neon_on_its_performance_cores(monkeypatch, performance_cores, threads):
+    settings = {"hw.perflevel0.physicalcpu": performance_cores, "machdep.cpu.brand_string": "M2"}
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(processor, "_sysctl", settings.get)
+    monkeypatch.setattr(os, "cpu_count", lambda: 10)
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    assert processor.instruction_sets() == building.buildable() == ["neon"]
+    assert (processor.usable_cores(), processor.name()) == (threads, "M2")
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_and_link_for_macos(tmp_path):
+    pytest.importorskip("ziglang")
+    zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos", "-mcpu=apple_m1"]
+    flags = [*building.FLAGS, "-Werror", "-shared", "-fPIC"]
+    output = tmp_path / "kernels.so"
+    subprocess.run([*zig, *flags, building.SOURCES / "handlers.cc", "-o", output], check=True)
+    content = output.read_bytes()
+    assert content.startswith(b"\xcf\xfa\xed\xfe")  # Mach-O
+    assert all(f"_{name}\0".encode() in content for name in library.HANDLERS)
 
 
 V1 = "cpu/cpu.cfs_"
@@ -97,6 +124,7 @@ V1 = "cpu/cpu.cfs_"
     ],
 )
 def test_threads_are_counted_by_affinity_and_quota(tmp_path, monkeypatch, groups, files, cores):
+    monkeypatch.setattr(platform, "system", lambda: "Linux")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (files | {"proc/self/cgroup": groups}).items():

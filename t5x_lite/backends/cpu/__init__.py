@@ -23,13 +23,14 @@ from t5x_lite.backends.base import (
     Bias,
     Entries,
     Heads,
+    Kernels,
     Norm,
     Rows,
     Scores,
     Unpacked,
     Weights,
 )
-from t5x_lite.backends.cpu import library, panels
+from t5x_lite.backends.cpu import library, panels, processor
 from t5x_lite.base import memory, tuning
 from t5x_lite.base.state import Tree
 
@@ -54,6 +55,10 @@ class CpuBackend(Backend):
     """One of `building.FEATURES`. The layout of the weights depends on it."""
 
     @property
+    def kernels(self) -> Kernels:
+        return Kernels(self.instructions, library.build_of(self.instructions), processor.name())
+
+    @property
     def tuning(self) -> tuning.Tuning:
         return tuning.CPU
 
@@ -65,7 +70,7 @@ class CpuBackend(Backend):
         return memory.usable_bytes()
 
     def compiler_options(self, *, reads_vocabulary: bool) -> dict[str, Any]:
-        """With the heavy work in the kernels, waking XLA's threads costs more than it saves."""
+        # With the heavy work in the kernels, waking XLA's threads costs more than it saves.
         options: dict[str, Any] = {}
         if not reads_vocabulary:
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
@@ -163,8 +168,7 @@ class CpuBackend(Backend):
     def call_host(
         self, function: Callable[[Any], np.ndarray], result: jax.ShapeDtypeStruct, argument: Array
     ) -> Array:
-        """The buffers are already on the host, and wrapping them as arrays is slow."""
-
+        # The buffers are already on the host, and `io_callback` is slow to wrap them as arrays.
         def fill(_: object, out: Any, argument: Any) -> None:
             np.asarray(out)[...] = function(argument)
 

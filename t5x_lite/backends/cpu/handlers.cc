@@ -38,6 +38,7 @@ static Problem ReadNorm(Call call, int64_t first, int64_t size, Norm& norm) {
 
 EXPORTED int panel_width() { return kPanelWidth; }
 EXPORTED void set_interface(int minor_version) { interface_version = minor_version; }
+EXPORTED int threads() { return pool.size(); }
 EXPORTED void set_threads(int count) { pool.Resize(count); }
 
 EXPORTED void pack(int item_bytes, Word* words, float* scales, int parts, int outputs, int inputs,

@@ -11,7 +11,7 @@ from t5x_lite.backends import meshes, packing
 from t5x_lite.backends.base import Unpacked, Weights
 
 STORED = {"float32": "float32", "bfloat16": "uint16", "int8": "int8"}
-"""bfloat16 is hidden from XLA, which may widen a whole array just to touch one entry of it."""
+"""bfloat16 is stored as uint16, or XLA might widen a whole array just to touch one entry."""
 _DEPTH_MULTIPLE = 64
 _PLANES = 2
 
@@ -21,7 +21,7 @@ class Panels(Weights):
     """The matrix is `[planes, panels, parts, items]`; the scales are `[panels, parts, columns]`."""
 
     outputs: int = struct.field(pytree_node=False, default=0)
-    """Of one part, without the padding."""
+    """The number of outputs of one part, without the padding."""
     inputs: int = struct.field(pytree_node=False, default=0)
 
 

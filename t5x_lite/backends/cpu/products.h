@@ -189,11 +189,11 @@ struct Projection {
     });
   }
 
-  // Several tiles ask for the next block between them. With a row or two, asking gets in the way
-  // of a processor that guesses well itself, so it stays on one line.
+  // Says which weights to prefetch. Several tiles share the prefetching of the next block. With a
+  // row or two, it would disturb a good hardware prefetcher, so the cursor stays on one line.
   static Cursor Coming(Panel block, int64_t steps, int64_t rows) {
     uintptr_t distance = rows > kTileRows ? steps / kPlanes * kStepBytes : kLookAhead;
-    uintptr_t stride = rows > 2 || GuessesPoorly() ? Parts(kStepBytes, Parts(rows, kTileRows)) : 0;
+    uintptr_t stride = rows > 2 || NeedsPrefetching() ? Parts(kStepBytes, Parts(rows, kTileRows)) : 0;
     return {uintptr_t(block[0]) + distance, uintptr_t(block[1]) + distance, stride};
   }
 

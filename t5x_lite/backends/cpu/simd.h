@@ -70,8 +70,8 @@ struct FlushDenormals {
   unsigned before = _mm_getcsr();
 };
 
-// Whether it reads a long array faster when told what is coming. Zen 1 and Zen 3 do.
-INLINE bool GuessesPoorly() { return kLanes == 8 && __builtin_cpu_is("amd"); }
+// Whether even a sequential read gains from software prefetching. It does on Zen 1 and Zen 3.
+INLINE bool NeedsPrefetching() { return kLanes == 8 && __builtin_cpu_is("amd"); }
 
 // x86 multiplies unsigned bytes by signed ones, so each int8 weight is stored with this added.
 constexpr int kWeightOffset = 128;
@@ -139,7 +139,7 @@ struct FlushDenormals {
   uint64_t before;
 };
 
-INLINE bool GuessesPoorly() { return false; }
+INLINE bool NeedsPrefetching() { return false; }
 
 constexpr int kWeightOffset = 0;
 using ByteSums = Words;

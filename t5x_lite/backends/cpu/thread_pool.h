@@ -98,8 +98,8 @@ class ThreadPool {
     pthread_mutex_unlock(&owner_);
   }
 
-  // Takes what is left of every share, so nobody waits for a thread that has no core. A thread
-  // reads task_ only after a claim, and Divide outlasts every claimed task.
+  // Runs this thread's share of the tasks, then steals from the others, so that a descheduled thread
+  // delays nobody. task_ is read only after a claim, and Divide waits for every claimed task.
   void Work(int me) {
     int64_t done = 0;
     for (int turn = 0, size = size_; turn < size && me < size; ++turn) {

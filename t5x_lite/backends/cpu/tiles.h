@@ -75,7 +75,7 @@ INLINE void AddTerms(TileSums<Format, kRows>& sums, const Inputs& x, int64_t at,
 }
 
 // `steps` is a multiple of 4. With `resume`, it goes on from the sums that are in `out`. At each
-// step it asks for a little of what is `coming`, so that memory and arithmetic overlap.
+// step it prefetches a little of what is `coming`, so that memory and arithmetic overlap.
 template <typename Format, int kRows>
 NOINLINE void Tile(Rows<Word> inputs, Panel w, int64_t steps, Rows<float> out, bool resume,
                    Cursor& coming) {

@@ -10,4 +10,5 @@ NAMES = (
     "rank",
     "serve",
     "export",
+    "info",
 )
