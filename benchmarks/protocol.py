@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 # The tools that are t5x_lite. "baseline" is that of another checkout.
-OURS = ("t5x_lite", "baseline", "replay", "predict", "infer", "server")
+OURS = ("t5x_lite", "baseline", "replay", "avx2", "predict", "infer", "server")
 PRECISIONS = {
     **dict.fromkeys(OURS, ("float32", "bfloat16", "float16", "int8")),
     "transformers": ("float32", "bfloat16"),

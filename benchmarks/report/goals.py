@@ -15,7 +15,7 @@ from benchmarks.report.records import (
     title,
 )
 from benchmarks.results import Record
-from benchmarks.workloads import correct, engine, infer, load
+from benchmarks.workloads import correct, engine, forced, infer, load
 
 Measure = Callable[[Record, Record], float | None]
 Filter = dict[str, Any]
@@ -145,6 +145,14 @@ def _overheads() -> Iterator[Goal]:
     yield Goal("prompt8", "speed over replay", _speed_up, _ours(), {"family": "replay"})
 
 
+def _instruction_sets() -> Iterator[Goal]:
+    for workload in (*forced.SHAPES, "corpus"):
+        for precision in ("float32", "bfloat16", "int8"):
+            ours = _ours(precision, case="default-rule" if workload == "corpus" else "")
+            text = f"{precision}: speed over the AVX2 kernels'"
+            yield Goal(workload, text, _speed_up, ours, ours | {"family": "avx2"})
+
+
 def _steering() -> Iterator[Goal]:
     held, free = (_ours("int8", case=case) for case in ("beam4, terms", "beam4"))
     yield Goal("terms", "int8: results that lack a term", _texts_apart, held, free, _at_most(0))
@@ -178,7 +186,16 @@ def _slow_keystrokes(busy: Record, idle: Record) -> float:
     return busy["latency_95"] / idle["latency_50"]
 
 
-GOALS = (*_start(), *_drafts(), *_steering(), *_serving(), *_quality(), *_memory(), *_overheads())
+GOALS = (
+    *_start(),
+    *_drafts(),
+    *_steering(),
+    *_serving(),
+    *_quality(),
+    *_memory(),
+    *_overheads(),
+    *_instruction_sets(),
+)
 
 
 def goals_table(records: list[Record]) -> str:

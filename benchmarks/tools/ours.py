@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ class Ours(Tool):
         options: dict[str, Any] = {"precision": setup.precision, "compilation_cache": False}
         if not setup.prefix_cache:
             options["prefix_cache_bytes"] = 0
+        if setup.family == "avx2":
+            os.environ["T5X_LITE_CPU_KERNELS"] = "avx2"
         if setup.family == "replay":
             options["prefill_chunk_size"] = 1
         if size := setup.random_vocabulary_size:

@@ -47,7 +47,7 @@ class Workload:
 
 def _forced(*more_families: str) -> Workload:
     tools = (*EVERY_TOOL, *(f"{family}:float32" for family in more_families))
-    return Workload(forced.run, tools, (*OURS_AND_PEERS, *more_families), needs_text=False)
+    return Workload(forced.run, tools, (*OURS_AND_PEERS, "avx2", *more_families), needs_text=False)
 
 
 WORKLOADS = {
@@ -59,7 +59,7 @@ WORKLOADS = {
     "corpus": Workload(
         corpus.run,
         (*OUR_MODES, "ctranslate2-parallel:float32", "ctranslate2-parallel:int8"),
-        (*OURS_AND_PEERS, "ctranslate2-parallel"),
+        (*OURS_AND_PEERS, "avx2", "ctranslate2-parallel"),
         repeats=1,
         model="google-t5/t5-small",
         files=corpus.FILES,
