@@ -162,7 +162,7 @@ def test_generation_ends_at_the_eos_that_either_config_file_names(tmp_path):
     edit_json(folder / "generation_config.json", eos_token_id=1)
     edit_json(folder / "config.json", eos_token_id=eos)
     result = Predictor.from_pretrained(folder).generate(
-        ENCODER_TOKENS[0].tolist(), max_new_tokens=12, no_repeat_ngram_size=1
+        ENCODER_TOKENS[0].tolist(), max_new_tokens=12, no_repeat_ngram_size=1, allow_unknown=True
     )
     assert (list(result.tokens), result.finish_reason) == (expected(eos), "eos")
 
