@@ -1,6 +1,6 @@
 """Compiles for an H100 and a TPU v5e, neither of which has to be there, and counts what would run.
 
-    scripts/setup-compilers
+    scripts/setup-compilers [--tpu]
     .venv-compilers/bin/python scripts/accelerator_report.py [--models ...] [--chips ...]
 
 A compiler cannot time a program. But it shows each kernel and copy, and the memory that is needed.
@@ -299,7 +299,7 @@ class Target:
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=["flan-t5-small"])
-    parser.add_argument("--chips", nargs="+", choices=PLATFORMS, default=list(PLATFORMS))
+    parser.add_argument("--chips", nargs="+", choices=PLATFORMS, default=["h100"])
     parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     parser.add_argument("--precision", default="bfloat16")
     parser.add_argument("--json", action="store_true", help="a JSON line for each program")
