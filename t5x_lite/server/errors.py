@@ -57,7 +57,9 @@ def naming_fields(fields: Mapping[str, str] = {}) -> Iterator[None]:
         with named_by(spell):
             yield
     except InputError as error:
-        subject = re.match(r"(?:Input \d+ has a bad option: )?(\w*)", str(error))
+        subject = re.match(
+            r"(?:Input \d+ (?:has a bad option: |cannot use its ))?(\w*)", str(error)
+        )
         is_field = subject and subject[1] in {*_REQUEST_OPTIONS, *fields.values()}
         raise Refusal(400, str(error), subject[1] if subject and is_field else None) from None
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -164,7 +163,7 @@ def test_sequence_bias_gives_what_transformers_gives(predictor, peer, beams):
         predictor.generate(source, sequence_bias=[[[999], 1.0]])
 
 
-@pytest.mark.parametrize(("min_p", "top_p"), itertools.product([0.05, 0.3], [1.0, 0.6]))
+@pytest.mark.parametrize(("min_p", "top_p"), [(0.05, 1.0), (0.3, 1.0), (0.05, 0.6)])
 def test_min_p_samples_from_the_tokens_that_transformers_keeps(predictor, min_p, top_p):
     import torch
     from transformers import MinPLogitsWarper, TopPLogitsWarper

@@ -126,6 +126,25 @@ def test_a_search_of_the_users_own_does_not_go_through_the_engine():
     assert not inference.BoundSearch.of(tiny.make_model(CONFIG, decode_fn=own))
 
 
+def test_logits_processors_are_set_from_gin_in_any_scope(jobs, tmp_path, monkeypatch):
+    (tmp_path / "own_rules.py").write_text(
+        "def count(tokens, length, logits):\n    return logits.at[100 + length].add(1e4)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(inference.Inference, "_in_batches", None)
+    (tmp_path / "rules.gin").write_text(
+        "from __gin__ import dynamic_registration\n"
+        "import own_rules\n"
+        "from t5x_lite import decoding\n"
+        "from t5x_lite import models\n"
+        "models.EncoderDecoderModel.decode_fn = @mine/decoding.beam_search\n"
+        "mine/decoding.beam_search.logits_processors = [@own_rules.count]\n"
+    )
+    job, flags = jobs.infer(tmp_path / "out", {"infer.output_ids": True})
+    (path,) = run((job, [*flags, f"--gin_file={tmp_path / 'rules.gin'}"]))
+    assert {tuple(line["prediction_tokens"][:3]) for line in read_lines(path)} == {(100, 101, 102)}
+
+
 def test_constraints_are_set_from_gin(jobs, tmp_path):
     choices = tmp_path / "labels.json"
     choices.write_text(json.dumps(["yes", "no", "süß"]))
