@@ -30,13 +30,14 @@ def machines(records: list[Record]) -> str:
 # The blocks that each page has, by the names in their markers.
 PAGES = {
     "README.md": {"speed": headline_table},
-    "docs/performance.md": {"machines": machines, "speed": speed_table, "goals": goals_table},
+    "docs/performance.md": {"machines": machines, "speed": speed_table, "figures": goals_table},
 }
 
 
 def summary(records: list[Record]) -> str:
-    """The tables of one run, for the terminal."""
-    tables = (table(records) for table in (speed_table, goals_table, baseline_table))
+    """The tables of one run, for the terminal. Only these show the goals."""
+    judged = (table(records, judged=True) for table in (speed_table, goals_table))
+    tables = *judged, baseline_table(records)
     return "\n\n".join(filter(None, tables))
 
 

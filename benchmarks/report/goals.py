@@ -198,7 +198,8 @@ GOALS = (
 )
 
 
-def goals_table(records: list[Record]) -> str:
+def goals_table(records: list[Record], *, judged: bool = False) -> str:
+    """`judged` adds the goals, and marks the figures that miss them."""
     rows, signs = [], marks(records)
     for group in grouped(records):
         for goal in (goal for goal in GOALS if goal.workload == group[0]["workload"]):
@@ -206,13 +207,13 @@ def goals_table(records: list[Record]) -> str:
             if not (ours and other) or (value := goal.measure(ours[-1], other[-1])) is None:
                 continue
             text = format(value, "d" if isinstance(value, int) else ".2f")
-            is_missed = goal.bound and not goal.bound.is_met(value)
+            is_missed = judged and goal.bound and not goal.bound.is_met(value)
             rows.append(
                 {
                     "workload": title(ours[-1], case=False) + signs[ours[-1]["hardware"]],
                     "measure": goal.text,
                     "figure": f"**{text}, missed**" if is_missed else text,
-                    "goal": str(goal.bound or ""),
+                    "goal": str(goal.bound or "") if judged else "",
                 }
             )
     return table(rows)

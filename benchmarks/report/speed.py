@@ -1,4 +1,4 @@
-"""The tables of our speed over the peers': the manual's, with its goals, and the README's."""
+"""The tables of our speed over the peers': a run's, the manual's and the README's."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -103,7 +103,8 @@ def lines(records: list[Record]) -> Iterator[Line]:
             yield Line(ours, ratios)
 
 
-def speed_table(records: list[Record]) -> str:
+def speed_table(records: list[Record], *, judged: bool = False) -> str:
+    """`judged` marks the ratios that miss their goals."""
     signs = marks(records)
     ceilings = {record["hardware"]: record for record in select(records, workload="ceilings")}
 
@@ -115,7 +116,7 @@ def speed_table(records: list[Record]) -> str:
 
     def row(line: Line) -> Row:
         first = line.ours[0]
-        goals = GOALS.get(first["model"], {}).get(line.key, {})
+        goals = GOALS.get(first["model"], {}).get(line.key, {}) if judged else {}
         modes = [fastest(line.ours, precision=precision) for precision in ("float32", "int8")]
         columns = {
             "seconds": lambda record: figure(seconds(record)),

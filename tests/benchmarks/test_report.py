@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from benchmarks import report, results
@@ -39,6 +41,7 @@ def test_the_published_pages_are_in_step_with_the_results():
     records = results.merged(results.read(CHECKOUT / results.PUBLISHED_FILE), [])
     for path, content in report.published(records).items():
         assert path.read_text(encoding="utf-8") == content, "Run scripts/benchmark report."
+        assert path.suffix != ".md" or not re.search("missed|goal", content)
 
 
 def test_medians_are_compared_and_a_miss_is_said():
