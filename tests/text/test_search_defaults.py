@@ -3,6 +3,7 @@
 import pytest
 
 import t5x_lite
+from t5x_lite.cli.parser import build_parsers
 from t5x_lite.vocabulary import ByteVocabulary
 from t5x_lite.vocabulary.added_tokens import AddedToken
 from tests import tiny
@@ -62,3 +63,12 @@ def test_by_default_a_live_beam_is_judged_at_its_present_length(tmp_path):
     for source in sources:
         predictor.generate(source, early_stopping="never", **options)
     assert predictor.stats.decode_steps > 2 * by_default
+
+
+@pytest.mark.parametrize(
+    ("flags", "rule"),
+    [([], None), (["--early-stopping"], True), (["--no-early-stopping"], "never")],
+)
+def test_the_command_line_can_choose_each_rule(flags, rule):
+    _, commands = build_parsers()
+    assert commands["predict"].parse_args(["text", *flags]).early_stopping == rule
