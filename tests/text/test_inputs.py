@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 
+import jax
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -23,7 +24,7 @@ def predictor(byte_predictor):
 
 
 def inputs_of(call):
-    return [ByteVocabulary().decode(request.input) for request in call.requests]
+    return [ByteVocabulary().decode(request.input.read()) for request in call.requests]
 
 
 def test_every_method_puts_the_prefix_before_its_input(predictor):
@@ -53,8 +54,10 @@ def test_each_sentence_gets_the_prefix_which_nothing_else_sees(predictor):
     steering = {"glossary": {"cat": "Katze"}, "placeholders": r"\{\w+\}", "draft": True}
     call = predictor.calls.generate("It rains. Why?", None, options | steering)
     assert inputs_of(call) == ["Do {it}. cat: It rains.", "Do {it}. cat: Why?"]
-    assert [request.required for request in call.requests] == [None, None]
-    assert [ByteVocabulary().decode(each.draft) for each in call.requests] == ["It rains.", "Why?"]
+    alone = predictor.calls.generate(["It rains.", "Why?"], None, {"draft": True})
+    for request, plain in zip(call.requests, alone.requests, strict=True):
+        assert request.settings.keys() == plain.settings.keys()
+        np.testing.assert_equal(jax.tree.leaves(request.proposer), jax.tree.leaves(plain.proposer))
 
 
 def test_a_default_prefix_gives_way_to_the_callers_and_leaves_ids_alone(predictor):
