@@ -73,7 +73,7 @@ WORKLOADS = {
         files=corpus.FILES,
     ),
     "correct": Workload(
-        correct.run, ("t5x_lite:float32", "t5x_lite:int8"), ("t5x_lite",), 2, files=corpus.FILES
+        correct.run, ("t5x_lite:float32", "t5x_lite:int8"), BOTH_CHECKOUTS, 2, files=corpus.FILES
     ),
     "summarise": Workload(
         summarise.run,
@@ -109,7 +109,7 @@ WORKLOADS = {
         files=corpus.FILES,
     ),
     "terms": Workload(
-        steering.run_terms, OUR_MODES[2:], ("t5x_lite",), 1, "google-t5/t5-small", corpus.FILES
+        steering.run_terms, OUR_MODES[2:], BOTH_CHECKOUTS, 1, "google-t5/t5-small", corpus.FILES
     ),
     "rank": Workload(
         steering.run_rank,
