@@ -64,6 +64,10 @@ class Job:
     required: list[list[str]] | None = None
     alternatives: int | None = None
     clients: int | None = None  # Each asks for one input at a time.
+    keywords: dict[str, Any] | None = None  # For `generate` on `texts`.
+    outputs: list[str] | None = (
+        None  # To align with `texts`, in place of a search. Words come as JSON.
+    )
     background: Tokens | None = None  # A job that runs while the inputs are typed.
 
     @property

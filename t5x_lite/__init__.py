@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from t5x_lite.constraints.terms import Terms
     from t5x_lite.speech.audio import Audio
     from t5x_lite.text.predictor import Predictor
-    from t5x_lite.text.results import Ranked, Result
+    from t5x_lite.text.results import Ranked, Result, Word
 
 __version__ = "0.1.0"
-__all__ = ["Audio", "Error", "Predictor", "Ranked", "Result", "Terms", "load"]
+__all__ = ["Audio", "Error", "Predictor", "Ranked", "Result", "Terms", "Word", "load"]
 
 _HOMES = {
     "Audio": "speech.audio",
@@ -25,6 +25,7 @@ _HOMES = {
     "Ranked": "text.results",
     "Result": "text.results",
     "Terms": "constraints.terms",
+    "Word": "text.results",
 }
 _SUBMODULES = ("constraints", "decoding", "models", "network", "vocabulary")
 

@@ -35,7 +35,7 @@ JOBS = {"train": "train", "eval": "evaluate", "infer": "infer"}
 # The members that the manual names. A class's other members are internal.
 MEMBERS = {
     "Predictor": "from_pretrained generate generate_iter stream score warm_up stats vocabulary "
-    "agenerate astream rank alternatives close",
+    "agenerate astream rank alternatives align translate close",
     "EncoderDecoderModel": "predict_batch_with_aux predict_batch score_batch loss_fn init_params",
     "Vocabulary": "encode decode with_spare_characters eos_id pad_id unk_id",
 }

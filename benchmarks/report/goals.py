@@ -162,6 +162,28 @@ def _steering() -> Iterator[Goal]:
     yield Goal("typing", "`alternatives`: time over a keystroke's", time_ratio, *pair, _at_most(2))
 
 
+def _percent(field: str) -> Measure:
+    return lambda ours, _: 100 * ours[field] / ours["texts"]
+
+
+def _translation() -> Iterator[Goal]:
+    right, ours = _percent("equal_texts"), _ours("int8")
+    yield Goal("links", "% of a dictionary's links that are right", right, ours, ours, Bound(95))
+    measures: list[tuple[str, str, Measure, Bound | None]] = [
+        ("align", "time over the free search's", time_ratio, _at_most(1.25)),
+        ("tags", "results that are ill-formed", _own("ill_formed"), _at_most(0)),
+        ("tags", "results that differ without them", _own("changed"), _at_most(0)),
+        ("tags", "% around exactly the right words", right, Bound(90)),
+        ("glossary that agrees", "results changed", _texts_apart, _at_most(0)),
+        ("glossary of other nouns", "results that lack a term", _texts_apart, _at_most(0)),
+        ("glossary of other nouns", "% without the own word", _percent("without_own"), Bound(90)),
+        ("glossary of other nouns", "time over the free search's", time_ratio, _at_most(2)),
+    ]
+    for case, text, measure, bound in measures:
+        pair = ours | {"case": case}, ours | {"case": "free"}
+        yield Goal("translation", f"{case}: {text}", measure, *pair, bound)
+
+
 def _serving() -> Iterator[Goal]:
     for case, counts in load.COUNTS.items():
         few, many = (_ours("int8", case=f"{count} {case}") for count in counts)
@@ -190,6 +212,7 @@ GOALS = (
     *_start(),
     *_drafts(),
     *_steering(),
+    *_translation(),
     *_serving(),
     *_quality(),
     *_memory(),

@@ -49,6 +49,8 @@ class Ours(Tool):
         self._constraints: dict[str, Any] = {}
 
     def prepare(self, job: Job) -> Call:
+        if job.keywords is not None:
+            return lambda: self._on_text(job, job.keywords or {})
         options = self._options(job)
         if job.copies:
             return lambda: self._stream(job.inputs, job.copies or 1, options)
@@ -102,6 +104,13 @@ class Ours(Tool):
         if key not in self._constraints:
             self._constraints[key] = Choices(job.choices) if job.choices else JsonSchema(job.schema)
         return self._constraints[key]
+
+    def _on_text(self, job: Job, keywords: dict[str, Any]) -> list[Answer]:
+        if job.outputs:
+            aligned = self.predictor.align(job.texts or [], job.outputs, **keywords)
+            return [Answer([], text=json.dumps(words, default=vars)) for words in aligned]
+        results = self.predictor.generate(job.texts or [], progress=False, **keywords)
+        return [Answer(each.tokens, text=each.text) for each in results]
 
     def _score(self, inputs: Tokens, targets: Tokens) -> list[Answer]:
         return [Answer([], log_prob=float(each)) for each in self.predictor.score(inputs, targets)]

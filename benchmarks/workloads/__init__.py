@@ -18,6 +18,7 @@ from benchmarks.workloads import (
     startup,
     steering,
     summarise,
+    translation,
 )
 
 OUR_MODES = ("t5x_lite:float32", "t5x_lite:bfloat16", "t5x_lite:int8")
@@ -110,6 +111,12 @@ WORKLOADS = {
     ),
     "terms": Workload(
         steering.run_terms, OUR_MODES[2:], BOTH_CHECKOUTS, 1, "google-t5/t5-small", corpus.FILES
+    ),
+    "links": Workload(
+        translation.run_links, OUR_MODES[2:], ("t5x_lite",), 1, "google-t5/t5-small", corpus.FILES
+    ),
+    "translation": Workload(
+        translation.run, OUR_MODES[2:], ("t5x_lite",), 3, "google-t5/t5-small", corpus.FILES
     ),
     "rank": Workload(
         steering.run_rank,

@@ -31,6 +31,17 @@ class Span(Constraint):
         if not self.text.strip():
             raise ConstraintError("A Span needs a text that has a word.")
 
+    def find(self, stretch: str) -> tuple[int, int] | None:
+        """Returns the offsets of the first place where the text has `stretch` as whole words.
+
+        A stretch that was cut off need only start at a word.
+        """
+        words = [match.span() for match in WORD.finditer(self.text)]
+        starts = [start for start, _ in words if stretch and self.text.startswith(stretch, start)]
+        ends = {end for _, end in words}
+        start = min(starts, key=lambda start: start + len(stretch) not in ends, default=None)
+        return None if start is None else (start, start + len(stretch))
+
     def start(self, start: Start) -> Cursor:
         return _SpanCursor(_passage(self.text, spelling_of(start.vocabulary)), start)
 

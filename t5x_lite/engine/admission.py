@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 from t5x_lite.base import buckets
 from t5x_lite.engine.limits import LONG_INPUT, Limits, Shape
-from t5x_lite.engine.plans import DecoderPass, Encode, Outcome, Prefill, Rank, Score
+from t5x_lite.engine.plans import Align, DecoderPass, Encode, Outcome, Prefill, Rank, Score
 from t5x_lite.engine.prefix_cache import Hit
 from t5x_lite.engine.request import (
+    AlignRequest,
     Finished,
     Output,
     RankRequest,
@@ -117,8 +118,35 @@ class RankAdmission(Admission):
         return [at + 1 for at in self._done]
 
 
+class AlignAdmission(Admission):
+    """Takes each prompt in one pass, since its weights are wanted as one array."""
+
+    plan, searches = Align, False
+
+    @staticmethod
+    def decoder_tokens(request: Any, limits: Limits) -> int:
+        # The weights of 8 heads over 128 inputs take about as much as a token's activations.
+        weights = len(request.heads) * request.input.length // 1024
+        return limits.whole_pass(len(request.prompt)) * (1 + 3 * request.scores + weights)
+
+    def next_pass(self) -> DecoderPass:
+        size = self.limits.whole_pass(self.remaining)
+        return Align(self._shape, size, self.requests, self.staged, self._done)
+
+    def record(self, plan: Encode | DecoderPass, outcome: Outcome) -> None:
+        super().record(plan, outcome)
+        self._weights = dict(zip(self.requests, outcome.weights, strict=False))
+
+    def results(self) -> list[Finished]:
+        return [
+            Finished(request, [output._replace(weights=self._weights[request])])
+            for request, (output,) in super().results()
+        ]
+
+
 ADMISSIONS: dict[type[Request], type[Admission]] = {
     SearchRequest: Admission,
     ScoreRequest: ScoreAdmission,
     RankRequest: RankAdmission,
+    AlignRequest: AlignAdmission,
 }

@@ -83,6 +83,14 @@ class Limits:
         """Lowers `rows` to as many as the encoder and the decoder have working memory for."""
         return max(1, min(rows, self.tuning.admission_tokens // max(input_length, decoder_tokens)))
 
+    def whole_pass(self, tokens: int) -> int:
+        """The size of a decoder pass that cannot be cut into chunks."""
+        return (
+            buckets.fit(buckets.automatic(self.max_length), tokens)
+            if tokens <= self.max_length
+            else tokens
+        )
+
     def chunk(self, remaining: int, *, resumed: bool) -> int:
         """The size of the next prefill chunk. After a prefix-cache hit, often a word is left."""
         most = self.prefill_chunk_size or self.tuning.prefill_chunk_size

@@ -65,7 +65,7 @@ class Model:
             state = {"self_attention": self._layer_shapes(rows, capacity)} if capacity else {}
             run = jax.jit(programs.decoder_pass, static_argnums=(0, 1), donate_argnames="state")
             arguments = self.pass_arguments(program.plan(shape, program.size), program)
-            return run.lower(self.network, program.plan, self.params, cross, state, *arguments)
+            return run.lower(self.network, program, self.params, cross, state, *arguments)
         reads_vocabulary = any(blank.reads_vocabulary for blank, _ in program.settings)
         decode = jax.jit(
             programs.decode,

@@ -136,6 +136,14 @@ class Score(DecoderPass):
         return *super().arguments(rows, size), targets
 
 
+class Align(Score):
+    """Gives the cross-attention weights of each whole prompt, and keeps nothing in the cache."""
+
+    @property
+    def program(self) -> Program:
+        return Program(Align, self.shape, self.size, kind=self.requests[0].batch_kind)
+
+
 class Rank(DecoderPass):
     """Gives the log-probabilities of the edges of one tree of each request."""
 
@@ -192,6 +200,7 @@ class Outcome(NamedTuple):
     staged: Sequence[Any] = ()
     staged_bytes: int = 0
     log_probs: Sequence[Sequence[float]] = ()
+    weights: Sequence[np.ndarray] = ()
     steps: int = 0
     generated: Mapping[Any, int] = {}
     """How many new tokens each request that was stepped now has."""

@@ -12,12 +12,13 @@ from jaxtyping import Array, Bool, Float, Int
 from t5x_lite.backends.meshes import spread
 from t5x_lite.base.state import replace
 from t5x_lite.base.types import Params
-from t5x_lite.engine.plans import Prefill, Rank, Score
+from t5x_lite.engine.plans import Align, Prefill, Program, Rank, Score
 from t5x_lite.engine.rows import Layers
 from t5x_lite.models import losses
 from t5x_lite.models.prefill import prefill_chunk
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
+from t5x_lite.network.cross_attention import cross_attention
 from t5x_lite.network.layers import EncoderPart, Hidden, Pass
 from t5x_lite.search.base import Search
 from t5x_lite.search.drafts import DraftProposer
@@ -121,15 +122,43 @@ def rank(
     return cache, logits[rows, edges[0], edges[1]] - normaliser[rows, edges[0], 0]
 
 
-PASSES: dict[type, Callable[..., tuple[Cache, Any]]] = {Prefill: prefill, Score: score, Rank: rank}
+def align(
+    network: Network,
+    params: Params,
+    cache: Cache,
+    tokens: Chunk,
+    starts: Lengths,
+    ends: Lengths,
+    targets: Chunk,
+    *,
+    kind: tuple[tuple[tuple[int, int], ...], bool],
+) -> tuple[Cache, tuple[Array | None, Float[Array, "rows heads chunk inputs"]]]:
+    """Returns the targets' log-probabilities, if they are wanted, and the heads' weights."""
+    heads, scores = kind
+    weights, hidden = cross_attention(network, params, cache, tokens, ends, heads)
+    if not scores:
+        return cache, (None, weights)
+    active = jnp.arange(tokens.shape[1]) < ends[:, None]
+    logits = network.bind({"params": params}).logits(hidden, active)
+    normaliser = network.backend.log_normaliser(logits)[..., 0]
+    return cache, (losses.target_logits(logits, targets) - normaliser, weights)
+
+
+PASSES: dict[type, Callable[..., tuple[Cache, Any]]] = {
+    Prefill: prefill,
+    Score: score,
+    Rank: rank,
+    Align: align,
+}
 
 
 def decoder_pass(
-    network: Network, plan: type, params: Params, cross: Layers, state: dict, *arguments: Any
+    network: Network, program: Program, params: Params, cross: Layers, state: dict, *arguments: Any
 ) -> tuple[dict, Any]:
     """Runs one of `PASSES` on the fields of an `Arrays`. `arguments[0]` is the input lengths."""
     cache = _cache(arguments[0], cross, state.get("self_attention"))
-    cache, values = PASSES[plan](network, params, cache, *arguments[1:])
+    static = {} if program.kind is None else {"kind": program.kind}
+    cache, values = PASSES[program.plan](network, params, cache, *arguments[1:], **static)
     return spread(dict.fromkeys(state, cache.self_attention), network.backend.mesh), values
 
 

@@ -12,6 +12,8 @@ from t5x_lite.engine.trees import Ids, Tree
 from t5x_lite.search.kind import SearchKind
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from t5x_lite.search.drafts import DraftProposer
     from t5x_lite.search.processors.base import LogitsProcessor
     from t5x_lite.search.settings import Settings
@@ -58,6 +60,20 @@ class RankRequest(Request):
     """Asks for the log-probability of each edge of the trees."""
 
     trees: tuple[Tree, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class AlignRequest(Request):
+    """Asks for the cross-attention weights of the step that writes each token of the prompt."""
+
+    heads: tuple[tuple[int, int], ...]
+    """Each is a layer and a head."""
+    scores: bool = False
+    """Also asks for the tokens' log-probabilities, which takes the logits."""
+
+    @property
+    def batch_kind(self) -> Hashable:
+        return self.heads, self.scores
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -115,6 +131,8 @@ class Output(NamedTuple):
     reason: int = 0
     forced_close: bool = False
     top: list[list[tuple[int, float]]] | None = None
+    weights: np.ndarray | None = None
+    """An `AlignRequest`'s, with the axes heads, tokens and inputs."""
 
 
 class NewTokens(NamedTuple):

@@ -14,6 +14,7 @@ from t5x_lite.engine.core import Engine
 from t5x_lite.engine.limits import Limits, Shape
 from t5x_lite.engine.model import Model
 from t5x_lite.engine.plans import (
+    Align,
     BatchKey,
     Decode,
     DecoderPass,
@@ -57,7 +58,10 @@ class Runner:
             parts = self.compiler.run_all_rows(plan, work)
             staged = [row for part in parts for row in part.staged]
             log_probs = [row for part in parts for row in part.log_probs]
-            return Outcome(staged, size_in_bytes(staged), log_probs, hidden=parts[0].hidden)
+            weights = [row for part in parts for row in part.weights]
+            return Outcome(
+                staged, size_in_bytes(staged), log_probs, weights, hidden=parts[0].hidden
+            )
 
     def _pool(self, batch: BatchKey | None) -> Pool:
         if batch not in self._pools:
@@ -89,9 +93,14 @@ class Runner:
         model, arrays = self._model, self._in_shape(plan.staged, program.shape, shared=plan.shared)
         arguments = arrays.cross_attention, arrays.state, *model.pass_arguments(plan, program)
         arrays.state, values = run(model.params, *arguments)
+        weights = []
+        if isinstance(plan, Align):
+            values, padded = values
+            each = zip(np.asarray(padded), plan.counts, plan.requests, strict=False)
+            weights = [row[:, :count, : r.input.length].copy() for row, count, r in each]
         scored = zip([] if values is None else values.tolist(), plan.counts, strict=False)
         rows = trimmed(model.backend, arrays.rows(plan.num_rows), plan.shape)
-        return Outcome(rows, log_probs=[row[:count] for row, count in scored])
+        return Outcome(rows, log_probs=[row[:count] for row, count in scored], weights=weights)
 
     def _in_shape(self, rows: Sequence[Row], shape: Shape, *, shared: bool) -> Arrays:
         """Returns arrays that start with these rows. It copies only what does not lie so yet."""

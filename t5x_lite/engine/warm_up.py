@@ -1,10 +1,10 @@
 """Lists the programs that requests up to a size can need, so that they can be compiled ahead."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from t5x_lite.base import buckets
 from t5x_lite.engine.limits import Limits, Shape
-from t5x_lite.engine.plans import Decode, Encode, Prefill, Program
+from t5x_lite.engine.plans import Align, Decode, Encode, Prefill, Program
 from t5x_lite.engine.request import SearchRequest
 
 
@@ -40,6 +40,20 @@ def programs_up_to(
     )
     shape = longest._replace(capacity=limits.max_length * lanes)
     yield decode._replace(shape=shape, settings=largest)
+
+
+def aligning_programs_up_to(
+    kind: Hashable, limits: Limits, batch_size: int, input_tokens: int, output_tokens: int
+) -> Iterator[Program]:
+    """Yields each shape in which that many outputs are aligned, and then the largest."""
+    for length in _up_to(limits.input_lengths, min(input_tokens, limits.max_input_tokens)):
+        for size in _up_to(
+            buckets.automatic(limits.max_length), min(output_tokens, limits.max_length)
+        ):
+            rows = limits.admission_rows(buckets.power_of_two(batch_size), length, size)
+            yield Program(Encode, Shape(rows, length, 0))
+            yield Program(Align, Shape(rows, length, 0), size, kind)
+    yield Program(Align, Shape(1, limits.max_input_tokens, 0), limits.max_length + 1, kind)
 
 
 def _up_to(sizes: buckets.Buckets, needed: int) -> buckets.Buckets:

@@ -110,7 +110,8 @@ class Service:
         self.metrics.first_token.observe(time.monotonic() - job.began)
         generated = (outs[0] for r, outs in found.items() if outs and isinstance(r, SearchRequest))
         self._count(job, sum(len(output.tokens) for output in generated))
-        return await asyncio.to_thread(call.answer, found)
+        answer = await asyncio.to_thread(call.answer, found)
+        return await delivery.aanswer(self.predictor.engine, answer, job.deadline)
 
     async def stream(
         self, job: Job, source: Any, prompt: Any, options: Options

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from t5x_lite.base.checks import check_flag, check_int
@@ -12,20 +12,30 @@ from t5x_lite.engine.connections import Found
 from t5x_lite.engine.request import RankRequest, Request, SearchRequest
 from t5x_lite.engine.trees import as_trees
 from t5x_lite.search.processors.required_terms import RequiredTerms
-from t5x_lite.text import ranking, sentences
+from t5x_lite.text import ranking, rounds, sentences
 from t5x_lite.text.arguments import blaming, choices_of, items_of, prompts_for, stream_of, unpacked
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import OptionTable, check_count, from_column
-from t5x_lite.text.sentences import Document
+from t5x_lite.text.rounds import Job
+from t5x_lite.text.sentences import AnyTask, Document
 from t5x_lite.text.steering import requiring
 from t5x_lite.text.tasks import Task, TaskMaker, is_one_item
+from t5x_lite.text.translation import languages
+from t5x_lite.text.translation.aligner import Aligner, Pair
+from t5x_lite.text.translation.placeholders import Mark, find_marks, marks_between
+from t5x_lite.text.translation.sentence import Sentence
 
 Keywords = Mapping[str, Any]
+
+_TRANSLATION_BEAMS = 4
 
 
 @dataclasses.dataclass
 class Call:
-    """The requests of each input, and the function from all their outputs to the answer."""
+    """The requests of each input, and the function from all their outputs to the answer.
+
+    An answer that takes more rounds is a job, which `delivery.answer` runs.
+    """
 
     inputs: list[list[Request]]
     answer: Callable[[Found], Any]
@@ -41,6 +51,7 @@ class Calls:
 
     maker: TaskMaker
     defaults: ModelDefaults
+    aligner: Aligner
 
     def generate(self, inputs: Any, prompts: Any, options: Keywords) -> Call:
         inputs = from_column("inputs", inputs)
@@ -48,14 +59,46 @@ class Calls:
         table = self._table(options, len(items))
         rows = enumerate(zip(items, prompts_for(prompts, len(items)), strict=True))
         tasks = [self._task(index, table, source, prompt) for index, (source, prompt) in rows]
-        return Call(
-            [task.requests for task in tasks],
-            lambda found: _one_or_all([task.result(found) for task in tasks], inputs),
-        )
 
-    def generate_iter(
-        self, inputs: Any, prompts: Any, options: Keywords
-    ) -> Iterator[Task | Document]:
+        def in_rounds(found: Found) -> Job[Any]:
+            return _one_or_all((yield from sentences.finish_all(tasks, found)), inputs)
+
+        def at_once(found: Found) -> Any:
+            return _one_or_all([task.result(found) for task in tasks], inputs)  # type: ignore[union-attr]
+
+        answer = in_rounds if sentences.sentences_in(tasks) else at_once
+        return Call([[*task.requests] for task in tasks], answer)
+
+    def translate(self, inputs: Any, options: Keywords) -> Call:
+        maker, given = self.maker, {k: v for k, v in options.items() if v is not None}
+        own: dict[str, Any] = {"split_sentences": True, "placeholders": True}
+        if "num_beams" not in self.defaults.search and not given.get("draft"):
+            own["num_beams"] = 1 if given.get("temperature") else _TRANSLATION_BEAMS
+        codes = maker.vocabulary.source.languages
+        own = languages.for_model(own | given, codes, maker.config, maker.default_prefix)
+        return self.generate(inputs, None, own)
+
+    def align(self, inputs: Any, outputs: Any, options: Keywords) -> Call:
+        inputs, outputs = from_column("inputs", inputs), from_column("outputs", outputs)
+        maker, pairs = self.maker, []
+        for index, (source, output, row) in enumerate(_paired(inputs, "outputs", outputs, options)):
+            with blaming(index):
+                request, _ = maker.scoring(source, output, row)
+                prefix = maker.prefix(row) if isinstance(source, str) else ""
+                text = source if isinstance(source, str) else maker.text_of(source)
+                written = (
+                    output if isinstance(output, str) else maker.text_of(output, is_input=False)
+                )
+            pairs.append(Pair(request, prefix, text, written, request.prompt, maker.vocabulary))
+
+        def answer(found: Found) -> Job[Any]:
+            yield from self.aligner.choose_heads()
+            each = yield from rounds.in_groups(self.aligner.words(pair) for pair in pairs)
+            return _one_or_all(each, inputs) if is_one_item(outputs) else each
+
+        return Call([[] for _ in pairs], answer)
+
+    def generate_iter(self, inputs: Any, prompts: Any, options: Keywords) -> Iterator[AnyTask]:
         items, table = enumerate(stream_of(inputs)), self._table(options, None)
         return (self._task(index, table, *unpacked(item, prompts)) for index, item in items)
 
@@ -65,24 +108,18 @@ class Calls:
         # One sequence, whatever the model's settings say.
         own = {"num_return_sequences": 1} | {k: v for k, v in options.items() if k != "progress"}
         task = self._task(0, self._table(own, 1), inputs, prompts_for(prompts, 1)[0])
-        document = task if isinstance(task, Document) else Document([task], ["", ""])
-        if any(each.num_results > 1 for each in document.tasks):
+        document = task if isinstance(task, Document) else Document([task])
+        if own["num_return_sequences"] not in (None, 1):
             raise InputError("stream gives one sequence. Leave num_return_sequences out.")
         return document
 
     def score(self, inputs: Any, targets: Any, options: Keywords, *, per_token: bool) -> Call:
         check_flag("per_token", per_token)
         inputs, targets = from_column("inputs", inputs), from_column("targets", targets)
-        sources, answers = items_of("inputs", inputs), items_of("targets", targets)
-        if is_one_item(inputs):
-            sources *= len(answers)
-        elif is_one_item(targets):
-            answers *= len(sources)
-        check_count("targets", answers, len(sources))
-        table, pairs = OptionTable(options, len(sources)), []
-        for index, (source, target) in enumerate(zip(sources, answers, strict=True)):
+        pairs = []
+        for index, row in enumerate(_paired(inputs, "targets", targets, options)):
             with blaming(index):
-                pairs.append(self.maker.scoring(source, target, table.row(index)))
+                pairs.append(self.maker.scoring(*row))
 
         def answer(found: Found) -> Any:
             each = [found[request][0].log_probs[forced:] for request, forced in pairs]
@@ -133,37 +170,70 @@ class Calls:
 
     def examples(self, options: Keywords, *, prompted: bool) -> list[SearchRequest]:
         """One request for each kind of search that `generate` can start with these options."""
+        own = {**options, "constrain_prompt": False}
+        checked = self._table(own, 1).row(0)
         # Healing is another program, and healing a trailing space needs the largest table.
-        prompts = ("", "1", "1 ") if prompted and not options.get("split_sentences") else ("",)
-        own, needs_terms = {**options, "constrain_prompt": False}, ("glossary", "placeholders")
-        if may_require := any(map(options.get, needs_terms)):
-            self._table(own, 1).row(0)  # This checks them, though no example input has a term.
-            own |= dict.fromkeys(needs_terms) | {"temperature": 0}
+        prompts = ("", "1", "1 ") if prompted and not checked.split_sentences else ("",)
+        own |= {"glossary": None, "placeholders": None, "split_sentences": checked.split_sentences}
         found: list[Any] = [self.generate("1", prompt, own).requests[0] for prompt in prompts]
-        return found + [requiring(each, RequiredTerms()) for each in found if may_require]
+        if checked.glossary:  # A term may become the end of a prompt.
+            own |= {"heal_prompt": True, "split_sentences": False}
+            own |= (
+                {"source_language": None}
+                if checked.split_sentences
+                and not self.maker.vocabulary.source.languages.source_place
+                else {}
+            )
+            found += self.generate("1", "1", own).requests[:1]
+        return found + [requiring(each, RequiredTerms()) for each in found if checked.placeholders]
 
     def _table(self, options: Keywords, count: int | None) -> OptionTable:
         return OptionTable(options, count, self.defaults.fill_in)
 
     def _task(
         self, index: int, table: OptionTable, source: Any, prompt: Any, own: Keywords | None = None
-    ) -> Task | Document:
+    ) -> AnyTask:
         with blaming(index, "has a bad option: "):
             options = table.row(index, own)
         defaults = self.defaults.for_options(options, {*table.names, *(own or ())})
         with blaming(index):
+            marks = []
+            if options.placeholders:
+                if not isinstance(source, str):
+                    raise InputError(f"is ids, but {named('placeholders')} needs text.")
+                marks = find_marks(options.pattern, source)
+
+            def task(source: Any, marks: Sequence[Mark]) -> Task | Sentence:
+                if not (options.align or options.glossary or options.placeholders):
+                    return self.maker.task(source, prompt, options, defaults)
+                shared: Any = {"defaults": defaults, "maker": self.maker, "aligner": self.aligner}
+                return Sentence(source, marks, prompt, options, index=index, **shared).simplified()
+
             if not options.split_sentences:
-                return self.maker.task(source, prompt, options, defaults)
+                return task(source, marks)
             if not isinstance(source, str) or not (prompt is None or len(prompt) == 0):
                 raise InputError(
                     f"has ids or a prompt, but {named('split_sentences')} takes only text."
                 )
             own_language = self.maker.vocabulary.source.languages.default_source
-            language = options.source_language or own_language
-            found, gaps = sentences.split(source, language, options.placeholders)
-            return Document(
-                [self.maker.task(each, None, options, defaults) for each in found], gaps
-            )
+            spans = sentences.split(source, options.source_language or own_language, marks)
+            tasks = [task(source[a:b], marks_between(marks, a, b)) for a, b in spans]
+            return Document(tasks, source, spans, has_words=options.align)
+
+
+def _paired(inputs: Any, name: str, outputs: Any, options: Keywords) -> Iterator[tuple[Any, ...]]:
+    """Yields each input, its output and its options. One may have many, and many one."""
+    sources, answers = items_of("inputs", inputs), items_of(name, outputs)
+    if is_one_item(inputs):
+        sources *= len(answers)
+    elif is_one_item(outputs):
+        answers *= len(sources)
+    check_count(name, answers, len(sources))
+    table = OptionTable(options, len(sources))
+    for index, pair in enumerate(zip(sources, answers, strict=True)):
+        with blaming(index):
+            row = table.row(index)
+        yield *pair, row
 
 
 def _one_or_all(answers: list[Any], inputs: Any) -> Any:

@@ -54,7 +54,7 @@ def rewritten(
     if not (constraint is None or span or schema):
         return Rewriting(source, prompt, options)
     texts = [each for each in (source, span and span.text) if isinstance(each, str)]
-    others = f"{_required_words(source, options)} {schema}"
+    others = f"{_required_words(options)} {schema}"
     stand_ins = StandIns.of(vocabulary.source, texts, others, only_letters=bool(schema))
     if isinstance(source, str):
         source = edited(source, stand_ins.hiding(source))
@@ -86,11 +86,9 @@ def _schema_of_free_strings(constraint: Constraint | None) -> str:
     return "" if _RESTRICTS_LETTERS.search(text) else f"{text} true false null"
 
 
-def _required_words(source: Any, options: GenerateOptions) -> str:
+def _required_words(options: GenerateOptions) -> str:
     """The words of the terms, which must come out as they are."""
-    forms = [*(options.terms.required if options.terms else ())]
-    if options.glossary and isinstance(source, str):
-        forms += options.glossary.terms_in(source)
+    forms = options.terms.required if options.terms else ()
     return " ".join(itertools.chain.from_iterable(forms))
 
 

@@ -7,14 +7,18 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from typing import Any
 
 from t5x_lite.base.options import named
 from t5x_lite.engine.connections import AsyncConnection, Connection, Deadline
 from t5x_lite.engine.request import Event, Failed, NewTokens, Output
 from t5x_lite.engine.thread import EngineThread
+from t5x_lite.text import rounds, sentences
 from t5x_lite.text.results import Result
-from t5x_lite.text.sentences import Document
+from t5x_lite.text.rounds import Job
+from t5x_lite.text.sentences import AnyTask, Document
 from t5x_lite.text.tasks import Task
+from t5x_lite.text.translation.sentence import Sentence
 
 logger = logging.getLogger(__name__)
 
@@ -22,13 +26,28 @@ logger = logging.getLogger(__name__)
 _FIRST_WINDOW, _LARGEST_WINDOW = 64, 1024
 
 
-def results_in_order(engine: EngineThread, tasks: Iterator[Task | Document]) -> Iterator[Result]:
-    ahead: collections.deque[Task | Document] = collections.deque()
+def answer(engine: EngineThread, value: Any, deadline: Deadline | None = None) -> Any:
+    """Returns `value`, or runs it and returns its result if it is a job."""
+    if not isinstance(value, Generator):
+        return value
+    (result,) = rounds.in_order(rounds.run(engine, [value], rounds.Pace(), deadline))
+    return result
+
+
+async def aanswer(engine: EngineThread, value: Any, deadline: Deadline | None = None) -> Any:
+    if not isinstance(value, Generator):
+        return value
+    updates = [each async for each in rounds.arun(engine, [value], rounds.Pace(), deadline)]
+    return next(rounds.in_order(updates))
+
+
+def results_in_order(engine: EngineThread, tasks: Iterator[AnyTask]) -> Iterator[Result]:
+    ahead: collections.deque[AnyTask] = collections.deque()
     window, exhausted, failure = _FIRST_WINDOW, False, None
     with Connection(engine) as connection:
         while ahead or not exhausted:
             if not exhausted and len(ahead) <= window:
-                fresh: list[Task | Document] = []
+                fresh: list[AnyTask] = []
                 try:
                     fresh.extend(itertools.islice(tasks, window))
                 except Exception as error:
@@ -36,57 +55,74 @@ def results_in_order(engine: EngineThread, tasks: Iterator[Task | Document]) -> 
                 connection.submit([request for task in fresh for request in task.requests])
                 ahead += fresh
                 exhausted, window = len(fresh) < window, min(2 * window, _LARGEST_WINDOW)
-            if ahead:
-                task = ahead.popleft()
+            if ahead and sentences.sentences_in([ahead[0]]):
+                # Their later rounds share batches, as their first do.
+                some = [ahead.popleft() for _ in range(min(len(ahead), window // 2))]
+                found = {r: connection.outputs_of(r) for task in some for r in task.requests}
+                answer(engine, sentences.prepare(some))
+                jobs = (sentences.finish(task, found) for task in some)
+                yield from rounds.in_order(rounds.run(engine, jobs, rounds.Pace(in_step=True)))
+            elif ahead:
+                task: Any = ahead.popleft()
                 yield task.result({each: connection.outputs_of(each) for each in task.requests})
     if failure is not None:
         raise failure
 
 
 class _TaskText:
-    """One task's text, event by event."""
+    """One task's text, event by event. A text that later rounds may change comes whole."""
 
-    def __init__(self, task: Task) -> None:
-        self.request = dataclasses.replace(task.requests[0], streaming=True)
-        self.outputs: list[Output] | None = None
-        self._detokeniser, self._sent = task.detokeniser(), 0
-        self._pieces: list[str] = []
+    def __init__(self, task: Task | Sentence) -> None:
+        self._task, self._found = task, dict[Any, list[Output]]()
+        is_live = isinstance(task, Task) or not task.rewrites
+        search = task if isinstance(task, Task) else task.task
+        self.requests = [dataclasses.replace(each, streaming=is_live) for each in task.requests]
+        self._detokeniser = search.detokeniser() if search and is_live else None
+        self._sent = 0
 
     @property
-    def text(self) -> str:
-        return "".join(self._pieces)
+    def is_searching(self) -> bool:
+        return len(self._found) < len(self.requests)
+
+    def finish(self) -> Result | Job[Result]:
+        task = self._task
+        return task.result(self._found) if isinstance(task, Task) else task.finish(self._found)
+
+    def rest_of(self, result: Result) -> str:
+        return "" if self._detokeniser else result.completion
 
     def text_of(self, event: Event) -> str:
         if isinstance(event, Failed):
             raise event.error
-        if isinstance(event, NewTokens):
-            self._sent += len(event.tokens)
-            pieces = self._detokeniser.add(event.tokens, final=False)
-        else:
-            self.outputs = event.outputs
-            pieces = self._detokeniser.add(event.outputs[0].tokens[self._sent :], final=True)
-        self._pieces += pieces
-        return "".join(pieces)
+        if not isinstance(event, NewTokens):
+            self._found[self._task.requests[0]] = event.outputs
+        if self._detokeniser is None:
+            return ""
+        tokens = (
+            event.tokens if isinstance(event, NewTokens) else event.outputs[0].tokens[self._sent :]
+        )
+        self._sent += len(tokens)
+        return "".join(self._detokeniser.add(tokens, final=not self.is_searching))
 
 
 async def pieces_and_result(
     engine: EngineThread, document: Document, deadline: Deadline
 ) -> AsyncGenerator[str | Result, None]:
     """The pieces of the completion, none of which is empty, and then the whole `Result`."""
-    found, gap = {}, document.gaps[0]
+    results, gap = [], document.gaps[0]
     with AsyncConnection(engine, deadline) as connection:
         for index, task in enumerate(document.tasks):
-            connection.submit([(stream := _TaskText(task)).request])
+            connection.submit((stream := _TaskText(task)).requests)
             if gap:
                 yield gap
-            while stream.outputs is None:
+            while stream.is_searching:
                 if piece := stream.text_of(await connection.next_event()):
                     yield piece
-            found[task.requests[0]] = stream.outputs
-            gap = document.gap_after(index, stream.text)
+            results.append(result := await aanswer(engine, stream.finish(), deadline))
+            gap = stream.rest_of(result) + document.gap_after(index, result.text)
     if gap:
         yield gap
-    yield document.result(found)
+    yield document.joined(results)
 
 
 class Stream(Iterator[str]):
@@ -141,16 +177,16 @@ class AsyncStream(AsyncIterator[str]):
 def _parts(
     engine: EngineThread, document: Document, deadline: Deadline
 ) -> Generator[str | Result, None, None]:
-    found = {}
+    results = []
     with Connection(engine, deadline) as connection:
         yield document.gaps[0]
         for index, task in enumerate(document.tasks):
-            connection.submit([(stream := _TaskText(task)).request])
-            while stream.outputs is None:
+            connection.submit((stream := _TaskText(task)).requests)
+            while stream.is_searching:
                 yield stream.text_of(connection.next_event())
-            found[task.requests[0]] = stream.outputs
-            yield document.gap_after(index, stream.text)
-    yield document.result(found)
+            results.append(result := answer(engine, stream.finish(), deadline))
+            yield stream.rest_of(result) + document.gap_after(index, result.text)
+    yield document.joined(results)
 
 
 def _warn_if_cut(result: Result) -> Result:

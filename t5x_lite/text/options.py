@@ -19,7 +19,7 @@ from t5x_lite.base.source_options import SourceOptions
 if TYPE_CHECKING:
     from t5x_lite.constraints import Constraint
     from t5x_lite.constraints.terms import Terms
-    from t5x_lite.text.glossary import Glossary
+    from t5x_lite.text.translation.glossary import Glossary
 
 
 def _check_stops(name: str, value: Any) -> tuple[str, ...]:
@@ -56,7 +56,7 @@ def _check_terms(name: str, value: Any) -> "Terms":
 
 
 def _check_glossary(name: str, value: Any) -> "Glossary":
-    from t5x_lite.text.glossary import Glossary
+    from t5x_lite.text.translation.glossary import Glossary
 
     if not isinstance(value, Glossary | Mapping):
         raise InputError(f"{name} is {value!r:.40}; give a dict, such as {{'house': 'Haus'}}.")
@@ -66,11 +66,15 @@ def _check_glossary(name: str, value: Any) -> "Glossary":
 def _check_pattern(name: str, value: Any) -> str:
     import regex
 
+    from t5x_lite.text.translation.placeholders import USUAL
+
+    if isinstance(value, bool):
+        return USUAL if value else ""
     if isinstance(value, re.Pattern) and isinstance(value.pattern, str):
         flags = "".join(c for c in "aimsx" if value.flags & getattr(re, c.upper()))
         value = f"(?{flags})" * bool(flags) + value.pattern
     if not isinstance(value, str):
-        raise InputError(f"{name} is {value!r:.40}; give a regular expression.")
+        raise InputError(f"{name} is {value!r:.40}; give True or a regular expression.")
     try:
         regex.compile(value)
     except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
@@ -242,13 +246,15 @@ class GenerateOptions(Options):
         None, Kind(_check_terms), "Words that are required, banned or boosted.", per_input=True
     )
     glossary: "Glossary | None" = option(
-        None, Kind(_check_glossary), "A dict. The entry of each key in an input is required."
+        None, Kind(_check_glossary), "A dict from words of the input to their translations."
     )
-    placeholders: str | None = option(
+    placeholders: str | bool | None = option(
         None,
         Kind(_check_pattern, str, "PATTERN"),
-        "A regular expression. Each match in the input comes out unchanged.",
+        "A regular expression. Each match in the input comes out unchanged. In Python and over "
+        "HTTP, True stands for the usual ones.",
     )
+    align: bool = option(False, SWITCH, "Links each word of the output to its place in the input.")
     top_log_probs: int | None = option(
         None, whole(1, MAX_TOP_LOG_PROBS), "Records this many of the likeliest tokens at each step."
     )
@@ -327,6 +333,11 @@ class GenerateOptions(Options):
         source, other = (next(filter(each.get, each), None) for each in (sources, others))
         if source and other:
             raise InputError(f"{source} and {other} do not go together. Leave one out.")
+
+    @property
+    def pattern(self) -> str:
+        """The regular expression of `placeholders`, or the empty string."""
+        return str(self.placeholders or "")
 
     def _states(self, name: str) -> str:
         return f"{named(name)} is {getattr(self, name)}"

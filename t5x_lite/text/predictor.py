@@ -24,7 +24,7 @@ from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.model import Model
 from t5x_lite.engine.runner import Runner
 from t5x_lite.engine.thread import CLOSED
-from t5x_lite.engine.warm_up import programs_up_to
+from t5x_lite.engine.warm_up import aligning_programs_up_to, programs_up_to
 from t5x_lite.network.families import network_for
 from t5x_lite.network.layout import for_prediction
 from t5x_lite.text import delivery
@@ -33,6 +33,8 @@ from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import EngineOptions, GenerateOptions
 from t5x_lite.text.results import Ranked, Result
 from t5x_lite.text.tasks import TaskMaker, TextOrIds
+from t5x_lite.text.translation.aligner import Aligner
+from t5x_lite.text.translation.heads import positions
 from t5x_lite.vocabulary import Vocabulary
 
 PerInput = str | Sequence[str | None] | None
@@ -46,6 +48,7 @@ class Predictor:
         self.calls = Calls(
             TaskMaker(model.vocabulary, model.network.config, limits, model.network.banned_ids),
             defaults,
+            Aligner(model.vocabulary, model.network.config, limits),
         )
         self._runner: Runner | None = Runner(model, limits)
         self.engine = self._runner.start_engine()
@@ -142,7 +145,30 @@ class Predictor:
         options.pop("progress", None)
         call = await asyncio.to_thread(self.calls.generate, inputs, prompts, options)
         found = await connections.arun(self.engine, call.requests, deadline)
-        return await asyncio.to_thread(call.answer, found)
+        answer = await asyncio.to_thread(call.answer, found)
+        return await delivery.aanswer(self.engine, answer, deadline)
+
+    def translate(
+        self,
+        paragraphs: str | Iterable[str],
+        *,
+        source_language: str | None = None,
+        target_language: str | None = None,
+        glossary: Mapping[str, Any] | None = None,
+        placeholders: Any = True,
+        progress: bool | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """Translates text of any length: a `Result` for a string, or a list for a sequence.
+
+        It is `generate` with sentences split, the usual placeholders kept, and 4 beams unless the
+        model says otherwise. A language is an ISO code or one of the model's own. For T5, the
+        languages make the prefix.
+        """
+        deadline = Deadline(timeout)
+        options |= _fields_of(GenerateOptions, locals())
+        return self._run(self.calls.translate(paragraphs, options), progress, deadline)
 
     def generate_iter(
         self,
@@ -208,6 +234,22 @@ class Predictor:
         options = _fields_of(GenerateOptions, locals())
         return self._run(self.calls.score(inputs, targets, options, per_token=per_token))
 
+    def align(
+        self,
+        inputs: TextOrIds | Iterable[TextOrIds],
+        outputs: TextOrIds | Iterable[TextOrIds],
+        *,
+        prefix: PerInput = None,
+        truncate: bool = False,
+        source_language: PerInput = None,
+        target_language: PerInput = None,
+    ) -> Any:
+        """Links each word of a given output to its input: a list of `Word`, or a list of those.
+
+        Inputs and outputs are paired as in `score`.
+        """
+        return self._run(self.calls.align(inputs, outputs, _fields_of(GenerateOptions, locals())))
+
     def rank(
         self,
         inputs: TextOrIds | Iterable[TextOrIds],
@@ -271,9 +313,17 @@ class Predictor:
             raise ClosedError(CLOSED)
         prompted = bool(prompt_tokens or options.get("heal_prompt"))
         examples = self.calls.examples(options, prompted=prompted)
+        if options.get("glossary"):  # A correction starts from a part of the free translation.
+            sizes = batch_size, input_tokens, max(prompt_tokens, input_tokens)
         programs = dict.fromkeys(
             p for r in examples for p in programs_up_to(r, runner.limits, *sizes)
         )
+        if any(map(options.get, ("align", "glossary", "placeholders"))):
+            heads = positions(delivery.answer(self.engine, self.calls.aligner.choose_heads()))
+            lengths = batch_size, input_tokens, 2 * input_tokens
+            for scores in {False, bool(options.get("align"))}:
+                each = aligning_programs_up_to((heads, scores), runner.limits, *lengths)
+                programs |= dict.fromkeys(each)
         compilations = [runner.compiler.start(program) for program in programs]
         with _progress_bar(progress, len(compilations), " programs") as bar:
             for compilation in compilations:
@@ -302,7 +352,7 @@ class Predictor:
             found = connections.run(
                 self.engine, call.requests, lambda r: bar.update(r in last), deadline
             )
-        return call.answer(found)
+            return delivery.answer(self.engine, call.answer(found), deadline)
 
 
 def _fields_of(options: type, arguments: Mapping[str, Any]) -> dict[str, Any]:

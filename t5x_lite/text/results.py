@@ -3,10 +3,13 @@
 import dataclasses
 import html
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 _PROMPT_STYLE = "opacity:0.65;border-bottom:2px solid #888"
+_LINK_STYLE = "display:inline-block;margin:0.2em 0.35em;text-align:center;line-height:1.3"
+# These classes keep MathJax from typesetting text that has dollar signs.
+_NOT_MATHS = "tex2jax_ignore mathjax_ignore"
 _CELL_STYLE = "padding:0.15em 0.6em;text-align:left"
 
 
@@ -16,6 +19,20 @@ class Ranked(NamedTuple):
     text: str
     log_prob: float
     probability: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Word:
+    """A word or a punctuation mark of an output, and the part of the input that it answers.
+
+    `start` and `end` are offsets into a text, or seconds of audio. Both are None for a word that
+    answers nothing.
+    """
+
+    text: str
+    probability: float
+    start: int | float | None
+    end: int | float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +53,8 @@ class Result:
         pieces: The text of each of `tokens`. They join to `completion`.
         top_log_probs: If asked for, the likeliest `(piece, log_prob)` in each token's place.
         unknown: The characters of the input and the prompt that the model could not read.
+        words: With `align=True`, a `Word` for each word of `text`.
+        span: Under a `Span`, the start and the end of the answer in its passage.
     """
 
     text: str
@@ -53,6 +72,8 @@ class Result:
         default=None, repr=False
     )
     unknown: str = ""
+    words: list[Word] | None = dataclasses.field(default=None, repr=False)
+    span: tuple[int, int] | None = None
 
     def _repr_html_(self) -> str:
         notes = [f"{self.finish_reason}, {len(self.tokens)} tokens"]
@@ -63,6 +84,7 @@ class Result:
             f"<p style='opacity:0.65;font-size:0.85em'>{html.escape(' · '.join(notes))}"
             " · the more orange a token, the less probable</p>"
         )
+        summary += _links(self.words) if self.words else ""
         if len(self.hypotheses) < 2:
             return f"<div>{summary}</div>"
         rows = [_row("th", ["", "text", "score", "end"])]
@@ -83,9 +105,33 @@ class Result:
                 f"<span style='background:rgba(255,140,0,{0.6 * (1 - probability):.2f})' "
                 f"title='p = {probability:.3f}'>{html.escape(piece)}</span>"
             )
-        # The classes keep MathJax from typesetting text that has dollar signs.
-        classes = "tex2jax_ignore mathjax_ignore"
-        return f"<span class='{classes}' style='white-space:pre-wrap'>{''.join(spans)}</span>"
+        return f"<span class='{_NOT_MATHS}' style='white-space:pre-wrap'>{''.join(spans)}</span>"
+
+
+class LinkedWords(list[Word]):
+    """A list of words that remembers its input, so that a notebook can show the links."""
+
+    def __init__(self, words: Iterable[Word] = (), source: str = "") -> None:
+        super().__init__(words)
+        self.source = source
+
+    def _repr_html_(self) -> str:
+        return _links(self)
+
+
+def _links(words: Sequence[Word]) -> str:
+    """Sets each word above the part of the input that it answers, or above its time."""
+    source, cells = getattr(words, "source", ""), []
+    for word in words:
+        link = "–"
+        if word.start is not None and word.end is not None:
+            link = source[int(word.start) : int(word.end)] or f"{word.start:g}–{word.end:g}"
+        cells.append(
+            f"<span style='{_LINK_STYLE}' title='p = {word.probability:.3f}'>"
+            f"{html.escape(word.text)}<br><small style='opacity:0.65'>{html.escape(link)}</small>"
+            "</span>"
+        )
+    return f"<p class='{_NOT_MATHS}'>{''.join(cells)}</p>"
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:

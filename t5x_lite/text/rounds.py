@@ -187,3 +187,12 @@ def together(jobs: Sequence[Job[T]]) -> Job[list[T]]:
         if len(results) == len(jobs):
             return [results[number] for number in range(len(jobs))]
         found = yield requests
+
+
+def in_groups(jobs: Iterable[Job[T]], size: int = 1024) -> Job[list[T]]:
+    """Runs `size` of the jobs together at a time, which bounds the memory that they hold."""
+    results: list[T] = []
+    left = iter(jobs)
+    while group := list(itertools.islice(left, size)):
+        results += yield from together(group)
+    return results

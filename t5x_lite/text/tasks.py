@@ -1,7 +1,6 @@
 """Turns one input and its options into the engine's requests, and their outputs into a `Result`."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
@@ -16,6 +15,7 @@ from t5x_lite.constraints.base import Start
 from t5x_lite.constraints.json_schema import JsonSchema
 from t5x_lite.constraints.runtime.healing import healing_automaton
 from t5x_lite.constraints.runtime.term_tables import Required
+from t5x_lite.constraints.span import Span
 from t5x_lite.engine.limits import Limits
 from t5x_lite.engine.request import Ids, Output, Request, ScoreRequest, SearchRequest
 from t5x_lite.network.config import ModelConfig
@@ -25,7 +25,6 @@ from t5x_lite.search.state import Reason, best_first
 from t5x_lite.text.copying import Rewriting, rewritten
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import GenerateOptions, is_listed
-from t5x_lite.text.placeholders import Placeholders, Restorer
 from t5x_lite.text.prompts import Prompt
 from t5x_lite.text.results import Result
 from t5x_lite.text.search_options import (
@@ -71,17 +70,16 @@ class Task:
     """The new tokens that the model's framing gives before the search's."""
     prompt: str
     """As the caller gave it."""
-    placeholders: Placeholders | None
     top: int | None
     unknown: str
     rewriting: Rewriting
+    span: Span | None
 
     def detokeniser(self) -> PieceMaker:
         start = self.start
         skip = len(start.pending.encode())
         plain = Detokeniser(start.vocabulary.token_bytes, skip=skip, drops_space=start.drops_space)
-        restored = self.rewriting.restorer(plain)
-        return restored if self.placeholders is None else Restorer(self.placeholders, restored)
+        return self.rewriting.restorer(plain)
 
     def result(self, found: Mapping[Request, list[Output]]) -> Result:
         outputs = [each for request in self.requests for each in found[request]][: self.num_results]
@@ -92,6 +90,7 @@ class Task:
     def _as_result(self, output: Output, hypotheses: list[Result]) -> Result:
         pieces = [""] * len(self.forced) + self.detokeniser().add(output.tokens, final=True)
         completion = "".join(pieces)
+        constrained = self.prompt * self.start.constrain_prompt + completion
         return Result(
             text=self.prompt + completion,
             completion=completion,
@@ -106,6 +105,7 @@ class Task:
             pieces=pieces,
             top_log_probs=self._top_log_probs(output),
             unknown=self.unknown,
+            span=self.span and self.span.find(constrained.strip()),
         )
 
     def _top_log_probs(self, output: Output) -> list[list[tuple[str, float]]] | None:
@@ -148,14 +148,13 @@ class TaskMaker:
         prompt: TextOrIds | None,
         options: GenerateOptions,
         defaults: ModelDefaults,
+        required: Sequence[Required] = (),
     ) -> Task:
+        """`required` has more terms than those of the options."""
         framing, vocab_size = self._framing(options), self.config.vocab_size
-        typed, placeholders = prompt, None
-        if options.placeholders:
-            placeholders, source, prompt = _with_markers(options, source, prompt)
+        typed, span = prompt, options.constraint if isinstance(options.constraint, Span) else None
         ids, truncated = self._input_ids(source, framing, options)
         unknown = self.vocabulary.source.unknown_in(source, ids)
-        required = self._required(source, options, placeholders)
         rewriting = rewritten(self.vocabulary, source, prompt, options, has_unknown=bool(unknown))
         if rewriting.source is not source:
             ids, truncated = self._input_ids(rewriting.source, framing, options)
@@ -202,10 +201,10 @@ class TaskMaker:
             truncated=truncated,
             forced=forced,
             prompt=typed if isinstance(typed, str) else opening.text,
-            placeholders=placeholders,
             top=options.top_log_probs,
             unknown=unknown,
             rewriting=rewriting,
+            span=span,
         )
 
     def _steered(
@@ -230,16 +229,14 @@ class TaskMaker:
         except InputError as error:
             raise type(error)(f"{problem}. {error}") from None
 
-    def _required(
-        self, source: TextOrIds, options: GenerateOptions, placeholders: Placeholders | None
-    ) -> list[Required]:
-        """The terms that the input itself asks for."""
-        markers = placeholders.originals if placeholders else ()
-        required = [Required((marker,), is_marker=True) for marker in markers]
-        if options.glossary is not None:
-            text = source if isinstance(source, str) else self.vocabulary.source.decode(source)
-            required += map(Required, options.glossary.terms_in(text))
-        return required
+    def prefix(self, options: GenerateOptions) -> str:
+        return self.default_prefix if options.prefix is None else options.prefix
+
+    def text_of(self, ids: Any, *, is_input: bool = True) -> str:
+        """Checks and decodes the ids of an input or an output."""
+        vocabulary = self.vocabulary.source if is_input else self.vocabulary
+        size = self.config.input_vocab_size if is_input else self.config.vocab_size
+        return vocabulary.decode(self._ids(ids, vocabulary, size, "is"))
 
     def scoring(
         self, source: TextOrIds, target: TextOrIds, options: GenerateOptions
@@ -292,7 +289,7 @@ class TaskMaker:
     ) -> tuple[Ids, bool]:
         """The ids, and whether they were cut. Text is framed; ids are used as they are."""
         if isinstance(source, str):
-            source = (self.default_prefix if options.prefix is None else options.prefix) + source
+            source = self.prefix(options) + source
         elif options.prefix and is_one_item(source):
             raise InputError(f"is a list of ids, but {named('prefix')} only goes before text.")
         ids = self._ids(source, self.vocabulary.source, self.config.input_vocab_size, "is")
@@ -381,25 +378,6 @@ class TaskMaker:
                 f"{defaults.max_length:,}. Give {named('max_new_tokens')}."
             )
         return min(max(defaults.max_length - given, needed), room)
-
-
-def _with_markers(
-    options: GenerateOptions, source: Any, prompt: Any
-) -> tuple[Placeholders | None, Any, Any]:
-    if not isinstance(source, str) or not isinstance(prompt, str | None):
-        raise InputError(
-            f"is ids, or has them as its prompt, but {named('placeholders')} needs text."
-        )
-    forms = [*(options.terms.required if options.terms else ())]
-    forms += options.glossary.terms_in(source) if options.glossary else ()
-    # The digit stands for the marker's own, which could follow a prompt's last letter.
-    others = " ".join(
-        [options.prefix or "", f"{prompt or ''}0", *itertools.chain.from_iterable(forms)]
-    )
-    placeholders, hidden = Placeholders.hide(options.placeholders or "", source, others)
-    if not placeholders.originals:
-        return None, source, prompt
-    return placeholders, hidden, prompt and placeholders.hide_in_prompt(prompt)
 
 
 def _without_forced(ids: Ids, framing: Framing) -> Ids:

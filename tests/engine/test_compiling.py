@@ -15,6 +15,7 @@ from t5x_lite.engine.compiler import Compiler, holds
 from t5x_lite.engine.limits import Limits, Shape
 from t5x_lite.engine.model import Model
 from t5x_lite.engine.plans import Decode, Program
+from t5x_lite.text.translation.heads import Head
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.compiled import compiled_programs
@@ -88,6 +89,7 @@ def test_a_warm_up_covers_inputs_with_any_number_of_terms(load, monkeypatch, opt
     """Nothing is compiled: it is enough that each program was asked for."""
     predictor, options = load(), {"heal_prompt": True, "max_new_tokens": 90, **options}
     asked = []
+    monkeypatch.setattr(predictor.calls.aligner, "_heads", (Head(0, 0, reads=True),))
     monkeypatch.setattr(Model, "identity", lambda model, program: object())
     monkeypatch.setattr(Model, "compile", lambda model, program: asked.append(program) or True)
     predictor.warm_up(prompt_tokens=0, **options)

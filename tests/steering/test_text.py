@@ -1,4 +1,4 @@
-"""Glossaries, placeholders and spans."""
+"""Glossaries, placeholders and spans, on Flan-T5."""
 
 import random
 import re
@@ -10,26 +10,9 @@ from t5x_lite.constraints import Span
 from t5x_lite.constraints.base import Start
 from t5x_lite.constraints.runtime.matcher import unpack_mask
 from t5x_lite.readers import read_glossary
-from t5x_lite.text import sentences
-from t5x_lite.text.glossary import Glossary
-from t5x_lite.text.placeholders import Placeholders, Restorer
-from t5x_lite.vocabulary import ByteVocabulary
-from t5x_lite.vocabulary.detokeniser import Detokeniser
 
 TASK = "translate English to German: "
 PATTERN = r"\{\w+\}|</?\w+>|%s"
-
-
-def test_the_longest_key_wins_as_whole_words_in_any_case():
-    entries = {"house": "Haus", "white house": "Weißes Haus", "house cat food": ["a", "b"]}
-    entries |= {"Turkey": "Türkei", "turkey": "Pute", "C++": "C++", "建筑": "Bau"}
-    find = Glossary.of(entries).terms_in
-    assert find("The WHITE  House, a warehouse and houses") == [("Weißes Haus",)]
-    assert find("white house cat food; house") == [("a", "b"), ("Haus",)]
-    assert find("turkey in Turkey, c++ 大建筑物") == [("Pute",), ("Türkei",), ("C++",), ("Bau",)]
-    assert Glossary.of(entries) is Glossary.of(dict(entries))
-    entries["house cat food"].append("c")
-    assert Glossary.of(entries).terms_in("house cat food") == [("a", "b", "c")]
 
 
 @pytest.mark.parametrize(
@@ -46,33 +29,6 @@ def test_a_glossary_is_read_as_people_save_it(tmp_path, content):
     path.write_bytes(f"{content}\nalone\n".encode())
     with pytest.raises(t5x_lite.Error, match=r"line \d: a term or its translation is missing"):
         read_glossary(path)
-
-
-def test_a_copied_text_gets_its_placeholders_back_however_it_is_cut_into_pieces():
-    rng, vocabulary = random.Random(0), ByteVocabulary()
-    for _ in range(100):
-        parts = rng.choices(
-            ["{a}", "<b>", "%s", " ", "word", "X1", ".", "7", "ü"], k=rng.randint(1, 40)
-        )
-        text = re.sub(" +", " ", "".join(parts)) + "{z}"
-        placeholders, hidden = Placeholders.hide(PATTERN, text)
-        assert not re.search(PATTERN, hidden)
-        restorer = Restorer(placeholders, Detokeniser(vocabulary.token_bytes))
-        tokens, cut = vocabulary.encode(hidden), rng.randrange(len(hidden))
-        pieces = restorer.add(tokens[:cut], final=False) + restorer.add(tokens[cut:], final=True)
-        assert "".join(pieces) == text and len(pieces) == len(tokens)
-
-
-def test_markers_avoid_other_text_and_no_sentence_ends_inside_a_placeholder():
-    assert Placeholders.hide(PATTERN, "Y2 {a}", "BMW X1")[1] == "Y2 Z1"
-    text = 'Click <a title="Save it. Then\nquit">here</a>. Thanks.'
-    assert sentences.split(text, "en", "<[^>]+>")[0] == [text.removesuffix(" Thanks."), "Thanks."]
-
-
-def test_a_pattern_that_takes_too_long_is_stopped(monkeypatch):
-    monkeypatch.setattr("t5x_lite.text.placeholders.MATCH_SECONDS", 0.01)
-    with pytest.raises(t5x_lite.Error, match="Simplify"):
-        Placeholders.hide(r"(a|aa)+\1$", "a" * 80 + "!")
 
 
 def test_a_translation_keeps_its_glossary_and_placeholders(flan_predictor):

@@ -93,7 +93,9 @@ def test_sentences_are_cut_by_the_rules_of_the_source_language(predictor, byte_f
     ],
 )
 def test_answers_are_joined_as_their_script_wants(gap, answer, expected):
-    assert Document([None, None], ["", gap, ""]).gap_after(0, answer) == expected
+    assert (
+        Document([None, None], gap, [(0, 0), (len(gap), len(gap))]).gap_after(0, answer) == expected
+    )
 
 
 def test_results_and_streams_put_a_space_where_the_input_had_none(predictor):

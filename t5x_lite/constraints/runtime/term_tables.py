@@ -113,6 +113,8 @@ class Required(NamedTuple):
     forms: tuple[str, ...]
     is_marker: bool = False
     """It counts inside a word too, and may come only once."""
+    after: str | None = None
+    """A form of another term, which must come first."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -125,6 +127,7 @@ class RequiredTable:
         cost: The fewest tokens of a term's forms, in the column of its first form.
         done: Whether the prompt has the term.
         once: Whether the term may come only once.
+        after: The column of the form that must come first, or -1.
         full_stop: A token that ends a word.
         first_node: Where the prompt ends.
     """
@@ -135,6 +138,7 @@ class RequiredTable:
     cost: np.ndarray
     done: np.ndarray
     once: np.ndarray
+    after: np.ndarray
     full_stop: int
     first_node: int
 
@@ -185,6 +189,7 @@ def required_table(
     cost = np.array([left[IN_WORD, term_of == number].min() for number in term_of]) * (term_of >= 0)
     # Where the first word has no space, it is spelled as if it came after one.
     node, counts = matcher.read(AT_BREAK, prompt or b" " * (not vocabulary.adds_leading_space))
+    columns: dict[str | None, int] = {form: column for column, (_, form) in enumerate(forms)}
     return RequiredTable(
         matcher,
         next_token.astype(np.int32),
@@ -192,6 +197,7 @@ def required_table(
         (cost * (np.diff(term_of, prepend=-1) != 0)).astype(np.int32),
         done=(counts != 0) | (term_of < 0),
         once=np.array([number >= 0 and terms[number].is_marker for number in term_of]),
+        after=np.array([columns.get(terms[n].after, -1) if n >= 0 else -1 for n in term_of]),
         full_stop=spelling.id_of.get(b".", vocabulary.eos_id),
         first_node=node,
     )

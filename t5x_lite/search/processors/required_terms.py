@@ -41,6 +41,7 @@ class RequiredTerms(WordProcessor):
     cost: Int[Array, "batch forms"] = leaf("int32", WIDTHS)
     done: Bool[Array, "batch forms"] = leaf("bool", WIDTHS, default=True)
     once: Bool[Array, "batch forms"] = leaf("bool", WIDTHS)
+    after: Int[Array, "batch forms"] = leaf("int32", WIDTHS, default=-1)
     full_stop: Int[Array, " batch"] = leaf("int32")
     first_node: Int[Array, " batch"] = leaf("int32")
 
@@ -86,11 +87,17 @@ class RequiredTerms(WordProcessor):
         return getattr(self, name)[for_each(jnp.arange(len(node)), node.ndim), node, *more]
 
     def _follow(self, so_far: TermsMet, tokens: Nodes) -> tuple[TermsMet, Array]:
-        """Reads each token. Also says which repeat a term that may come only once."""
+        """Reads each token. Also says which write a marker twice, or too early."""
         node, counts = self.read(so_far.node, tokens)
         counts += so_far.met | for_each(self.done, counts.ndim)
-        repeats = ((counts > 1) & for_each(self.once, counts.ndim)).any(axis=-1)
-        return TermsMet(node, counts > 0), repeats
+        repeats = (counts > 1) & for_each(self.once, counts.ndim)
+        early = (counts > 0) & self._waits(counts > 0)
+        return TermsMet(node, counts > 0), (repeats | early).any(axis=-1)
+
+    def _waits(self, met: Bool[Array, "batch *others forms"]) -> Array:
+        """Which forms must follow one that has not come yet."""
+        after = jnp.broadcast_to(for_each(self.after, met.ndim), met.shape)
+        return (after >= 0) & ~jnp.take_along_axis(met, jnp.maximum(after, 0), axis=-1)
 
     def _tokens_needed(self, so_far: TermsMet) -> tuple[Nodes, Nodes]:
         """How many more tokens would get all the terms in: by going on, and by starting afresh."""
@@ -98,13 +105,14 @@ class RequiredTerms(WordProcessor):
         missing = ~(met | for_each(self.done, met.ndim))
         awaited = missing & (self.at("on_break", node) > 0)
         afresh = jnp.where(missing & ~awaited, for_each(self.cost, met.ndim), 0).sum(axis=-1)
-        saved = jnp.where(missing, self.at("saving", node), 0).max(axis=-1)
+        saved = jnp.where(missing & ~self._waits(~missing), self.at("saving", node), 0).max(axis=-1)
         return afresh - jnp.where(awaited.any(axis=-1), 0, saved), afresh
 
     def _planned_tokens(self, so_far: TermsMet) -> Int[Array, "batch lanes count"]:
         """For each missing form, its next token and its first. One of these always needs less."""
         node, met = so_far
-        missing = ~(met | self.done[:, None]) & (self.at("on_break", node) == 0)
+        met |= self.done[:, None]
+        missing = ~met & ~self._waits(met) & (self.at("on_break", node) == 0)
         plans = (self.at("next_token", each) for each in (node, jnp.full_like(node, IN_WORD)))
         full_stop = jnp.broadcast_to(self.full_stop[:, None, None], (*node.shape, 1))
         return jnp.concatenate([*(jnp.where(missing, each, -1) for each in plans), full_stop], -1)

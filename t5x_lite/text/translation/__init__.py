@@ -1,0 +1,1 @@
+"""Word alignments, and the glossaries and tags that are built on them."""
