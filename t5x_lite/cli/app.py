@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     interrupted = "interrupted."
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
-        if getattr(args, "output", None):
+        if hasattr(args, "resume") and args.output:
             interrupted += " Run it again with --resume to finish."
         with (
             process.interruptible(f"t5x-lite: {interrupted}"),

@@ -1,11 +1,13 @@
-"""The output file: never replaced unasked, written one whole record at a time, resumable."""
+"""The output file: never replaced unasked, written whole or one whole record at a time."""
 
 import contextlib
 import os
+import shutil
 import stat
 import sys
+import tempfile
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
 from t5x_lite.base.errors import FileError
 from t5x_lite.cli.inputs import Input
@@ -13,6 +15,53 @@ from t5x_lite.cli.layouts import Answer, Layout
 from t5x_lite.cli.manifest import Manifest
 from t5x_lite.cli.resuming import EarlierOutput
 from t5x_lite.readers import Row
+
+
+def check_destination(path: Path | None, input_status: os.stat_result | None) -> int:
+    """Refuses an output that is the input or cannot be written. Returns the size that it has."""
+    status, size = None, 0
+    with contextlib.suppress(OSError):
+        status = path.stat() if path else os.fstat(sys.stdout.fileno())
+    if status and stat.S_ISREG(status.st_mode):
+        if input_status and os.path.samestat(status, input_status):
+            raise FileError("The output is the input file. Choose another --output.")
+        size = status.st_size
+    if path is None:
+        return size
+    if path.is_dir():
+        raise FileError(f"{path} is a folder. Give --output a file's name.")
+    if not path.parent.is_dir():
+        raise FileError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if not os.access(path if status else path.parent, os.W_OK):
+        raise FileError(f"Cannot write {path}: permission denied.")
+    return size
+
+
+def write_whole(path: Path | None, data: bytes) -> None:
+    """Writes a file that is of no use in part. If that fails, any old one stays as it was."""
+    try:
+        if path is None:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+        elif path.exists() and not path.is_file():  # A pipe or a device.
+            path.write_bytes(data)
+        else:
+            with tempfile.TemporaryDirectory(prefix=".", dir=path.resolve().parent) as folder:
+                (partial := Path(folder, path.name)).write_bytes(data)
+                if path.exists():
+                    shutil.copymode(path, partial)
+                partial.replace(path.resolve())
+    except OSError as error:
+        _write_failed(path, error)
+
+
+def _write_failed(path: Path | None, error: OSError) -> NoReturn:
+    if path is None:
+        # Otherwise Python meets the same error when it flushes at exit, and prints that.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if isinstance(error, BrokenPipeError):
+        raise error
+    raise FileError(f"Cannot write {path or 'standard output'}: {error.strerror}.") from error
 
 
 class Output(contextlib.AbstractContextManager["Output"]):
@@ -27,20 +76,8 @@ class Output(contextlib.AbstractContextManager["Output"]):
 
     def check(self, source: Input, *, may_exist: bool) -> None:
         """Refuses, before any work, a file that could not or should not be written."""
-        status = self._status()
-        if status and stat.S_ISREG(status.st_mode):
-            if source.status and os.path.samestat(status, source.status):
-                raise FileError("The output is the input file. Choose another --output.")
-            self._size_when_checked = status.st_size
-        if self._path is None:
-            return
-        if self._path.is_dir():
-            raise FileError(f"{self._path} is a folder. Give --output a file's name.")
-        if not self._path.parent.is_dir():
-            raise FileError(f"Cannot write {self._path}: there is no folder {self._path.parent}.")
-        if not os.access(self._path if status else self._path.parent, os.W_OK):
-            raise FileError(f"Cannot write {self._path}: permission denied.")
-        if self._size_when_checked and not may_exist:
+        self._size_when_checked = check_destination(self._path, source.status)
+        if self._path and self._size_when_checked and not may_exist:
             raise FileError(
                 f"{self._path} exists. Pass --resume to finish it, or --overwrite to replace it."
             )
@@ -68,11 +105,6 @@ class Output(contextlib.AbstractContextManager["Output"]):
             with contextlib.suppress(OSError):  # All is flushed, or has failed and been reported.
                 self._file.close()
 
-    def _status(self) -> os.stat_result | None:
-        with contextlib.suppress(OSError):
-            return self._path.stat() if self._path else os.fstat(sys.stdout.fileno())
-        return None
-
     def _append(self, text: str, row: Row | None = None) -> None:
         data = (text if self._size else self._layout.header + text).encode()
         try:
@@ -88,13 +120,7 @@ class Output(contextlib.AbstractContextManager["Output"]):
         except FileError:
             raise
         except OSError as error:
-            if self._path is None:
-                # Otherwise Python meets the same error when it flushes at exit, and prints that.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if isinstance(error, BrokenPipeError):
-                raise
-            name = self._path or "standard output"
-            raise FileError(f"Cannot write {name}: {error.strerror}.") from error
+            _write_failed(self._path, error)
         self._size += len(data)
 
     def _take_over(self, file: BinaryIO, data: bytes) -> None:

@@ -70,6 +70,27 @@ def read_text(path: FilePath, decoding: Decoding = UTF_8) -> str:
     return "".join(line for _, line in refuse_fence(read_lines(path, decoding), name_of(path)))
 
 
+def read_bytes(path: FilePath) -> bytes:
+    try:
+        with _open(path) as file:
+            return file.read()
+    except OSError as error:
+        raise FileError(f"Cannot read {name_of(path)}: {error.strerror or error}.") from error
+
+
+def decode(data: bytes, name: str, decoding: Decoding = UTF_8) -> tuple[str, str]:
+    """Returns a file's text with its own line ends and byte-order mark, and its encoding."""
+    try:
+        text, encoding = webencodings.decode(data, _codec(decoding.encoding), _MARK_BAD_BYTE)
+    except UnicodeError as error:
+        raise InputError(f"{name}, line 1: {error}. Save it as UTF-8.") from None
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        if problem := _problem_in(line, encoding.name, decoding.option):
+            raise InputError(f"{name}, line {number}: {problem}")
+    has_mark = data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "\ufeff" * has_mark + text, encoding.codec_info.name
+
+
 def refuse_fence(lines: Lines, name: str) -> Lines:
     """Refuses a file that was copied from a chat or a README with its code fence."""
     for number, line in lines:
