@@ -40,13 +40,14 @@ class TokenTable:
     def steps(self, result: Result, length: int) -> list[Step]:
         """Returns the steps that wrote the first `length` characters of the completion."""
         steps, offset = [], 0
-        tops = result.top_log_probs or itertools.repeat([])
+        tops = result.top_log_probs or [[] for _ in result.tokens]
         for (token, raw), top in zip(self._tokens(result), tops, strict=False):
             if offset >= length and length < len(result.completion):
                 break
             offset += len(token.text)
             if raw or token.text:  # End and language tokens are no part of the output.
-                steps.append((token, [self._alternative(*each, token, raw) for each in top]))
+                others = [self._alternative(text, value, token, raw) for text, value in top]
+                steps.append((token, others))
         return steps
 
     def _tokens(self, result: Result) -> Iterator[tuple[Token, bytes]]:
