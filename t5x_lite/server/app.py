@@ -18,7 +18,7 @@ from t5x_lite import __version__
 from t5x_lite.base.errors import Error, InputError
 from t5x_lite.base.options import flag
 from t5x_lite.readers import read_text
-from t5x_lite.server import connections, openai_routes, own_routes
+from t5x_lite.server import connections, openai_routes, own_routes, translate_route
 from t5x_lite.server.errors import response_to
 from t5x_lite.server.gate import Gate, is_local
 from t5x_lite.server.options import ServerOptions
@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 def make_app(service: Service, key: str | None) -> FastAPI:
     app = FastAPI(title="t5x-lite", version=__version__, redoc_url=None)
     app.include_router(own_routes.routes(service))
+    app.include_router(translate_route.routes(service))
     app.include_router(openai_routes.routes(service))
 
     @app.get("/health")

@@ -147,6 +147,9 @@ REFUSALS = [
     ("/generate", {"inputs": "a", "placeholders": "(?au)x"}, 400, "not a regular expression"),
     ("/generate", {"inputs": "a\n" * 700, "split_sentences": True}, 400, "--max-inputs"),
     ("/generate", {"inputs": [[999]], "min_new_tokens": [None]}, 400, "ids run from"),
+    ("/translate", {"inputs": "a"}, 400, "Set target_language"),
+    ("/translate", {"inputs": "a\n" * 700, "prefix": ""}, 400, "--max-inputs"),
+    ("/translate", {"inputs": "a", "prefix": "", "num_beams": 17}, 400, "--max-beams"),
     ("/rank", {"inputs": ["a"] * 500, "choices": ["a"] * 500}, 400, "times the choices"),
     ("/generate", LONG | {"timeout": 1e-3}, 408, "timeout"),
     ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
@@ -319,6 +322,16 @@ def test_when_files_run_short_an_idle_connection_makes_room_for_a_new_one():
 
     may_answer = asyncio.Event()
     asyncio.run(asyncio.wait_for(run(), 60))
+
+
+def test_translate_gives_the_librarys_results_whatever_the_servers_prefix(impatient, library):
+    options = {"target_language": "de", "num_beams": 1, "max_new_tokens": 3}
+    expected = library.translate(["a\nb\n", "c 🌙"], **options)
+    status, results = call(impatient, "/translate", {"inputs": ["a\nb\n", "c 🌙"], **options})
+    assert status == 200
+    assert [each["text"] for each in results] == [each.text for each in expected]
+    log_probs = [each.log_prob for each in expected]
+    assert [each["log_prob"] for each in results] == pytest.approx(log_probs, abs=1e-4)
 
 
 def test_every_route_takes_a_prefix_and_has_the_servers_by_default(impatient):
