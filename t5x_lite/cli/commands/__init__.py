@@ -8,6 +8,7 @@ NAMES = (
     "predict",
     "score",
     "rank",
+    "translate",
     "serve",
     "export",
     "info",
