@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--baseline", type=Path, help="another checkout, whose t5x_lite runs beside this one")
     add("--python", nargs="+", default=[sys.executable], help="interpreters for t5x_lite")
     add("--data", type=Path, help="the folder that holds ntrex/ and banking77/")
+    add("--catalogue", type=Path, help="catalogue: a German .po file, or a .pot")
     add("--output", type=Path, default=cache_folder() / "runs.jsonl", help="file to add to")
     add("--repeats", type=_positive, help="timed runs of each tool")
     add("--budget", type=float, default=30.0, help="seconds of runs after which a tool stops")
@@ -95,6 +96,8 @@ def _problem(options: argparse.Namespace) -> str | None:
             return f"{name} needs a real model; leave out --random"
         if not tools_for(name, options):
             return f"{name} runs with {', '.join(workload.families)}; add one to --tools"
+        if name == "catalogue" and not (options.catalogue and options.catalogue.is_file()):
+            return "catalogue needs --catalogue, a .po or .pot file; see benchmarks/README.md"
         for file in workload.files:
             if not (options.data and (options.data / file).is_file()):
                 return f"{name} needs --data, a folder with {file}; see benchmarks/README.md"

@@ -182,6 +182,13 @@ def _translation() -> Iterator[Goal]:
     for case, text, measure, bound in measures:
         pair = ours | {"case": case}, ours | {"case": "free"}
         yield Goal("translation", f"{case}: {text}", measure, *pair, bound)
+    for text, measure in [
+        ("entries in a file that passes `msgfmt --check`", _own("texts")),
+        ("entries left untranslated", _own("unfilled")),
+        ("chrF against its own translations", _own("chrf")),
+        ("seconds for the whole process", lambda record, _: statistics.median(record["seconds"])),
+    ]:
+        yield Goal("catalogue", f"int8: {text}", measure, ours, ours)
 
 
 def _serving() -> Iterator[Goal]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from benchmarks.bench import Bench
 from benchmarks.workloads import (
+    catalogue,
     ceilings,
     cold,
     constraints,
@@ -118,6 +119,7 @@ WORKLOADS = {
     "translation": Workload(
         translation.run, OUR_MODES[2:], ("t5x_lite",), 3, "google-t5/t5-small", corpus.FILES
     ),
+    "catalogue": Workload(catalogue.run, OUR_MODES[2:], ("t5x_lite",), 1, "google-t5/t5-small"),
     "rank": Workload(
         steering.run_rank,
         ("t5x_lite:float32", "ctranslate2:float32"),
