@@ -97,7 +97,7 @@ def from_file(
         quotes=args.quotes,
         sheet=args.sheet,
     )
-    status = _status(path)
+    status = status_of(path)
     rows, total = read(), None
     if path != STANDARD_INPUT and stat.S_ISREG(status.st_mode):
         columns, total = _survey(read())
@@ -112,7 +112,7 @@ def from_file(
     return Input(name, rows, columns or list(required), total, is_plain_text, status)
 
 
-def _status(path: str) -> os.stat_result:
+def status_of(path: str) -> os.stat_result:
     if path == STANDARD_INPUT and sys.stdin is None:
         raise FileError("Standard input is closed. Give texts as arguments, or with --input.")
     try:

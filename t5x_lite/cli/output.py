@@ -19,6 +19,8 @@ from t5x_lite.readers import Row
 
 def check_destination(path: Path | None, input_status: os.stat_result | None) -> int:
     """Refuses an output that is the input or cannot be written. Returns the size that it has."""
+    if path is None and sys.stdout is None:
+        raise FileError("Standard output is closed. Give an --output file.")
     status, size = None, 0
     with contextlib.suppress(OSError):
         status = path.stat() if path else os.fstat(sys.stdout.fileno())

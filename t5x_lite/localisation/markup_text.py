@@ -7,9 +7,13 @@ from t5x_lite.localisation.markers import Markers
 
 _ENTITY = re.compile(r"&(?:\w{1,32}|#\d+|#[xX][0-9A-Fa-f]+);")
 # Once its entities are decoded, this would be taken for markup.
-_LOOKS_LIKE_MARKUP = r"(?:&lt;|&#60;)[\w/!?](?:(?!&lt;)[^\n]){0,200}?(?:&gt;|>)|&amp;#?\w{1,32};"
-_HARD_SPACES = r"(?<! ) *(?:(?:&nbsp;|&#160;|\xa0) *)+"
-_HIDDEN = re.compile(rf"({_LOOKS_LIKE_MARKUP}|&#123;\d+&#125;)|({_HARD_SPACES})")
+_LESS_THAN = "(?:&lt;|&#60;|&#x3[Cc];)"
+_LOOKS_LIKE_MARKUP = (
+    rf"{_LESS_THAN}[\w/!?](?:(?!{_LESS_THAN}).){{0,200}}?(?:&gt;|&#62;|&#x3[Ee];|>)"
+    r"|(?:&amp;|&#38;|&#x26;)#?\w{1,32};|&#123;\d+&#125;"
+)
+_HARD_SPACE = r"&(?:nbsp|e[mn]sp|thinsp|#1[03]|#32|#160|#x[Aa]0);|[\xa0\u2000-\u200a\u202f]"
+_HIDDEN = re.compile(rf"({_LOOKS_LIKE_MARKUP})|(?<! ) *(?:(?:{_HARD_SPACE}) *)+")
 _SOFT_HYPHEN = "\xad"
 
 

@@ -59,6 +59,7 @@ def test_a_sentence_is_translated_whole_and_its_tags_move_with_their_words():
         ("<b>Badly <i>nested</b> tags</i>", ["Badly", "nested", "tags"]),
         ("Click <img src=a> to save", ["Click {1} to save"]),
         ("Use &lt;div&gt; or {1}", ["Use {2} or {1}"]),
+        ("A &#x3C;b> tag&emsp;here", ["A {1} tag <!--2--> here"]),
         ("<tr><td translate=no>Brand<td>Price", ["Price"]),
         ("", []),
     ],

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from t5x_lite.base.errors import FileError
-from t5x_lite.cli import encodings, flags, model, option_flags, output, steering, values
+from t5x_lite.cli import encodings, flags, inputs, model, option_flags, output, steering, values
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.unknown import UnknownCharacters
 from t5x_lite.readers import STANDARD_INPUT, UTF_8, name_of, path_of, read_bytes
@@ -82,7 +82,8 @@ def run(args: argparse.Namespace) -> None:
         predictor = model.load(args)
         if source.passages.target_language is None:
             source.passages.target_language = predictor.vocabulary.source.languages.default_target
-        return predictor.translate(texts, progress=args.progress and not args.quiet, **options)
+        progress = False if args.quiet and not args.progress else args.progress
+        return predictor.translate(texts, progress=progress, **options)
 
     translated = source.translated(translate)
     output.write_whole(destination, translated.data)
@@ -132,10 +133,7 @@ def _destination(args: argparse.Namespace, path: str | None, format: str) -> Pat
             f"The input is read as {format}, and the output has the same format, not {suffix}. "
             "Rename --output, or pass --input-format."
         )
-    try:
-        status = None if path is None else os.stat(0 if path == STANDARD_INPUT else path_of(path))  # noqa: PTH116
-    except OSError as error:
-        raise FileError(f"Cannot read {name_of(path or '')}: {error.strerror}.") from error
+    status = None if path is None else inputs.status_of(path)
     if output.check_destination(destination, status) and destination and not args.overwrite:
         raise FileError(f"{destination} exists. Pass --overwrite to replace it.")
     return destination
