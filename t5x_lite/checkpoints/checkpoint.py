@@ -3,13 +3,15 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.base.types import Params
-from t5x_lite.network.config import ModelConfig
+from t5x_lite.network.config import ModelConfig, Parameter
+from t5x_lite.network.lora import Factors, Lora
 from t5x_lite.vocabulary import Vocabulary
 
 TreePath = tuple[str, ...]
@@ -42,14 +44,26 @@ class LazyArray(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """A model whose names and shapes have been checked. `params` is a tree of `LazyArray`s."""
+    """A model whose names and shapes have been checked.
+
+    Attributes:
+        params: A tree of `LazyArray`s, with any adapter merged in.
+        generation: The search settings of transformers' generation_config.json.
+        prefix: The text that training put before each input.
+        path: The folder that was read. For a model directory, it is the latest checkpoint's.
+        hub_name: The name of the repository that `path` is a snapshot of.
+        adapter: Set if this is a checkpoint of a LoRA run.
+    """
 
     config: ModelConfig
     vocabulary: Vocabulary
     step: int
     params: Params = dataclasses.field(repr=False)
     generation: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """The search settings of transformers' generation_config.json."""
+    prefix: str = ""
+    path: Path = Path()
+    hub_name: str | None = None
+    adapter: "TrainedAdapter | None" = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,3 +76,18 @@ class Contents:
     vocabulary: Vocabulary | None = None
     special_tokens: SpecialTokens = dataclasses.field(default_factory=SpecialTokens)
     generation: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    prefix: str = ""
+    path: Path = Path()
+    hub_name: str | None = None
+    adapter: "TrainedAdapter | None" = None
+    is_merged: bool = False
+    """Whether `arrays` have an adapter merged in, ours or PEFT's."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedAdapter:
+    """The adapter of a t5x_lite checkpoint, with the base model that it was trained on."""
+
+    lora: Lora
+    factors: Mapping[Parameter, Factors]
+    base: Contents

@@ -15,6 +15,9 @@ from t5x_lite.checkpoints.formats import (
     generation_config,
     huggingface,
     huggingface_config,
+    lora_config,
+    lora_writer,
+    prefix_file,
     tokenizer_writer,
 )
 from t5x_lite.checkpoints.formats.safetensors_files import INDEX_FILE, WEIGHTS_FILE
@@ -36,6 +39,7 @@ def export(
     source: PathOrName,
     folder: str | os.PathLike[str],
     *,
+    adapter: bool = False,
     vocabulary: Vocabulary | PathOrName | None = None,
     config: ModelConfig | None = None,
     revision: str | None = None,
@@ -43,35 +47,52 @@ def export(
 ) -> None:
     """Writes the model at `source` in float32, with its tokeniser, for transformers.
 
-    `folder` must be new or empty. It gets the whole model or nothing. The other arguments are
-    those of `open_checkpoint`.
+    `folder` must be new or empty. It gets the whole model or nothing. A LoRA checkpoint is merged
+    into its base, or with `adapter` is written as a PEFT folder. The other arguments are those of
+    `open_checkpoint`.
     """
     target = Path(folder).expanduser().resolve()
     check_unused(target)
     checkpoint = open_checkpoint(
         source, vocabulary=vocabulary, config=config, revision=revision, subfolder=subfolder
     )
+    config_file = lora_config.CONFIG_FILE if adapter else huggingface.CONFIG_FILE
     try:
-        with filled_whole(target, last=huggingface.CONFIG_FILE) as staged:
-            _write_model(checkpoint, staged)
+        with filled_whole(target, last=config_file) as staged:
+            _write_text_settings(checkpoint, staged)
+            (_write_adapter if adapter else _write_model)(checkpoint, staged)
     except Error:
         raise
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"{target} could not be written ({error}).") from error
 
 
+def _write_text_settings(checkpoint: Checkpoint, folder: Path) -> None:
+    special = checkpoint.vocabulary.special_tokens
+    generation = generation_config.to_settings(special, dict(checkpoint.generation))
+    write_json(folder / generation_config.FILE, generation)
+    tokenizer_writer.write(checkpoint.vocabulary, folder)
+    if (
+        checkpoint.prefix or checkpoint.adapter
+    ):  # An adapter's may be empty where its base's is not.
+        prefix_file.write(checkpoint.prefix, folder)
+
+
+def _write_adapter(checkpoint: Checkpoint, folder: Path) -> None:
+    settings, tensors = lora_writer.to_peft(checkpoint)
+    write_json(folder / lora_config.CONFIG_FILE, settings)
+    _save(tensors, folder / lora_writer.WEIGHTS_FILE)
+
+
 def _write_model(checkpoint: Checkpoint, folder: Path) -> None:
     special = checkpoint.vocabulary.special_tokens
     settings = huggingface_config.to_settings(checkpoint.config, special)
     write_json(folder / huggingface.CONFIG_FILE, settings)
-    generation = generation_config.to_settings(special, dict(checkpoint.generation))
-    write_json(folder / generation_config.FILE, generation)
     if checkpoint.config.reads_audio:
         # All of the feature extractor's other settings are transformers' defaults.
         mels = checkpoint.config.input_shape(1).shape[0]
         extractor = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": mels}
         write_json(folder / "preprocessor_config.json", extractor)
-    tokenizer_writer.write(checkpoint.vocabulary, folder)
     leaves = dict(flatten(checkpoint.params))
     arrays = {each: leaves[each.path] for each in checkpoint.config.parameters() if each.exported}
     groups = _group_by_file(arrays)
@@ -110,6 +131,10 @@ def _write_tensors(arrays: Arrays, file: Path) -> None:
         tensors[parameter.name] = np.ascontiguousarray(value).reshape(
             parameter.stored_shape or value.shape
         )
+    _save(tensors, file)
+
+
+def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
     safetensors.numpy.save_file(tensors, file, metadata={"format": "pt"})
     # safetensors writes a file that only its owner can read.
-    file.chmod((file.parent / huggingface.CONFIG_FILE).stat().st_mode)
+    file.chmod((file.parent / generation_config.FILE).stat().st_mode)

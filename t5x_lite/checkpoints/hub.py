@@ -16,6 +16,7 @@ from t5x_lite.checkpoints.formats import (
     generation_config,
     huggingface_config,
     lora_config,
+    prefix_file,
     tokenizer_reader,
     weight_files,
 )
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 _LEGACY_NAMES = ("t5-small", "t5-base", "t5-large", "t5-3b", "t5-11b")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _CONFIGS = (lora_config.CONFIG_FILE, CONFIG_FILE)
-_SMALL_FILES = (*_CONFIGS, generation_config.FILE, *tokenizer_reader.FILES)
+_SMALL_FILES = (*_CONFIGS, generation_config.FILE, prefix_file.FILE, *tokenizer_reader.FILES)
 _USUAL_FILES = (generation_config.FILE, tokenizer_reader.SETTINGS_FILE)
 _TIMEOUT_SECONDS = 10
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)

@@ -1,11 +1,13 @@
 """Saving and restoring a training run, so that a kill at any moment loses nothing."""
 
+import copy
+import dataclasses
 import os
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -16,7 +18,7 @@ from t5x_lite.base.errors import CheckpointError, FileError
 from t5x_lite.base.types import Params, PyTree
 from t5x_lite.checkpoints.checkpoint import LazyArray, TreePath
 from t5x_lite.checkpoints.folders import checkpoints_by_step, name_some
-from t5x_lite.checkpoints.formats import own_format, stored_arrays, stored_vocabulary
+from t5x_lite.checkpoints.formats import own_adapter, own_format, stored_arrays, stored_vocabulary
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.vocabulary import Vocabulary
 
@@ -29,6 +31,9 @@ class TrainingCheckpoints:
 
     With several processes, all of them make the same calls, on a directory that they share.
     `keep` is how many of the latest checkpoints stay; by default, all.
+
+    Attributes:
+        generation, prefix, adapter: Saved with the model. `restore` brings back `generation`.
     """
 
     def __init__(
@@ -40,14 +45,23 @@ class TrainingCheckpoints:
         keep: int | None = None,
     ) -> None:
         stored_vocabulary.to_json(vocabulary)  # Fails now, not at the first save.
-        self._model_dir = Path(model_dir).expanduser().absolute()
+        self.model_dir = Path(model_dir).expanduser().absolute()
         self._config, self._vocabulary, self._keep = config, vocabulary, keep
         self.generation: Mapping[str, Any] = {}
-        """The search settings that are saved with the model. `restore` brings them back."""
+        self.prefix = ""
+        self.adapter: own_adapter.Record | None = None
         self._checkpointer = ocp.Checkpointer(ocp.CompositeCheckpointHandler())
 
+    def in_subfolder(self, name: str, *, keep: int) -> Self:
+        """A second series of checkpoints of the same model. Closing this one closes both."""
+        other = copy.copy(self)
+        other.model_dir, other._keep = self.model_dir / name, keep
+        if self.adapter is not None and (path := self.adapter.base_relative_path):
+            other.adapter = dataclasses.replace(self.adapter, base_relative_path=f"../{path}")
+        return other
+
     def steps(self) -> list[int]:
-        return list(checkpoints_by_step(self._model_dir))
+        return list(checkpoints_by_step(self.model_dir))
 
     def latest_step(self) -> int | None:
         return max(self.steps(), default=None)
@@ -56,14 +70,14 @@ class TrainingCheckpoints:
         self, step: int, params: Params, optimizer_state: PyTree, extra: Mapping[str, Any]
     ) -> None:
         """Writes a checkpoint, and has finished with the arrays on return. `extra` is JSON."""
-        path = self._model_dir / f"checkpoint_{step}"
+        path = self.model_dir / f"checkpoint_{step}"
         if step in self.steps():
             raise CheckpointError(
                 f"{path} exists, and a checkpoint is never overwritten. "
                 "Use another model directory, or remove it."
             )
         description = own_format.Description(
-            step, self._config, self._vocabulary, extra, self.generation
+            step, self._config, self._vocabulary, extra, self.generation, self.prefix, self.adapter
         )
         arrays = jax.tree.map(_saveable, _stored_tree(params, optimizer_state))
         items: dict[str, Any] = {
@@ -80,8 +94,8 @@ class TrainingCheckpoints:
             ) from error
         self._tidy(keep=self._keep)
 
-    def read_extra(self, step: int) -> Mapping[str, Any]:
-        return own_format.read_description(self._resumable(step)).extra
+    def read_description(self, step: int) -> own_format.Description:
+        return own_format.read_description(self._resumable(step))
 
     def restore(
         self, step: int, params_like: Params, optimizer_state_like: PyTree
@@ -124,10 +138,10 @@ class TrainingCheckpoints:
         self._checkpointer.close()
 
     def _resumable(self, step: int) -> Path:
-        path = checkpoints_by_step(self._model_dir).get(step)
+        path = checkpoints_by_step(self.model_dir).get(step)
         if path is None:
             raise CheckpointError(
-                f"{self._model_dir} has no checkpoint of step {step}; its steps are {self.steps()}."
+                f"{self.model_dir} has no checkpoint of step {step}; its steps are {self.steps()}."
             )
         if not own_format.is_checkpoint(path):
             raise CheckpointError(
@@ -139,11 +153,11 @@ class TrainingCheckpoints:
     def _tidy(self, keep: int | None) -> None:
         """Removes what a killed job left, and our own checkpoints beyond the last `keep`."""
         if jax.process_index() == 0:
-            ours = filter(own_format.is_checkpoint, checkpoints_by_step(self._model_dir).values())
+            ours = filter(own_format.is_checkpoint, checkpoints_by_step(self.model_dir).values())
             for path in list(ours)[:-keep] if keep else ():
                 # Renamed first, so that a half-deleted checkpoint is never taken for a whole one.
                 path.rename(path.with_name(path.name + _DELETING))
-            for path in list(self._model_dir.glob("checkpoint_*")):
+            for path in list(self.model_dir.glob("checkpoint_*")):
                 if _LEFTOVER.fullmatch(path.name):
                     shutil.rmtree(path, ignore_errors=True)
         if jax.process_count() > 1:

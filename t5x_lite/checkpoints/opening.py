@@ -19,6 +19,7 @@ from t5x_lite.checkpoints.folders import list_checkpoints, name_some
 from t5x_lite.checkpoints.formats import (
     huggingface,
     lora_config,
+    own_adapter,
     own_format,
     t5x,
     tokenizer_reader,
@@ -60,9 +61,8 @@ def open_checkpoint(
             "or a vocabulary from t5x_lite.vocabulary."
         )
     where = SourceOptions(revision=revision, subfolder=subfolder)
-    path = _locate(source, where, needs_tokenizer=vocabulary is None)
-    is_local = os.path.exists(Path(source).expanduser())  # noqa: PTH110
-    contents = _read(path, needs_tokenizer=vocabulary is None, is_local=is_local)
+    contents = read_contents(source, where, needs_tokenizer=vocabulary is None)
+    path = contents.path
     if config is None:
         config = contents.config or t5x.infer_config(contents.arrays, path)
     elif contents.config is not None:
@@ -70,8 +70,32 @@ def open_checkpoint(
     _check_arrays(contents.arrays, config, path)
     chosen = _choose_vocabulary(vocabulary, contents.vocabulary, config.vocab_size, path)
     chosen = _with_special_tokens(chosen, contents.special_tokens, config.vocab_size, path)
-    params = traverse_util.unflatten_dict(contents.arrays)
-    return Checkpoint(config, chosen, contents.step, params, contents.generation)
+    return Checkpoint(
+        config,
+        chosen,
+        contents.step,
+        traverse_util.unflatten_dict(contents.arrays),
+        contents.generation,
+        prefix=contents.prefix,
+        path=path,
+        hub_name=contents.hub_name,
+        adapter=contents.adapter,
+    )
+
+
+def read_contents(
+    source: PathOrName, where: SourceOptions, *, needs_tokenizer: bool, latest: bool = True
+) -> Contents:
+    """Finds and reads a model, unchecked. With `latest`, a folder means its last checkpoint."""
+    path = _locate(source, where, needs_tokenizer=needs_tokenizer)
+    is_local = os.path.exists(Path(source).expanduser())  # noqa: PTH110
+    if latest and (steps := list_checkpoints(path)):
+        # Training may write into a Hugging Face folder, whose own weights are then the old ones.
+        has_own = lora_config.is_adapter(path) or (path / huggingface.CONFIG_FILE).is_file()
+        if own_format.is_checkpoint(steps[-1]) or not (has_own or own_format.is_checkpoint(path)):
+            path = steps[-1]
+    contents = _read(path, needs_tokenizer=needs_tokenizer, is_local=is_local)
+    return dataclasses.replace(contents, path=path, hub_name=None if is_local else str(source))
 
 
 def _locate(source: PathOrName, where: SourceOptions, *, needs_tokenizer: bool) -> Path:
@@ -97,23 +121,18 @@ def _locate(source: PathOrName, where: SourceOptions, *, needs_tokenizer: bool) 
 
 
 def _read(path: Path, *, needs_tokenizer: bool, is_local: bool) -> Contents:
-    steps = list_checkpoints(path)
-    # Training may write into a Hugging Face folder, whose own weights are then the old ones.
-    is_trained = bool(steps) and own_format.is_checkpoint(steps[-1])
     has_config = (path / huggingface.CONFIG_FILE).is_file()
-    if lora_config.is_adapter(path) and not is_trained:
+    if lora_config.is_adapter(path):
         # As in transformers, a local folder's own weights are its adapter's base. A repository's
         # are not: there they usually have the adapter merged in already.
         is_whole = is_local and has_config and bool(weight_files.file_names(path))
         if not is_whole or weight_files.file_names(path, weight_files.ADAPTER):
             adapter = lora_config.read(path, base=path if is_whole else None)
             return _read_adapted(adapter, needs_tokenizer=needs_tokenizer)
-    if has_config and not is_trained:
+    if has_config:
         return huggingface.read(path, needs_tokenizer=needs_tokenizer)
     if own_format.is_checkpoint(path):
-        return own_format.read(path)
-    if steps:
-        return _read(steps[-1], needs_tokenizer=needs_tokenizer, is_local=is_local)
+        return own_format.read(path, _read_base)
     if path.is_file() and path.suffix in (".safetensors", ".bin", ".json"):
         raise CheckpointError(f"{path} is only one file of a model. Give its folder.")
     if t5x.is_checkpoint(path):
@@ -136,6 +155,28 @@ def _read_adapted(adapter: lora_config.Adapter, *, needs_tokenizer: bool) -> Con
     if not (base / huggingface.CONFIG_FILE).is_file():
         raise CheckpointError(f"{name} is not a whole Hugging Face model. {advice}")
     return huggingface.read(base, needs_tokenizer=needs_tokenizer, adapter=adapter)
+
+
+def _read_base(record: own_adapter.Record, checkpoint: Path) -> Contents:
+    """Reads the model that one of our adapters was trained on, and refuses any other."""
+    problems = []
+    for source, revision in record.places(checkpoint):
+        if Path(source).resolve() == checkpoint.resolve():
+            problems.append(f"{source} is the adapter itself.")
+            continue
+        try:
+            where = SourceOptions(revision=revision)
+            base = read_contents(source, where, needs_tokenizer=False, latest=False)
+        except CheckpointError as error:
+            problems.append(str(error))
+            continue
+        if own_adapter.fingerprint(base.arrays, base.path) == record.base_fingerprint:
+            return base
+        problems.append(f"{source} now has other weights than those that it was trained on.")
+    raise CheckpointError(
+        f"{checkpoint} is a LoRA adapter, and needs its base model. {problems[0]} If the base has "
+        f'moved, set "base" in {checkpoint / own_format.DESCRIPTION_ITEM / "metadata"} to its path.'
+    )
 
 
 def _warn_of_changes(recorded: ModelConfig, given: ModelConfig) -> None:

@@ -44,3 +44,9 @@ class DatasetConfig:
             )
         for feature, length in lengths.items():
             check_int(f"TASK_FEATURE_LENGTHS[{feature!r}]", length, minimum=1)
+
+    @property
+    def input_prefix(self) -> str:
+        """The prefix of a file's inputs. A seqio task keeps its own inside its preprocessors."""
+        task = self.mixture_or_task_name
+        return task.input_prefix if isinstance(task, FileTask) else ""

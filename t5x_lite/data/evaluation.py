@@ -24,6 +24,16 @@ def has_metrics(task: seqio.Task) -> bool:
     return bool(task.metric_objs)
 
 
+def metric_names(task: seqio.Task) -> list[str] | None:
+    """Finds the names of a task's metrics by scoring one example, or None if that fails."""
+    if len(task.predict_metric_fns) < len(task.metric_objs):
+        return None
+    try:
+        return [name for each in task.predict_metric_fns for name in each(["1"], ["1"])]
+    except Exception:  # A user's metric may need real examples.
+        return None
+
+
 def check_limits(bound_to: Callable[[type], Mapping[str, Any]]) -> None:
     """Checks the counts that are bound to seqio's classes, which take them on trust."""
     examples = bound_to(seqio.Evaluator).get("num_examples")

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from t5x_lite.base.checks import check_flag, check_path
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.prefixes import lacks_prefix
 from t5x_lite.data import metrics
 from t5x_lite.data.vocabularies import FramedVocabulary
 from t5x_lite.readers import Decoding, Row, read_rows
@@ -41,7 +42,7 @@ class FileTask:
 
     Attributes:
         files: The file of each split. A split whose file is None does not exist.
-        input_prefix: Put before each input, such as "summarize: ".
+        input_prefix: Put before each input that does not start with it, such as "summarize: ".
         metric_fns: seqio metrics. By default, exact match and sacreBLEU.
         encoding: The files' encoding, if it is not UTF-8. A byte-order mark overrides it.
         quotes: False if the quotes in a table are plain text.
@@ -104,7 +105,8 @@ class FileTask:
                     f"{path}, line {row.line}: the target does not start with the prompt. "
                     "A target is the whole output, prompt included."
                 )
-            values["inputs"] = self.input_prefix + values["inputs"]
+            if lacks_prefix(values["inputs"], self.input_prefix):
+                values["inputs"] = self.input_prefix + values["inputs"]
             for feature, text in values.items():
                 texts[feature].append(text)
         if not texts["inputs"]:

@@ -9,9 +9,10 @@ from jax.sharding import Mesh
 
 from t5x_lite import constraints, readers
 from t5x_lite.backends import meshes
-from t5x_lite.base.checks import check_int, check_optional_int, check_path
+from t5x_lite.base.checks import check_choice, check_int, check_optional_int, check_path
 from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.checkpoints.folders import list_checkpoints
+from t5x_lite.network.lora import Lora
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,9 @@ class RestoreCheckpointConfig:
 class SaveCheckpointConfig:
     """Saves every `period` steps and at the end, and keeps the last `keep`; None or 0 is all.
 
+    With a `best_metric`, the checkpoint with its best validation value is kept too. `best_mode` is
+    "min" or "max"; by default, "min" for a loss and "max" for any other metric.
+
     `save_dataset` changes nothing, as a job always resumes at its place in the data.
     """
 
@@ -79,8 +83,13 @@ class SaveCheckpointConfig:
     keep: int | None = None
     dtype: str = "float32"
     save_dataset: bool = False
+    best_metric: str | None = None
+    best_mode: str | None = None
 
     def __post_init__(self) -> None:
+        check_choice("SaveCheckpointConfig.best_mode", self.best_mode, (None, "min", "max"))
+        if not isinstance(self.best_metric, str | None):
+            raise InputError(f"BEST_METRIC is {self.best_metric!r}; give a name, such as 'loss'.")
         check_int("SaveCheckpointConfig.period", self.period, minimum=1)
         check_optional_int("SaveCheckpointConfig.keep", self.keep, minimum=0)
         object.__setattr__(self, "keep", self.keep or None)
@@ -97,6 +106,33 @@ class CheckpointConfig:
 
     save: SaveCheckpointConfig | None = None
     restore: RestoreCheckpointConfig | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    """With a `rank`, training freezes the model and trains a LoRA adapter.
+
+    Attributes:
+        alpha: The update is multiplied by `alpha / rank`. By default, twice the rank.
+        targets: The layers to adapt: a list of names, or names with commas between. By default,
+            every projection in attention and in the MLPs, which PEFT calls "all-linear".
+    """
+
+    rank: int | None = None
+    alpha: float | None = None
+    targets: str | Sequence[str] | None = None
+
+    def to_lora(self, new_tokens: Sequence[int]) -> Lora | None:
+        if self.rank is None:
+            if (self.alpha, self.targets) != (None, None):
+                raise InputError("LORA_ALPHA and LORA_TARGETS need a LORA_RANK, such as 8.")
+            return None
+        names = self.targets.split(",") if isinstance(self.targets, str) else self.targets
+        if names is not None and not (isinstance(names, list | tuple) and names):
+            raise InputError(f"LORA_TARGETS is {names!r}; give names, such as ['query', 'value'].")
+        targets = tuple(str(name).strip() for name in names or () if name != "all-linear")
+        alpha = 2 * self.rank if self.alpha is None else self.alpha
+        return Lora(self.rank, alpha, targets, tuple(new_tokens))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -94,6 +94,10 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
     rows = [
         leaf[:1].tobytes() for leaf in jax.tree.leaves(checkpoint.params["decoder"]["layers_0"])
     ]
+    if checkpoint.adapter is not None:
+        rows += [
+            leaf[:1].tobytes() for each in checkpoint.adapter.factors.values() for leaf in each
+        ]
     return f"{checkpoint.step} {hashlib.sha256(b''.join(rows)).hexdigest()}"
 
 

@@ -9,12 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from tqdm import tqdm
 
 from t5x_lite.base.errors import Error
 from t5x_lite.data.runtime import ScalarWriter
 from t5x_lite.jobs.console import progress_bar
 
 logger = logging.getLogger(__name__)
+
+PER_TOKEN = {name: name for name in ("loss", "cross_entropy", "z_loss")} | {"correct": "accuracy"}
+"""The sums that a step returns, and the names of their means over the target tokens."""
+SILENT_SECONDS = 30
 
 
 class DivergenceError(Error, ArithmeticError):
@@ -23,8 +28,7 @@ class DivergenceError(Error, ArithmeticError):
 
 def per_token(totals: Mapping[str, float]) -> dict[str, float]:
     tokens = max(totals["weight_sum"], 1.0)
-    names = {"loss": "loss", "cross_entropy": "cross_entropy", "z_loss": "z_loss"}
-    return {new: totals[old] / tokens for old, new in (names | {"correct": "accuracy"}).items()}
+    return {name: totals[total] / tokens for total, name in PER_TOKEN.items()}
 
 
 class Monitor:
@@ -32,16 +36,19 @@ class Monitor:
 
     def __init__(self, folder: Path, first_step: int, last_step: int) -> None:
         self._writer = ScalarWriter(folder) if jax.process_index() == 0 else None
-        self._progress = progress_bar(last_step, "step", initial=first_step)
-        self._last_step = last_step
+        self._bar: tqdm | None = None
+        self._first_step, self._last_step = first_step, last_step
         self._unread: tuple[int, Mapping[str, Any]] | None = None
         self._totals: dict[str, float] = collections.defaultdict(float)
         self._learning_rate = 0.0
-        self._reported_step, self._reported_time = first_step, time.monotonic()
+        self._reported_step = first_step
+        self._reported_time = self._logged_time = self._first_step_time = time.monotonic()
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> None:
         self.catch_up()
         self._unread = step, metrics
+        if step == self._first_step + 1:
+            self.catch_up()
 
     def catch_up(self) -> None:
         if self._unread is None:
@@ -53,8 +60,20 @@ class Monitor:
         self._learning_rate = values.pop("learning_rate")
         for name, value in values.items():
             self._totals[name] += value
-        self._progress.set_postfix(loss=f"{per_token(values)['loss']:.3f}", refresh=False)
-        self._progress.update()
+        self._show(step, f"loss {per_token(values)['loss']:.3f}")
+
+    def _show(self, step: int, loss: str) -> None:
+        """Moves the bar. Where no bar is shown, as in a log file, it writes a line now and then."""
+        if self._bar is None:
+            # The clock starts here, so that compiling does not count towards the time left.
+            self._first_step_time = time.monotonic()
+            self._log("train", step, loss)
+            self._bar = progress_bar(self._last_step, "step", initial=step, postfix=loss)
+            return
+        self._bar.set_postfix_str(loss, refresh=False)
+        self._bar.update()
+        if self._bar.disable and time.monotonic() - self._logged_time > SILENT_SECONDS:
+            self._log("train", step, loss)
 
     def report(self, step: int) -> None:
         """Writes the means since the last report."""
@@ -72,8 +91,16 @@ class Monitor:
     def write(self, subfolder: str, step: int, scalars: Mapping[str, float]) -> None:
         if self._writer is not None:
             self._writer.write(subfolder, step, scalars)
-            text = ", ".join(f"{name} {value:.4g}" for name, value in scalars.items())
-            logger.info("%s, step %d of %d: %s", subfolder, step, self._last_step, text)
+        self._log(subfolder, step, ", ".join(f"{name} {x:.4g}" for name, x in scalars.items()))
+
+    def _log(self, subject: str, step: int, text: str) -> None:
+        self._logged_time = time.monotonic()
+        if self._first_step + 1 < step < self._last_step:
+            pace = (self._logged_time - self._first_step_time) / (step - self._first_step - 1)
+            text += f"; {tqdm.format_interval(pace * (self._last_step - step))} left"
+        if self._writer is not None:
+            logger.info("%s, step %d of %d: %s", subject, step, self._last_step, text)
 
     def close(self) -> None:
-        self._progress.close()
+        if self._bar is not None:
+            self._bar.close()

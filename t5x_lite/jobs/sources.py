@@ -1,9 +1,10 @@
-"""The architecture and vocabulary of a job whose gin files leave them to the checkpoint."""
+"""Reads a job's architecture, vocabulary and prefix from its checkpoint, for gin."""
 
 from typing import Any
 
 from t5x_lite.base.errors import InputError
-from t5x_lite.checkpoints import open_checkpoint
+from t5x_lite.base.source_options import SourceOptions
+from t5x_lite.checkpoints.opening import open_checkpoint, read_contents
 from t5x_lite.data.vocabularies import own_vocabulary
 from t5x_lite.jobs import bindings
 from t5x_lite.jobs.configs import RestoreCheckpointConfig, saved_checkpoints
@@ -37,6 +38,14 @@ def checkpoint_config(
             f"{config.model_type} model, which takes only {', '.join(sorted(_ANY_FAMILY))} there."
         )
     return config.replace(**bound)
+
+
+def checkpoint_prefix(restore: RestoreCheckpointConfig, model_dir: str | None = None) -> str:
+    """Returns the prefix that the job's checkpoint was trained with, if there is one."""
+    sources = saved_checkpoints(model_dir) or restore.sources()
+    if not sources:
+        return ""
+    return read_contents(sources[-1], SourceOptions(), needs_tokenizer=False).prefix
 
 
 def _source(restore: RestoreCheckpointConfig, model_dir: str | None, what: str, advice: str) -> str:

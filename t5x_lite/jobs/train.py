@@ -16,7 +16,8 @@ from t5x_lite.data import batches, providers
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.survey import TRAINING_SAMPLE, survey
 from t5x_lite.jobs import outputs, setup
-from t5x_lite.jobs.configs import CheckpointConfig, PjitPartitioner
+from t5x_lite.jobs.best import BestCheckpoint
+from t5x_lite.jobs.configs import CheckpointConfig, LoraConfig, PjitPartitioner
 from t5x_lite.jobs.monitor import DivergenceError, Monitor
 from t5x_lite.jobs.progress import Progress
 from t5x_lite.jobs.train_eval import Validation
@@ -38,6 +39,7 @@ def train(
     train_eval_dataset_cfg: DatasetConfig | None = None,
     infer_eval_dataset_cfg: DatasetConfig | None = None,
     partitioner: PjitPartitioner | None = None,
+    lora_cfg: LoraConfig | None = None,
     eval_steps: int = 20,
     eval_period: int = 1000,
     stats_period: int = 50,
@@ -60,34 +62,47 @@ def train(
     setup.check_model(model)
     mesh, seed = setup.checked_mesh(model, partitioner), setup.checked_seed(random_seed)
     precision = setup.checked_precision(precision)
-    trainer = trainer_cls(model=model, mesh=mesh)
-    trainer.check_batch_size(train_dataset_cfg.batch_size)
+    known_ids = model.output_vocabulary.vocab_size
     data = _TrainingData(model, setup.seeded(train_dataset_cfg, seed), mesh)
     validation = Validation(
         model,
-        trainer,
         mesh,
         for_loss=train_eval_dataset_cfg if eval_steps and eval_period else None,
         for_metrics=infer_eval_dataset_cfg if eval_period else None,
         seed=seed,
     )
-    with contextlib.closing(Progress(model, folder, checkpoint_cfg)) as progress:
+    # Loading the data may have added ids to the vocabulary, such as the spare characters'.
+    lora = lora_cfg and lora_cfg.to_lora(range(known_ids, model.output_vocabulary.vocab_size))
+    progress = Progress(model, folder, checkpoint_cfg, lora=lora, prefix=data.config.input_prefix)
+    with contextlib.closing(progress):
+        trainer = trainer_cls(model=model, mesh=mesh, trainable=progress.trainable)
+        trainer.check_batch_size(train_dataset_cfg.batch_size)
         last_step = progress.last_step(total_steps, relative_steps)
         trainer.check_first_step(progress.first_step)
+        metric = progress.save_config.best_metric
+        best = None if metric is None else BestCheckpoint(progress, metric)
+        if best is not None and (names := validation.metric_names()) is not None:
+            best.check_is_among(names)
         validation.prepare(
-            folder, steps=eval_steps, evaluator_cls=inference_evaluator_cls, precision=precision
+            trainer,
+            folder,
+            steps=eval_steps,
+            evaluator_cls=inference_evaluator_cls,
+            precision=precision,
         )
         data.survey()
         initial_key, dropout_key = jax.random.split(jax.random.key(seed))
-        state = progress.start(trainer, initial_key)
-        if progress.step >= last_step:
-            logger.info("%s is already at step %d. Raise TRAIN_STEPS.", folder, progress.step)
-            return state
-        setup.describe(folder, model, mesh)
+        state = progress.start(trainer, initial_key, seed)
         with contextlib.closing(Monitor(folder, progress.step, last_step)) as monitor:
+            loop = _Loop(trainer, progress, monitor, validation, best, eval_period, stats_period)
+            if progress.resumes:
+                loop.repeat_lost_validation(state, last_step)
+            if progress.step >= last_step:
+                logger.info("%s is already at step %d. Raise TRAIN_STEPS.", folder, progress.step)
+                return state
+            setup.describe(folder, model, mesh)
             if run_eval_before_training and not progress.resumes:
-                validation.run(state, progress.step, monitor)
-            loop = _Loop(trainer, progress, monitor, validation, eval_period, stats_period)
+                loop.validate(state)
             return loop.run(state, data, dropout_key, last_step)
 
 
@@ -133,6 +148,7 @@ class _Loop:
     progress: Progress
     monitor: Monitor
     validation: Validation
+    best: BestCheckpoint | None
     eval_period: int
     stats_period: int
 
@@ -140,6 +156,12 @@ class _Loop:
         self, state: TrainState, data: _TrainingData, key: jax.Array, last_step: int
     ) -> TrainState:
         stream = data.after(self.progress.rows_read)
+        trained, frozen = (
+            sum(leaf.size for leaf in jax.tree.leaves(tree))
+            for tree in (state.params, state.frozen)
+        )
+        counts = f"{trained:,} parameters" + (f", beside {frozen:,} frozen ones" if frozen else "")
+        logger.info("Training %s. The first step is compiled, which takes a while.", counts)
         try:
             while self.progress.step < last_step:
                 state, metrics = self.trainer.train_step(state, next(stream), key)
@@ -158,6 +180,24 @@ class _Loop:
         if is_last or self.progress.save_is_due:
             self.monitor.catch_up()
             self.progress.save(state)
-        if self.eval_period and (is_last or step % self.eval_period == 0):
-            self.monitor.catch_up()
-            self.validation.run(state, step, self.monitor)
+        if self._validation_is_due(is_last=is_last):
+            self.validate(state)
+
+    def _validation_is_due(self, *, is_last: bool) -> bool:
+        return self.eval_period > 0 and (is_last or self.progress.step % self.eval_period == 0)
+
+    def validate(self, state: TrainState) -> None:
+        self.monitor.catch_up()
+        metrics = self.validation.run(state, self.progress.step, self.monitor)
+        if self.best is not None:
+            self.best.offer(state, metrics)
+
+    def repeat_lost_validation(self, state: TrainState, last_step: int) -> None:
+        """A job that was killed between a save and its validation may have lost its best step."""
+        step = self.progress.step
+        if (
+            self.best
+            and self.best.step < step
+            and self._validation_is_due(is_last=step == last_step)
+        ):
+            self.validate(state)

@@ -84,7 +84,7 @@ class Calls:
         for index, (source, output, row) in enumerate(_paired(inputs, "outputs", outputs, options)):
             with blaming(index):
                 request, _ = maker.scoring(source, output, row)
-                prefix = maker.prefix(row) if isinstance(source, str) else ""
+                prefix = maker.prefix(row, source) if isinstance(source, str) else ""
                 text = source if isinstance(source, str) else maker.text_of(source)
                 written = (
                     output if isinstance(output, str) else maker.text_of(output, is_input=False)

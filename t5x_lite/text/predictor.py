@@ -43,13 +43,13 @@ PerInput = str | Sequence[str | None] | None
 class Predictor:
     """Generates and scores text. Make one with `from_pretrained`; threads and tasks share it."""
 
-    def __init__(self, model: Model, limits: Limits, defaults: ModelDefaults) -> None:
+    def __init__(
+        self, model: Model, limits: Limits, defaults: ModelDefaults, prefix: str = ""
+    ) -> None:
         self._stats, self._vocabulary = model.stats, model.vocabulary
-        self.calls = Calls(
-            TaskMaker(model.vocabulary, model.network.config, limits, model.network.banned_ids),
-            defaults,
-            Aligner(model.vocabulary, model.network.config, limits),
-        )
+        config, banned_ids = model.network.config, model.network.banned_ids
+        maker = TaskMaker(model.vocabulary, config, limits, banned_ids, default_prefix=prefix)
+        self.calls = Calls(maker, defaults, Aligner(model.vocabulary, config, limits))
         self._runner: Runner | None = Runner(model, limits)
         self.engine = self._runner.start_engine()
 
@@ -97,9 +97,8 @@ class Predictor:
             network, params = for_prediction(network, checkpoint.params, backend)
         limits = Limits(tuning=backend.tuning, **_fields_of(Limits, vars(options)))
         model = Model(network, params, vocabulary)
-        return cls(
-            model, limits.within(config.max_encoder_positions, config.max_decoder_positions), chosen
-        )
+        limits = limits.within(config.max_encoder_positions, config.max_decoder_positions)
+        return cls(model, limits, chosen, checkpoint.prefix)
 
     @property
     def vocabulary(self) -> Vocabulary:

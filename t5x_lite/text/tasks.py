@@ -11,6 +11,7 @@ import numpy as np
 from t5x_lite.base.encoder_input import EncoderInput
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import named
+from t5x_lite.base.prefixes import lacks_prefix
 from t5x_lite.constraints.base import Start
 from t5x_lite.constraints.json_schema import JsonSchema
 from t5x_lite.constraints.runtime.healing import healing_automaton
@@ -140,7 +141,7 @@ class TaskMaker:
     on_made: Callable[[Sequence[Request]], None] = lambda requests: None
     """Is shown each input's requests, and may raise to refuse them."""
     default_prefix: str = ""
-    """The prefix of a text whose options give none."""
+    """The prefix of a text whose options give none, unless the text starts with it."""
 
     def task(
         self,
@@ -229,8 +230,11 @@ class TaskMaker:
         except InputError as error:
             raise type(error)(f"{problem}. {error}") from None
 
-    def prefix(self, options: GenerateOptions) -> str:
-        return self.default_prefix if options.prefix is None else options.prefix
+    def prefix(self, options: GenerateOptions, text: str) -> str:
+        """What goes before `text`: the caller's prefix, or the model's if the text lacks it."""
+        if options.prefix is not None:
+            return options.prefix
+        return self.default_prefix if lacks_prefix(text, self.default_prefix) else ""
 
     def text_of(self, ids: Any, *, is_input: bool = True) -> str:
         """Checks and decodes the ids of an input or an output."""
@@ -289,7 +293,7 @@ class TaskMaker:
     ) -> tuple[Ids, bool]:
         """The ids, and whether they were cut. Text is framed; ids are used as they are."""
         if isinstance(source, str):
-            source = self.prefix(options) + source
+            source = self.prefix(options, source) + source
         elif options.prefix and is_one_item(source):
             raise InputError(f"is a list of ids, but {named('prefix')} only goes before text.")
         ids = self._ids(source, self.vocabulary.source, self.config.input_vocab_size, "is")

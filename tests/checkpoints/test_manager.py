@@ -40,7 +40,7 @@ def names_in(folder):
 def assert_restores(checkpoints, step):
     params, state = checkpoints.restore(step, like(params_at(0)), like(state_at(0)))
     assert_trees_equal((params, state), (params_at(step), state_at(step)))
-    assert checkpoints.read_extra(step) == {"examples": 8 * step}
+    assert checkpoints.read_description(step).extra == {"examples": 8 * step}
 
 
 def test_an_optax_state_comes_back_exactly_even_if_donated_after_the_save(tmp_path):
@@ -53,7 +53,7 @@ def test_an_optax_state_comes_back_exactly_even_if_donated_after_the_save(tmp_pa
     checkpoints.save(3, params, state, {"text": "naïve\n", "seed": 2**63})
     jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)((params, state))
     assert_trees_equal(checkpoints.restore(3, *like(expected)), expected)
-    assert checkpoints.read_extra(3) == {"text": "naïve\n", "seed": 2**63}
+    assert checkpoints.read_description(3).extra == {"text": "naïve\n", "seed": 2**63}
 
 
 def test_a_model_directory_needs_nothing_else_and_forgets_how_the_job_computed(tmp_path):

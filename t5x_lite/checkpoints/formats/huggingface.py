@@ -11,6 +11,7 @@ from t5x_lite.checkpoints.formats import (
     generation_config,
     huggingface_config,
     lora,
+    prefix_file,
     tokenizer_reader,
 )
 from t5x_lite.checkpoints.formats.lora_config import Adapter
@@ -60,8 +61,15 @@ def read(folder: Path, *, needs_tokenizer: bool, adapter: Adapter | None = None)
         own = adapter and tokenizer_reader.read(adapter.folder, config.vocab_size, base=folder)
         vocabulary = own or tokenizer_reader.read(folder, config.vocab_size)
     defaults = family.TRANSFORMERS_DEFAULTS[settings["model_type"]]
+    # An adapter that we export keeps its own prefix and target language.
+    top = folder if adapter is None else adapter.folder
+    has_settings = (top / generation_config.FILE).is_file()
+    special, generation = generation_config.read(
+        top if has_settings else folder, settings, defaults
+    )
+    prefix = prefix_file.read(top, default=prefix_file.read(folder))
     return Contents(
-        arrays, 0, config, vocabulary, *generation_config.read(folder, settings, defaults)
+        arrays, 0, config, vocabulary, special, generation, prefix, is_merged=adapter is not None
     )
 
 

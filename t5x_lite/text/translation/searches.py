@@ -49,7 +49,7 @@ class Searcher:
             required = self.values.required(task.prompt)
             task = self.maker.task(source.text, prompt, options, self.defaults, required)
             result = task.result((yield task.requests))
-        request, prefix = task.requests[0], self.maker.prefix(options)
+        request, prefix = task.requests[0], self.maker.prefix(options, source.text)
         versions = []
         for each in result.hypotheses:
             ids = (*request.prompt, *each.tokens[len(task.forced) :])

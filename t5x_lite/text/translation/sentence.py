@@ -65,7 +65,7 @@ class Sentence:
             maker.vocabulary.source.languages,
             options.source_language,
             options.target_language,
-            maker.prefix(options) + self._text,
+            maker.prefix(options, self._text) + self._text,
         )
         keys = _unbanned(options.glossary.find(bare.text, own), options) if options.glossary else []
         self._terminology = Terminology(keys, target, self._searcher, aligner) if keys else None
