@@ -43,8 +43,7 @@ class Trainer:
 
     Attributes:
         abstract_state: The state's shapes and shardings.
-        jitted_step: `(state, frozen, batch, key) -> (state, metrics)`. The frozen weights are
-            passed apart from the state, which is donated.
+        trainable: The weights that it trains.
     """
 
     def __init__(
@@ -79,14 +78,18 @@ class Trainer:
         )
         self.abstract_state = replace(changing, frozen=frozen)
         self._shardings = jax.tree.map(lambda like: like.sharding, changing)
-        self.jitted_step = jax.jit(
-            self._train_step,
-            donate_argnums=0,
-            out_shardings=(self._shardings, replicated),
-            compiler_options=backends.training_options(),
-        )
         self._jitted_eval = jax.jit(self._eval_step, out_shardings=replicated)
         self._is_compiled = False
+
+    @functools.cached_property
+    def jitted_step(self) -> Any:
+        """`(state, frozen, batch, key) -> (state, metrics)`. Only `state` is donated."""
+        return jax.jit(
+            self._train_step,
+            donate_argnums=0,
+            out_shardings=(self._shardings, meshes.named_sharding(self._mesh, ())),
+            compiler_options=backends.training_options(),
+        )
 
     def check_batch_size(self, batch_size: int) -> None:
         copies = self._mesh.shape["data"]
