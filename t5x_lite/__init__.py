@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from t5x_lite.constraints.terms import Terms
     from t5x_lite.speech.audio import Audio
     from t5x_lite.text.predictor import Predictor
-    from t5x_lite.text.results import Ranked, Result, Word
+    from t5x_lite.text.results import Ranked, Result, Segment, Word
 
 __version__ = "0.1.0"
-__all__ = ["Audio", "Error", "Predictor", "Ranked", "Result", "Terms", "Word", "load"]
+__all__ = ["Audio", "Error", "Predictor", "Ranked", "Result", "Segment", "Terms", "Word", "load"]
 
 _HOMES = {
     "Audio": "speech.audio",
@@ -24,6 +24,7 @@ _HOMES = {
     "Predictor": "text.predictor",
     "Ranked": "text.results",
     "Result": "text.results",
+    "Segment": "text.results",
     "Terms": "constraints.terms",
     "Word": "text.results",
 }

@@ -3,8 +3,24 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import numpy as np
+
+
+@dataclasses.dataclass(eq=False)
+class Encoding:
+    """Holds an input's encoded form, so that a job's later requests do not run the encoder again.
+
+    The engine fills it in, and the memory is freed with it. Unlike the prefix cache, it serves
+    every kind of request, and is never too small.
+
+    Attributes:
+        is_remembered: The prefix cache keeps the input too, for later calls.
+    """
+
+    is_remembered: bool = True
+    row: Any = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +39,7 @@ class EncoderInput:
     read: Callable[[], np.ndarray] = dataclasses.field(compare=False)
     length: int = dataclasses.field(compare=False)
     likely_output_length: int = dataclasses.field(compare=False)
+    encoding: Encoding | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of_ids(cls, ids: Iterable[int]) -> "EncoderInput":

@@ -29,6 +29,10 @@ class ConstraintError(InputError):
     """A constraint is malformed, too large, or cannot be written in the vocabulary."""
 
 
+class AudioError(InputError):
+    """A recording is damaged, is too long, or has samples that are not sound."""
+
+
 class DeadlineError(Error, TimeoutError):
     """A call took longer than its timeout."""
 

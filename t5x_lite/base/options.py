@@ -63,6 +63,7 @@ def option(
         processor: Its logits processor, as "module:Class" in `search/processors`.
         off: A value that turns it off, as None and 0 do.
         needs_sampling: It is an error without a temperature.
+        for_audio: It is an error for a model that reads text.
     """
     metadata = {"kind": kind, "help": description, "per_input": per_input, **more}
     return dataclasses.field(default=default, metadata=metadata)

@@ -9,7 +9,7 @@ from t5x_lite.base.options import flag
 from t5x_lite.base.source_options import SourceOptions
 from t5x_lite.cli import values
 from t5x_lite.server.options import ServerOptions
-from t5x_lite.text.options import EngineOptions, GenerateOptions
+from t5x_lite.text.options import FOR_AUDIO, EngineOptions, GenerateOptions
 
 SOURCE_OPTIONS = {field.name: field for field in dataclasses.fields(SourceOptions)}
 ENGINE_OPTIONS = {field.name: field for field in dataclasses.fields(EngineOptions)}
@@ -18,7 +18,7 @@ _WITH_OWN_FLAGS = ("constraint", "terms", "glossary", "prefix")
 SEARCH_OPTIONS = {
     f.name: f
     for f in dataclasses.fields(GenerateOptions)
-    if f.metadata["kind"].has_flag and f.name not in _WITH_OWN_FLAGS
+    if f.metadata["kind"].has_flag and f.name not in _WITH_OWN_FLAGS and f not in FOR_AUDIO
 }
 SCORE_OPTIONS = {
     name: SEARCH_OPTIONS[name] for name in ("truncate", "source_language", "target_language")

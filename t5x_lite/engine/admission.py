@@ -55,7 +55,9 @@ class Admission:
     def encode(self) -> Encode:
         inputs, last = [request.input for request in self.requests], 1.0
         if len(inputs) == 1 and inputs[0].length > LONG_INPUT:
-            last = min(self._encoded + self.limits.tuning.admission_tokens / inputs[0].length, 1.0)
+            share = self.limits.tuning.admission_tokens / inputs[0].length
+            # A short rest is not worth a call of its own.
+            last = self._encoded + share if self._encoded + 1.5 * share < 1 else 1.0
         return Encode(self._shape, inputs, self._encoded, last, self._hidden)
 
     def next_pass(self) -> DecoderPass:

@@ -10,7 +10,7 @@ from t5x_lite.base.stats import Stats
 from t5x_lite.engine.admission import ADMISSIONS, Admission
 from t5x_lite.engine.limits import Limits, Shape
 from t5x_lite.engine.plans import BatchKey, Decode, DecoderPass, Outcome, Plan, Release, Work
-from t5x_lite.engine.prefix_cache import Block, PrefixCache
+from t5x_lite.engine.prefix_cache import Block, Hit, PrefixCache
 from t5x_lite.engine.request import Event, NewTokens, Request
 
 # Between dispatches, new requests are admitted and cancelled ones leave.
@@ -141,6 +141,8 @@ class Batch:
             admission.record(plan, outcome)
             # A long input or prompt must not stall the requests that are running.
             is_pass = isinstance(plan, DecoderPass)
+            if not is_pass:
+                self._hold_encodings(admission)
             self._decodes_next = admission.remaining > 0 if is_pass else not admission.staged
             if admission.searches:
                 self._stats.prefill_calls += is_pass
@@ -210,7 +212,7 @@ class Batch:
     def _admit(self) -> Admission:
         kind, limits = self._admission_type, self._limits
         waiting = self._waiting(self._admissible())
-        hits = {r: self._prefixes.find(r) if kind.searches else None for _, r in waiting}
+        hits = {r: self._known(r) for _, r in waiting}
         # A group is either all encoded, or all restored from the prefix cache.
         known = hits[waiting[0][1]] is not None
         group = [(c, r) for c, r in waiting if (hits[r] is not None) == known]
@@ -229,16 +231,42 @@ class Batch:
         self._stats.admissions += kind.searches
         found = {request: hit for request in requests if (hit := hits[request])}
         for request, hit in found.items():
+            encoding = request.input.encoding
+            if encoding and encoding.row is None:
+                encoding.row = hit.block.rows[hit.row]
+            if not hit.block.entries:  # The request's own `Encoding` has it.
+                continue
             self._prefixes.touch(request, hit)
             self._stats.prefix_cache_tokens += hit.reused
             self._stats.prefix_cache_hits += 1
         return kind(requests, list(found.values()), rows, limits)
+
+    def _known(self, request: Request) -> Hit | None:
+        """Finds a row that has the request's input encoded. Only a search can reuse a prompt."""
+        searches, encoding = self._admission_type.searches, request.input.encoding
+        if (searches or encoding) and (hit := self._prefixes.find(request)):
+            return hit if searches else hit._replace(reused=0)
+        return Hit(Block([encoding.row], 0), 0, (), 0) if encoding and encoding.row else None
+
+    def _hold_encodings(self, admission: Admission) -> None:
+        """Gives the rows that were just encoded to the inputs that ask for theirs."""
+        remembered: list[Request] = []
+        for request, row in zip(admission.requests, admission.staged, strict=False):
+            if encoding := request.input.encoding:
+                encoding.row = row
+                bare = Request(input=request.input, start_token=request.start_token)
+                remembered += [bare] * encoding.is_remembered
+        # A job that is larger than the batch would only flush the cache.
+        if len(remembered) == len(admission.requests) and not self._queues:
+            self._prefixes.store(remembered, Block(admission.staged, admission.staged_bytes))
 
     def _insert(self, admission: Admission) -> None:
         """Starts the group's searches. The next `Decode` copies their rows into slots."""
         # A job that is larger than the batch would only flush the cache, unless its inputs repeat.
         coming = {request.input for _, request in self._waiting(_LOOKAHEAD)}
         useful = not coming or any(request.input in coming for request in admission.requests)
+        encodings = (request.input.encoding for request in admission.requests)
+        useful &= all(each.is_remembered for each in encodings if each)
         if admission.staged_bytes and useful:
             block = Block(admission.staged, admission.staged_bytes)
             self._prefixes.store(admission.requests, block)

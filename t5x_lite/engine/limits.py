@@ -36,6 +36,8 @@ class Limits:
     max_entries: int = 2**62
     """How many cache entries the device has memory for."""
     max_programs: int | None = None
+    has_one_input_length: bool = False
+    """Every input has `max_input_tokens` positions, as a window of audio does."""
 
     def for_sharing(self) -> "Limits":
         """The limits while calls overlap: plans are smaller, so that no caller waits long."""
@@ -54,6 +56,8 @@ class Limits:
 
     @functools.cached_property
     def input_lengths(self) -> Buckets:
+        if self.has_one_input_length:
+            return (self.max_input_tokens,)
         return buckets.automatic(self.max_input_tokens)
 
     @functools.cached_property

@@ -7,10 +7,9 @@ block's bytes count for as long as any entry points at it.
 import bisect
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from t5x_lite.base.encoder_input import EncoderInput
 from t5x_lite.engine.request import Request
 from t5x_lite.engine.trees import Ids, shared_length
 
@@ -38,16 +37,16 @@ class PrefixCache:
     def clear(self) -> None:
         self.size = 0
         # The decoder's state depends on the whole input, so the input is the outer key.
-        self._rows: dict[EncoderInput, dict[Ids, tuple[Block, int]]] = {}
-        self._sorted: dict[EncoderInput, list[Ids]] = {}
+        self._rows: dict[Hashable, dict[Ids, tuple[Block, int]]] = {}
+        self._sorted: dict[Hashable, list[Ids]] = {}
         """Each input's prompts, none of which starts with another."""
-        self._recency: collections.OrderedDict[tuple[EncoderInput, Ids], None] = (
+        self._recency: collections.OrderedDict[tuple[Hashable, Ids], None] = (
             collections.OrderedDict()
         )
 
     def find(self, request: Request) -> Hit | None:
         """The entry for the same input that shares the most of the prompt."""
-        if not (rows := self._rows.get(request.input)):
+        if not (rows := self._rows.get(request.input.key)):
             return None
         # The newest wins a tie, so that a group is copied from few blocks.
         known, wanted = (next(reversed(rows)), *self._neighbours(request)), request.prefill_tokens
@@ -55,7 +54,7 @@ class PrefixCache:
         return max(hits, key=lambda hit: hit.reused)
 
     def touch(self, request: Request, hit: Hit) -> None:
-        self._recency.move_to_end((request.input, hit.prefilled))
+        self._recency.move_to_end((request.input.key, hit.prefilled))
 
     def store(self, requests: Sequence[Request], block: Block) -> None:
         """`block` has a row for each request. One that exceeds the whole budget is not kept."""
@@ -68,10 +67,10 @@ class PrefixCache:
                 continue
             for other in known:
                 if tokens[: len(other)] == other:
-                    self._remove(request.input, other)
-            self._rows.setdefault(request.input, {})[tokens] = (block, row)
-            bisect.insort(self._sorted.setdefault(request.input, []), tokens)
-            self._recency[request.input, tokens] = None
+                    self._remove(request.input.key, other)
+            self._rows.setdefault(request.input.key, {})[tokens] = (block, row)
+            bisect.insort(self._sorted.setdefault(request.input.key, []), tokens)
+            self._recency[request.input.key, tokens] = None
             self.size += 0 if block.entries else block.size
             block.entries += 1
         while self.size > self.max_bytes:
@@ -79,11 +78,11 @@ class PrefixCache:
 
     def _neighbours(self, request: Request) -> list[Ids]:
         """The prompts that sort just before and after the request's. No other shares more of it."""
-        prompts = self._sorted.get(request.input, [])
+        prompts = self._sorted.get(request.input.key, [])
         at = bisect.bisect_left(prompts, request.prefill_tokens)
         return prompts[max(at - 1, 0) : at + 1]
 
-    def _remove(self, source: EncoderInput, prefilled: Ids) -> None:
+    def _remove(self, source: Hashable, prefilled: Ids) -> None:
         block, _ = self._rows[source].pop(prefilled)
         del self._sorted[source][bisect.bisect_left(self._sorted[source], prefilled)]
         if not self._rows[source]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from t5x_lite.text.options import GenerateOptions
+from t5x_lite.text.options import FOR_AUDIO, GenerateOptions
 
 
 class Body(pydantic.BaseModel):
@@ -48,6 +48,7 @@ _AS_JSON: dict[str, Any] = {
     "constraint": ConstraintBody,
     "terms": TermsBody,
     "glossary": dict[str, str | list[str]],
+    "hints": list[str] | dict[str, float],
     "stop": str | list[str],
     "sequence_bias": list[list[list[int] | float]],
 }
@@ -64,6 +65,7 @@ _FIELDS: dict[str, Any] = {
     each.name: _field(each)
     for each in dataclasses.fields(GenerateOptions)
     if each.name != "logits_processors"  # The server runs nobody's code.
+    and each not in FOR_AUDIO
 }
 
 if typing.TYPE_CHECKING:

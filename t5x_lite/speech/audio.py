@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Float
 
 from t5x_lite.base.checks import check_int
-from t5x_lite.base.errors import FileError, InputError
+from t5x_lite.base.errors import AudioError, FileError
 from t5x_lite.speech import containers
 from t5x_lite.speech.features import RATE, WINDOW, Samples, log_mel
 
@@ -47,7 +47,7 @@ class Audio:
             self._source, self._rate = _channels_last(source), _checked_rate(rate)
             return
         if rate is not None:
-            raise InputError(
+            raise AudioError(
                 "A file states its own rate, so leave rate out. For raw 16-bit samples, give "
                 "Audio(numpy.frombuffer(data, 'int16'), rate)."
             )
@@ -68,7 +68,7 @@ class Audio:
         with Tape(self) as tape:
             samples = tape.read(0, WINDOW + 1)
         if len(samples) > WINDOW:
-            raise InputError(f"{self} is over 30 s long. Cut it, or use Predictor.transcribe.")
+            raise AudioError(f"{self} is over 30 s long. Cut it, or use Predictor.transcribe.")
         return log_mel(samples, num_mels)
 
     def _blocks(self) -> Generator[Samples, None, None]:
@@ -121,7 +121,7 @@ class Tape:
             blocks.append(block)
             end += len(block)
         if end > self._max_seconds * RATE:
-            raise InputError(
+            raise AudioError(
                 f"The recording is over the limit of {self._max_seconds:,g} s. Cut it."
             )
         if blocks:
@@ -136,7 +136,7 @@ class Tape:
 
 def _local_path(source: str | os.PathLike[str]) -> Path:
     if isinstance(source, str) and "://" in source:
-        raise InputError(f"{source:.80} is a URL. Download it, and give its path or its bytes.")
+        raise AudioError(f"{source:.80} is a URL. Download it, and give its path or its bytes.")
     path = Path(source).expanduser()
     try:
         path.stat()
@@ -148,7 +148,7 @@ def _local_path(source: str | os.PathLike[str]) -> Path:
 
 def _checked_rate(rate: Any) -> int:
     if rate is None:
-        raise InputError("Samples need their rate: write t5x_lite.Audio(samples, rate=16000).")
+        raise AudioError("Samples need their rate: write t5x_lite.Audio(samples, rate=16000).")
     whole = int(rate) if isinstance(rate, Real) and float(rate).is_integer() else rate  # type: ignore[call-overload]
     return check_int("rate", whole, minimum=_LOWEST_RATE, maximum=_HIGHEST_RATE)
 
@@ -158,7 +158,7 @@ def _channels_last(source: Any) -> np.ndarray:
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         samples = np.asarray(source)
     if samples.dtype.kind not in "fiu" or samples.ndim not in (1, 2):
-        raise InputError(
+        raise AudioError(
             f"Audio takes a path, a file's bytes or an array of samples, not {source!r:.40}."
         )
     if samples.ndim == 1 or not samples.size:
@@ -166,14 +166,14 @@ def _channels_last(source: Any) -> np.ndarray:
     elif samples.shape[0] < samples.shape[1]:
         samples = samples.T
     if samples.shape[1] > _MAX_CHANNELS:
-        raise InputError(
+        raise AudioError(
             f"The samples have {samples.shape[1]:,} channels; the limit is {_MAX_CHANNELS}. "
             "Give one recording's samples, and not a batch or a spectrogram."
         )
     if samples.dtype.kind != "f" and samples.dtype.itemsize > 2 and samples.any():
         peak = max(int(samples.max()), -int(samples.min()))
         if samples.dtype.itemsize > 4 or peak <= 2**16:
-            raise InputError(
+            raise AudioError(
                 f"The samples are {samples.dtype} up to {peak:,}, so their full scale is unclear. "
                 "Convert them to int16, or to floats from -1 to 1."
             )
@@ -193,11 +193,11 @@ def _check_values(samples: Samples, first: int) -> None:
     index = int(is_fine.argmin())
     seconds = (first + index) / RATE
     if not np.isfinite(samples[index]):
-        raise InputError(
+        raise AudioError(
             f"The recording has a NaN or infinite sample at {seconds:.2f} s. Replace those, as "
             "numpy.nan_to_num(samples, posinf=0, neginf=0) does."
         )
-    raise InputError(
+    raise AudioError(
         f"The recording has a sample of {samples[index]:,.0f} at {seconds:.2f} s, but floats run "
         "from -1 to 1. Scale them: 16-bit values are divided by 32768."
     )

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from t5x_lite.base.errors import InputError
+from t5x_lite.base.errors import AudioError
 from t5x_lite.speech.extra import require
 from t5x_lite.speech.features import RATE, Samples
 
@@ -26,14 +26,14 @@ def decoded(file: BinaryIO, name: str) -> Iterator[Samples]:
     try:
         container = av.open(file, container_options=_NO_OTHER_FILES, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
-        raise InputError(
+        raise AudioError(
             f"{name} cannot be read as audio. It is empty or damaged, is another kind of file, or "
             "is a playlist, whose entries are never opened. Give a whole audio or video file."
         ) from None
     with container:
         stream = container.streams.best("audio")
         if stream is None or stream.codec_context is None:
-            raise InputError(f"{name} has no audio track that can be decoded.")
+            raise AudioError(f"{name} has no audio track that can be decoded.")
         yield from resampled(_frames(container, stream, name))
 
 
@@ -43,8 +43,8 @@ def _frames(container: Any, stream: Any, name: str) -> Iterator[Any]:
     origin = (container.start_time or 0) / av.time_base
     position, lost = origin, 0.0
 
-    def damaged(how: str) -> InputError:
-        return InputError(
+    def damaged(how: str) -> AudioError:
+        return AudioError(
             f"{name} {how} at {position - origin:.1f} s. Copy it again, or save what is left with: "
             "ffmpeg -i FILE repaired.flac"
         )

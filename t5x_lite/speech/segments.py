@@ -23,10 +23,15 @@ class Span(NamedTuple):
     """Whether a timestamp ended it."""
 
 
-def split(tokens: Sequence[int], first_timestamp: int, length: int) -> list[Span]:
-    """Finds the segments that have text. `tokens` has no end token; `length` is the window's."""
+def split(
+    tokens: Sequence[int], first_timestamp: int, length: int, *, has_text: bool = False
+) -> list[Span]:
+    """Finds the segments that have text. `tokens` has no end token; `length` is the window's.
+
+    `has_text` says that a prompt has begun the first segment.
+    """
     spans: list[Span] = []
-    first, start, has_text = 0, 0, False
+    first, start = 0, 0
     for index, token in enumerate(tokens):
         if token < first_timestamp:
             has_text = True
@@ -37,7 +42,8 @@ def split(tokens: Sequence[int], first_timestamp: int, length: int) -> list[Span
         first, start, has_text = index + has_text, time, False
     if has_text:
         spans.append(Span(slice(first, len(tokens)), start, length, is_closed=False))
-    return spans
+    # Nothing was said after the sound ended.
+    return spans[:1] + [span for span in spans[1:] if span.start < length]
 
 
 def settle(spans: list[Span], window: Window, *, is_complete: bool) -> tuple[list[Span], int]:

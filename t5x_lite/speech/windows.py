@@ -1,11 +1,12 @@
 """Chooses the stretches of a recording that Whisper hears, leaving out those with no voice."""
 
 import dataclasses
+import functools
 import hashlib
 
 import numpy as np
 
-from t5x_lite.base.encoder_input import EncoderInput
+from t5x_lite.base.encoder_input import EncoderInput, Encoding
 from t5x_lite.speech.audio import Tape
 from t5x_lite.speech.features import RATE, SAMPLES_PER_POSITION, WINDOW, Samples, log_mel
 from t5x_lite.speech.voice import CERTAIN, first_voice
@@ -16,6 +17,8 @@ _PAUSE = 3 * RATE
 _STRIDE = RATE
 # The detector reacts late, so this much is kept on each side of a voice.
 _MARGIN = RATE // 2
+# A pause between words is at least this long, and has at most this share of the speech's power.
+_BREATH, _QUIET = RATE // 5, 0.01
 _TOKENS_PER_SECOND = 4
 
 
@@ -38,13 +41,14 @@ class Window:
     def stop(self) -> int:
         return self.start + len(self.samples)
 
-    def encoder_input(self, num_mels: int) -> EncoderInput:
+    def encoder_input(self, num_mels: int, *, is_remembered: bool) -> EncoderInput:
         samples = self.samples
         return EncoderInput(
             key=hashlib.sha256(samples.data).digest(),
-            read=lambda: log_mel(samples, num_mels),
+            read=functools.cache(lambda: log_mel(samples, num_mels)),
             length=WINDOW // SAMPLES_PER_POSITION,
             likely_output_length=_TOKENS_PER_SECOND * len(samples) // RATE,
+            encoding=Encoding(is_remembered),
         )
 
 
@@ -92,7 +96,23 @@ def _length_to_pause(samples: Samples, voice: int) -> int:
 
 def ending_quietly(window: Window) -> Window:
     """Shortens a window to the quietest moment near its end, so that no word is cut in two."""
-    step, count = RATE // 50, 250
-    energy = np.square(window.samples[-step * count :]).reshape(count, step).sum(axis=1)
-    quietest = int(np.convolve(energy, np.ones(10), "valid").argmin()) + 5
-    return dataclasses.replace(window, samples=window.samples[: -step * (count - quietest)])
+    length = len(window.samples)
+    middle, _ = _quietest(window.samples, length - 5 * RATE, length)
+    return dataclasses.replace(window, samples=window.samples[:middle])
+
+
+def pause_near(samples: Samples, index: int) -> int:
+    """Moves a sentence's end into the pause just before it, since timestamps often come late."""
+    usual = float(np.square(samples).mean())
+    start, stop = max(index - RATE * 6 // 10, 0), min(index + _BREATH // 2, len(samples))
+    if stop - start < _BREATH:
+        return index
+    middle, power = _quietest(samples, start, stop)
+    return middle if power < _QUIET * usual else index
+
+
+def _quietest(samples: Samples, start: int, stop: int) -> tuple[int, float]:
+    """Finds the middle of the quietest short stretch between two indices, and its mean power."""
+    sums = np.cumsum(np.square(samples[start:stop]), dtype=np.float64)
+    powers = (sums[_BREATH - 1 :] - sums[: len(sums) - _BREATH + 1]) / _BREATH
+    return start + int(powers.argmin()) + _BREATH // 2, float(powers.min())

@@ -32,10 +32,10 @@ def timed_words(
 ) -> list[TimedWord]:
     """Times the words that `pieces` spell.
 
-    Step `i` of `weights` wrote piece `i`, and one more step wrote the end token. Its positions
-    are only those that have sound.
+    `weights` has the step that wrote each piece, and one more on each side, which take up the
+    silence before and after the words. Its positions are only those that have sound.
     """
-    starts = token_starts(weights)
+    starts = token_starts(weights)[1:]
     words = []
     for span in _words(pieces):
         # Punctuation takes up the pause beside a word, so it counts for nothing.

@@ -15,7 +15,7 @@ from t5x_lite.search.processors.required_terms import RequiredTerms
 from t5x_lite.text import ranking, rounds, sentences
 from t5x_lite.text.arguments import blaming, choices_of, items_of, prompts_for, stream_of, unpacked
 from t5x_lite.text.model_defaults import ModelDefaults
-from t5x_lite.text.options import OptionTable, check_count, from_column
+from t5x_lite.text.options import FOR_AUDIO, OptionTable, check_count, from_column
 from t5x_lite.text.rounds import Job
 from t5x_lite.text.sentences import AnyTask, Document
 from t5x_lite.text.steering import requiring
@@ -34,7 +34,7 @@ _TRANSLATION_BEAMS = 4
 class Call:
     """The requests of each input, and the function from all their outputs to the answer.
 
-    An answer that takes more rounds is a job, which `delivery.answer` runs.
+    An answer that takes more rounds is a job or `Many` of them, which `delivery.answer` runs.
     """
 
     inputs: list[list[Request]]
@@ -195,6 +195,8 @@ class Calls:
     ) -> AnyTask:
         with blaming(index, "has a bad option: "):
             options = table.row(index, own)
+            if unusable := [f.name for f in FOR_AUDIO if getattr(options, f.name) != f.default]:
+                raise InputError(f"{named(unusable[0])} is only for recordings. Leave it out.")
         defaults = self.defaults.for_options(options, {*table.names, *(own or ())})
         with blaming(index):
             marks = []

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
+import operator
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from typing import Any
 
@@ -14,8 +15,8 @@ from t5x_lite.engine.connections import AsyncConnection, Connection, Deadline
 from t5x_lite.engine.request import Event, Failed, NewTokens, Output
 from t5x_lite.engine.thread import EngineThread
 from t5x_lite.text import rounds, sentences
-from t5x_lite.text.results import Result
-from t5x_lite.text.rounds import Job
+from t5x_lite.text.results import Result, Segment
+from t5x_lite.text.rounds import Done, Job, Many, Pace
 from t5x_lite.text.sentences import AnyTask, Document
 from t5x_lite.text.tasks import Task
 from t5x_lite.text.translation.sentence import Sentence
@@ -25,23 +26,50 @@ logger = logging.getLogger(__name__)
 # A window at a time is sorted. The first is small, so that results start early.
 _FIRST_WINDOW, _LARGEST_WINDOW = 64, 1024
 
+StreamPart = str | Segment | Result
 
-def answer(engine: EngineThread, value: Any, deadline: Deadline | None = None) -> Any:
-    """Returns `value`, or runs it and returns its result if it is a job."""
-    if not isinstance(value, Generator):
+
+def answer(
+    engine: EngineThread,
+    value: Any,
+    deadline: Deadline | None = None,
+    on_done: Callable[[], object] = lambda: None,
+) -> Any:
+    """Returns `value`, or runs it for its answer if it is a job or `Many` of them.
+
+    `on_done` is called as each of many jobs ends. The first failure is raised at once.
+    """
+    if (many := _as_many(value)) is None:
         return value
-    (result,) = rounds.in_order(rounds.run(engine, [value], rounds.Pace(), deadline))
-    return result
+    results = {}
+    with contextlib.closing(rounds.run(engine, many.jobs, many.pace, deadline)) as updates:
+        for update in updates:
+            if isinstance(update, Done):
+                results[update.job] = update.result()
+                if many is value:
+                    on_done()
+    return many.answer([results[number] for number in range(len(results))])
 
 
 async def aanswer(engine: EngineThread, value: Any, deadline: Deadline | None = None) -> Any:
-    if not isinstance(value, Generator):
+    if (many := _as_many(value)) is None:
         return value
-    updates = [each async for each in rounds.arun(engine, [value], rounds.Pace(), deadline)]
-    return next(rounds.in_order(updates))
+    async with contextlib.aclosing(rounds.arun(engine, many.jobs, many.pace, deadline)) as updates:
+        results = {each.job: each.result() async for each in updates if isinstance(each, Done)}
+    return many.answer([results[number] for number in range(len(results))])
 
 
-def results_in_order(engine: EngineThread, tasks: Iterator[AnyTask]) -> Iterator[Result]:
+def _as_many(value: Any) -> Many | None:
+    if isinstance(value, Generator):
+        return Many([value], Pace(), operator.itemgetter(0))
+    return value if isinstance(value, Many) else None
+
+
+def results_in_order(engine: EngineThread, tasks: Iterator[AnyTask] | Many) -> Iterator[Result]:
+    if isinstance(tasks, Many):
+        with contextlib.closing(rounds.run(engine, tasks.jobs, tasks.pace)) as updates:
+            yield from rounds.in_order(updates)
+        return
     ahead: collections.deque[AnyTask] = collections.deque()
     window, exhausted, failure = _FIRST_WINDOW, False, None
     with Connection(engine) as connection:
@@ -61,7 +89,7 @@ def results_in_order(engine: EngineThread, tasks: Iterator[AnyTask]) -> Iterator
                 found = {r: connection.outputs_of(r) for task in some for r in task.requests}
                 answer(engine, sentences.prepare(some))
                 jobs = (sentences.finish(task, found) for task in some)
-                yield from rounds.in_order(rounds.run(engine, jobs, rounds.Pace(in_step=True)))
+                yield from rounds.in_order(rounds.run(engine, jobs, Pace(in_step=True)))
             elif ahead:
                 task: Any = ahead.popleft()
                 yield task.result({each: connection.outputs_of(each) for each in task.requests})
@@ -106,9 +134,18 @@ class _TaskText:
 
 
 async def pieces_and_result(
-    engine: EngineThread, document: Document, deadline: Deadline
-) -> AsyncGenerator[str | Result, None]:
-    """The pieces of the completion, none of which is empty, and then the whole `Result`."""
+    engine: EngineThread, document: Document | Many, deadline: Deadline
+) -> AsyncGenerator[StreamPart, None]:
+    """Yields the pieces of the completion, none of which is empty, and then the whole `Result`.
+
+    Each piece of a recording comes right after its `Segment`.
+    """
+    if isinstance(document, Many):
+        updates = rounds.arun(engine, document.jobs, document.pace, deadline)
+        async with contextlib.aclosing(updates):
+            async for update in updates:
+                yield update.result() if isinstance(update, Done) else update.value
+        return
     results, gap = [], document.gaps[0]
     with AsyncConnection(engine, deadline) as connection:
         for index, task in enumerate(document.tasks):
@@ -130,16 +167,20 @@ class Stream(Iterator[str]):
 
     Attributes:
         result: The whole `Result`, with its `finish_reason`, once the last piece has been read.
+        segments: A recording's so far. The last is that of the piece that was just read.
     """
 
-    def __init__(self, engine: EngineThread, document: Document, deadline: Deadline) -> None:
+    def __init__(self, engine: EngineThread, document: Document | Many, deadline: Deadline) -> None:
         self._parts = _parts(engine, document, deadline)
         self.result: Result | None = None
+        self.segments: list[Segment] = []
 
     def __next__(self) -> str:
         for part in self._parts:
             if isinstance(part, Result):
                 self.result = _warn_if_cut(part)
+            elif isinstance(part, Segment):
+                self.segments.append(part)
             elif part:
                 return part
         raise StopIteration
@@ -152,9 +193,9 @@ class AsyncStream(AsyncIterator[str]):
     """A `Stream` for asyncio. `prepare` runs in a thread when the first piece is asked for."""
 
     def __init__(
-        self, engine: EngineThread, prepare: Callable[[], Document], deadline: Deadline
+        self, engine: EngineThread, prepare: Callable[[], Document | Many], deadline: Deadline
     ) -> None:
-        async def parts() -> AsyncGenerator[str | Result, None]:
+        async def parts() -> AsyncGenerator[StreamPart, None]:
             document = await asyncio.to_thread(prepare)
             async with contextlib.aclosing(pieces_and_result(engine, document, deadline)) as found:
                 async for part in found:
@@ -162,12 +203,16 @@ class AsyncStream(AsyncIterator[str]):
 
         self._parts = parts()
         self.result: Result | None = None
+        self.segments: list[Segment] = []
 
     async def __anext__(self) -> str:
         async for part in self._parts:
             if isinstance(part, str):
                 return part
-            self.result = _warn_if_cut(part)
+            if isinstance(part, Segment):
+                self.segments.append(part)
+            else:
+                self.result = _warn_if_cut(part)
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
@@ -175,8 +220,13 @@ class AsyncStream(AsyncIterator[str]):
 
 
 def _parts(
-    engine: EngineThread, document: Document, deadline: Deadline
-) -> Generator[str | Result, None, None]:
+    engine: EngineThread, document: Document | Many, deadline: Deadline
+) -> Generator[StreamPart, None, None]:
+    if isinstance(document, Many):
+        updates = rounds.run(engine, document.jobs, document.pace, deadline)
+        with contextlib.closing(updates):
+            yield from (each.result() if isinstance(each, Done) else each.value for each in updates)
+        return
     results = []
     with Connection(engine, deadline) as connection:
         yield document.gaps[0]

@@ -19,6 +19,9 @@ _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": None, "min_p": None}
 _HARMLESS = """bos_token_id transformers_version use_cache cache_implementation low_memory
 remove_invalid_values return_dict_in_generate num_assistant_tokens num_assistant_tokens_schedule
 assistant_confidence_threshold assistant_lookbehind target_lookbehind disable_compile"""
+# `SpeechModel` reads the first five, and takes the others from the tokeniser.
+_SPEECH = """alignment_heads max_initial_timestamp_index is_multilingual language task lang_to_id
+task_to_id no_timestamps_token_id prev_sot_token_id forced_decoder_ids return_timestamps"""
 _OFF_AT_ONE = ("typical_p", "encoder_repetition_penalty", "num_beam_groups", "guidance_scale")
 
 
@@ -41,11 +44,17 @@ class ModelDefaults:
     """These ids may not be the first new token."""
     bad_words: tuple[tuple[int, ...], ...] = ()
     """Runs of several ids that may not come."""
+    speech: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The settings that only Whisper has."""
 
     @classmethod
-    def read(cls, generation: Mapping[str, Any], eos_id: int) -> "ModelDefaults":
+    def read(
+        cls, generation: Mapping[str, Any], eos_id: int, *, reads_audio: bool = False
+    ) -> "ModelDefaults":
+        left = dict(generation)
+        speech = {name: left.pop(name) for name in _SPEECH.split() if reads_audio and name in left}
         try:
-            return cls._read(dict(generation), eos_id)
+            return dataclasses.replace(cls._read(left, eos_id), speech=speech)
         except (InputError, TypeError, ValueError) as error:
             raise CheckpointError(
                 f"The model's generation settings are not valid: {error} Correct its "

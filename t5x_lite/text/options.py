@@ -18,6 +18,7 @@ from t5x_lite.base.source_options import SourceOptions
 
 if TYPE_CHECKING:
     from t5x_lite.constraints import Constraint
+    from t5x_lite.constraints.hints import Hints
     from t5x_lite.constraints.terms import Terms
     from t5x_lite.text.translation.glossary import Glossary
 
@@ -53,6 +54,12 @@ def _check_terms(name: str, value: Any) -> "Terms":
     if not isinstance(value, Terms):
         raise InputError(f"{name} is {value!r:.40}; write t5x_lite.Terms(required=[...]).")
     return value
+
+
+def _check_hints(name: str, value: Any) -> "Hints":
+    from t5x_lite.constraints.hints import check_hints
+
+    return check_hints(name, value)
 
 
 def _check_glossary(name: str, value: Any) -> "Glossary":
@@ -245,6 +252,13 @@ class GenerateOptions(Options):
     terms: "Terms | None" = option(
         None, Kind(_check_terms), "Words that are required, banned or boosted.", per_input=True
     )
+    hints: "Hints | None" = option(
+        None,
+        Kind(_check_hints, str, "TEXT", repeats=True),
+        "Words and phrases that may come: each token that goes on with one gets a bonus, which is "
+        "taken back if the phrase is left. A dict gives each its own bonus.",
+        per_input=True,
+    )
     glossary: "Glossary | None" = option(
         None, Kind(_check_glossary), "A dict from words of the input to their translations."
     )
@@ -281,6 +295,25 @@ class GenerateOptions(Options):
     target_language: str | None = option(None, _CODE, "In the model's codes.", per_input=True)
     split_sentences: bool = option(
         False, SWITCH, "Answers each sentence, and joins the answers in the input's lines."
+    )
+    context: str | None = option(
+        None,
+        Kind(_check_prefix, str, "TEXT"),
+        "What was said before a recording. It holds for every window, and is not in the result.",
+        per_input=True,
+        for_audio=True,
+    )
+    timestamps: bool | None = option(
+        None,
+        SWITCH,
+        "Has Whisper time its segments. By default, only in a recording that is over 30 s long.",
+        for_audio=True,
+    )
+    vad_filter: bool = option(
+        True,
+        SWITCH,
+        "Skips the parts of a recording in which no voice is detected. Turn it off for songs.",
+        for_audio=True,
     )
 
     def __post_init__(self) -> None:
@@ -343,6 +376,9 @@ class GenerateOptions(Options):
         return f"{named(name)} is {getattr(self, name)}"
 
 
+FOR_AUDIO = [f for f in dataclasses.fields(GenerateOptions) if "for_audio" in f.metadata]
+
+
 def is_listed(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
@@ -389,6 +425,10 @@ class OptionTable:
         values = {n: from_column(n, v) if known[n] else v for n, v in values.items()}
         if values.get("glossary") is not None:  # It is indexed once, not for each input.
             values = {**values, "glossary": _check_glossary(named("glossary"), values["glossary"])}
+        hints = values.get("hints")
+        # A list of strings is one value, for all the inputs.
+        if hints is not None and (not is_listed(hints) or all(isinstance(h, str) for h in hints)):
+            values = {**values, "hints": _check_hints(named("hints"), hints)}
         self._columns = {n: list(v) for n, v in values.items() if known[n] and is_listed(v)}
         self._shared = {name: value for name, value in values.items() if name not in self._columns}
         # Before the counts, as a list of labels would pass for one constraint for each input.

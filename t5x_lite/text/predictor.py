@@ -14,7 +14,7 @@ from t5x_lite import backends
 from t5x_lite.backends import compilation_cache as persistent_cache
 from t5x_lite.backends import forks, meshes
 from t5x_lite.base.checks import check_int
-from t5x_lite.base.errors import ClosedError, DeviceMemoryError
+from t5x_lite.base.errors import ClosedError, DeviceMemoryError, InputError
 from t5x_lite.base.options import documents, takes
 from t5x_lite.base.stats import Stats
 from t5x_lite.checkpoints import open_checkpoint
@@ -32,6 +32,8 @@ from t5x_lite.text.calls import Call, Calls
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import EngineOptions, GenerateOptions
 from t5x_lite.text.results import Ranked, Result
+from t5x_lite.text.speech.calls import SpeechCalls, as_recordings
+from t5x_lite.text.speech.model import SpeechModel
 from t5x_lite.text.tasks import TaskMaker, TextOrIds
 from t5x_lite.text.translation.aligner import Aligner
 from t5x_lite.text.translation.heads import positions
@@ -47,10 +49,14 @@ class Predictor:
         self, model: Model, limits: Limits, defaults: ModelDefaults, prefix: str = ""
     ) -> None:
         self._stats, self._vocabulary = model.stats, model.vocabulary
-        config, banned_ids = model.network.config, model.network.banned_ids
+        config, runner = model.network.config, Runner(model, limits)
+        limits, banned_ids = runner.limits, model.network.banned_ids
         maker = TaskMaker(model.vocabulary, config, limits, banned_ids, default_prefix=prefix)
-        self.calls = Calls(maker, defaults, Aligner(model.vocabulary, config, limits))
-        self._runner: Runner | None = Runner(model, limits)
+        parts = maker, defaults, Aligner(model.vocabulary, config, limits)
+        self.calls = Calls(*parts)
+        if config.reads_audio:
+            self.calls = SpeechCalls(*parts, SpeechModel(model.vocabulary, config, defaults.speech))
+        self._runner: Runner | None = runner
         self.engine = self._runner.start_engine()
 
     @classmethod
@@ -90,12 +96,19 @@ class Predictor:
         config.check_partitions(options.num_partitions or 1)
         chosen = ModelDefaults()
         if (defaults or ("t5x" if config.model_type == "t5" else "model")) == "model":
-            chosen = ModelDefaults.read(checkpoint.generation, vocabulary.eos_id)
+            chosen = ModelDefaults.read(
+                checkpoint.generation, vocabulary.eos_id, reads_audio=config.reads_audio
+            )
         backend = backends.for_prediction(precision, meshes.local_mesh(options.num_partitions))
         network = network_for(config, vocabulary.special_tokens)
         with DeviceMemoryError.explained("Choose a narrower precision, or raise num_partitions."):
             network, params = for_prediction(network, checkpoint.params, backend)
         limits = Limits(tuning=backend.tuning, **_fields_of(Limits, vars(options)))
+        if config.reads_audio:
+            positions: Any = config.max_encoder_positions
+            limits = dataclasses.replace(
+                limits, max_input_tokens=positions, has_one_input_length=True
+            )
         model = Model(network, params, vocabulary)
         limits = limits.within(config.max_encoder_positions, config.max_decoder_positions)
         return cls(model, limits, chosen, checkpoint.prefix)
@@ -168,6 +181,33 @@ class Predictor:
         deadline = Deadline(timeout)
         options |= _fields_of(GenerateOptions, locals())
         return self._run(self.calls.translate(paragraphs, options), progress, deadline)
+
+    @takes(GenerateOptions)
+    def transcribe(
+        self,
+        audio: Any,
+        *,
+        prompts: TextOrIds | Sequence[TextOrIds | None] | None = None,
+        progress: bool | None = None,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Any:
+        """Writes down a recording of any length: a `Result`, or a list of them for a sequence.
+
+        It is `generate` for Whisper, where a string is a path. A window whose text is unlikely or
+        loops is sampled again, unless a `temperature` is given.
+
+        Args:
+            audio: An `Audio`, a path or a file's bytes; or a sequence of those.
+            prompts: Text that the transcript starts with.
+            progress: Shows a progress bar. By default, on a terminal.
+            timeout: Past this many seconds, the work is cancelled and a `TimeoutError` is raised.
+        """
+        deadline = Deadline(timeout)
+        if not isinstance(self.calls, SpeechCalls):
+            raise InputError("This model reads text. To transcribe, load 'openai/whisper-base'.")
+        call = self.calls.generate(as_recordings(audio), prompts, options)
+        return self._run(call, progress, deadline)
 
     def generate_iter(
         self,
@@ -317,7 +357,13 @@ class Predictor:
         programs = dict.fromkeys(
             p for r in examples for p in programs_up_to(r, runner.limits, *sizes)
         )
-        if any(map(options.get, ("align", "glossary", "placeholders"))):
+        if isinstance(self.calls, SpeechCalls):
+            delivery.answer(self.engine, self.calls.rehearsal())
+            heads, lengths = self.calls.model.alignment_heads, (batch_size, 1, 2**31)
+            for scores in {False, prompted} if options.get("align") else ():
+                each = aligning_programs_up_to((heads, scores), runner.limits, *lengths)
+                programs |= dict.fromkeys(each)
+        elif any(map(options.get, ("align", "glossary", "placeholders"))):
             heads = positions(delivery.answer(self.engine, self.calls.aligner.choose_heads()))
             lengths = batch_size, input_tokens, 2 * input_tokens
             for scores in {False, bool(options.get("align"))}:
@@ -351,7 +397,7 @@ class Predictor:
             found = connections.run(
                 self.engine, call.requests, lambda r: bar.update(r in last), deadline
             )
-            return delivery.answer(self.engine, call.answer(found), deadline)
+            return delivery.answer(self.engine, call.answer(found), deadline, bar.update)
 
 
 def _fields_of(options: type, arguments: Mapping[str, Any]) -> dict[str, Any]:

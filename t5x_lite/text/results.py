@@ -36,6 +36,15 @@ class Word:
 
 
 @dataclasses.dataclass(frozen=True)
+class Segment:
+    """A phrase or a sentence of a transcript, and the seconds at which it starts and ends."""
+
+    text: str
+    start: float
+    end: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Result:
     """One output.
 
@@ -46,7 +55,7 @@ class Result:
         token_log_probs: One for each of `tokens`, under the model, before any mask or temperature.
         log_prob: Their sum.
         score: What ranked it: `log_prob`, or under beam search that over the brevity penalty.
-        finish_reason: "eos", "length", "stop" or "dead_end".
+        finish_reason: "eos", "length", "stop" or "dead_end"; or for a recording, "no_speech".
         truncated: The input was cut to the limit.
         forced_close: JSON was closed early, to end within the limit.
         hypotheses: Best first, this one included. Their own `hypotheses` are empty.
@@ -55,6 +64,9 @@ class Result:
         unknown: The characters of the input and the prompt that the model could not read.
         words: With `align=True`, a `Word` for each word of `text`.
         span: Under a `Span`, the start and the end of the answer in its passage.
+        language: The code of a recording's language, as given or as detected.
+        segments: A recording's `text`, in timed parts.
+        duration: A recording's length in seconds.
     """
 
     text: str
@@ -74,6 +86,9 @@ class Result:
     unknown: str = ""
     words: list[Word] | None = dataclasses.field(default=None, repr=False)
     span: tuple[int, int] | None = None
+    language: str | None = None
+    segments: list[Segment] | None = dataclasses.field(default=None, repr=False)
+    duration: float | None = None
 
     def _repr_html_(self) -> str:
         notes = [f"{self.finish_reason}, {len(self.tokens)} tokens"]

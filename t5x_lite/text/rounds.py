@@ -8,7 +8,7 @@ A job knows nothing of threads, so one job serves blocking and asyncio callers a
 import asyncio
 import dataclasses
 import itertools
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from t5x_lite.engine.connections import AsyncConnection, Connection, Deadline, Found
@@ -51,6 +51,14 @@ class Pace:
 
     width: int = 2**31
     in_step: bool = False
+
+
+class Many(NamedTuple):
+    """A job for each input of a call, and the function from all their results to its answer."""
+
+    jobs: Iterable[Job[Any]]
+    pace: Pace
+    answer: Callable[[list[Any]], Any] = list
 
 
 class _Driver:

@@ -12,10 +12,12 @@ from t5x_lite.base.errors import InputError
 from t5x_lite.base.limits import MAX_TOP_LOG_PROBS
 from t5x_lite.base.options import named
 from t5x_lite.constraints.base import Start
+from t5x_lite.constraints.runtime.hint_trie import hint_trie
 from t5x_lite.engine.request import Ids, SearchRequest
 from t5x_lite.search.kind import SearchKind
 from t5x_lite.search.processors.base import LogitsProcessor
 from t5x_lite.search.processors.forced_eos import ForcedEos
+from t5x_lite.search.processors.hints import HintBonus
 from t5x_lite.search.processors.stops import LEADING_SPACE, StopStrings
 from t5x_lite.search.processors.suppress import SuppressTokens
 from t5x_lite.search.processors.temperature import Temperature
@@ -81,6 +83,8 @@ def processors_of(
                 raise InputError(
                     f"cannot use its {named(field.name)}. {error}"
                 ) from error.__cause__
+    if options.hints:
+        yield HintBonus.of(hint_trie(options.hints, start.vocabulary, start.vocab_size))
     if defaults.forces_end:
         yield ForcedEos()
     if options.stop:

@@ -65,15 +65,17 @@ def with_terms(
     *,
     held_back: int = 0,
     after_space: bool = False,
+    framed: int = 0,
 ) -> SearchRequest:
     """`more` is required too. `held_back` of the new tokens only spell the prompt's end again.
 
-    `after_space` says that the prompt's text ends with a space that its tokens lack.
+    `after_space` says that the prompt's text ends with a space that its tokens lack. Its first
+    `framed` tokens are not part of the output.
     """
     if not (terms or more):
         return request
     terms, biases, tokens = terms or Terms(), None, token_bytes_of(vocabulary, vocab_size)
-    prompt = b"".join(tokens.texts[token] for token in request.prompt) + b" " * after_space
+    prompt = b"".join(tokens.texts[token] for token in request.prompt[framed:]) + b" " * after_space
     if terms.banned or terms.boosted:
         biases = bias_table(terms.banned, terms.boosted, vocabulary, vocab_size)
         node = biases.node_after(prompt)

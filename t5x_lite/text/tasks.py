@@ -23,6 +23,7 @@ from t5x_lite.network.config import ModelConfig
 from t5x_lite.search.drafts import DRAFT_LENGTHS, DraftProposer
 from t5x_lite.search.processors.automaton import TokenAutomaton
 from t5x_lite.search.state import Reason, best_first
+from t5x_lite.speech.audio import Audio
 from t5x_lite.text.copying import Rewriting, rewritten
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import GenerateOptions, is_listed
@@ -50,7 +51,7 @@ _LIMIT_PER_JSON_TOKEN = 4  # The shortest JSON has only empty values, and real o
 
 def is_one_item(value: Any) -> bool:
     """A string, or a flat list of ids."""
-    if isinstance(value, str):
+    if isinstance(value, str | Audio):
         return True
     if not is_listed(value) or len(value) == 0:
         return False
@@ -152,7 +153,7 @@ class TaskMaker:
         required: Sequence[Required] = (),
     ) -> Task:
         """`required` has more terms than those of the options."""
-        framing, vocab_size = self._framing(options), self.config.vocab_size
+        framing, vocab_size = self.framing(options), self.config.vocab_size
         typed, span = prompt, options.constraint if isinstance(options.constraint, Span) else None
         ids, truncated = self._input_ids(source, framing, options)
         unknown = self.vocabulary.source.unknown_in(source, ids)
@@ -165,7 +166,7 @@ class TaskMaker:
             vocabulary = vocabulary.with_spare_characters(vocab_size)
         opening = self._prompt(prompt, vocabulary, framing)
         # As in transformers, the forced tokens belong to the prompt if there is one, or are new.
-        forced = () if opening.ids else framing.forced_first
+        forced = () if opening.ids or self.config.reads_audio else framing.forced_first
         given = len(framing.forced_first) + len(opening.ids) - len(forced)
         limit = min(self._new_tokens(len(ids), given, options, defaults), self.most_new_tokens)
         new_tokens = max(limit - len(forced), 1)
@@ -184,7 +185,7 @@ class TaskMaker:
         bans = suppressed(start, options, defaults, banned=self.banned_ids, seen=ids + prompt_ids)
         draft: Any = self._draft(options.draft, source, vocabulary)
         request = SearchRequest(
-            input=EncoderInput.of_ids(ids),
+            input=self.encoder_input(ids),
             start_token=framing.start,
             prompt=prompt_ids,
             kind=search_kind(options, defaults),
@@ -192,7 +193,7 @@ class TaskMaker:
             processors=(bans, *processors_of(start, options, defaults, given=given)),
             proposer=DraftProposer(draft) if draft else None,
         )
-        request = self._steered(request, start, options, required, opening.held_back)
+        request = self._steered(request, start, options, required, opening)
         requests = for_all_samples(request, options)
         self.on_made(requests)
         return Task(
@@ -214,7 +215,7 @@ class TaskMaker:
         start: Start,
         options: GenerateOptions,
         required: Sequence[Required],
-        held_back: int,
+        opening: Prompt,
     ) -> SearchRequest:
         """Adds the constraint, or else the healing of the prompt, and then the terms."""
         problem, constraint, terms = "cannot meet its constraint", options.constraint, options.terms
@@ -226,7 +227,10 @@ class TaskMaker:
                 request = request.with_processors(TokenAutomaton(healing))
             problem, after_space = "cannot have its terms", start.drops_space and bool(start.prompt)
             arguments = request, terms, required, self.vocabulary, start.vocab_size
-            return with_terms(*arguments, held_back=held_back, after_space=after_space)
+            framed = len(request.prompt) - len(opening.ids)
+            return with_terms(
+                *arguments, held_back=opening.held_back, after_space=after_space, framed=framed
+            )
         except InputError as error:
             raise type(error)(f"{problem}. {error}") from None
 
@@ -246,16 +250,16 @@ class TaskMaker:
         self, source: TextOrIds, target: TextOrIds, options: GenerateOptions
     ) -> tuple[Request, int]:
         """The request, and how many of its tokens are forced, which are not to be counted."""
-        framing = self._framing(options)
+        framing = self.framing(options)
         given, _ = self._input_ids(source, framing, options)
-        encoded, ids = EncoderInput.of_ids(given), self.target(target, options)
+        encoded, ids = self.encoder_input(given), self.target(target, options)
         request = ScoreRequest(input=encoded, start_token=framing.start, prompt=ids)
         self.check_readable(target, request.prompt)
         self.on_made([request])
         return request, len(framing.forced_first)
 
     def target(self, target: TextOrIds, options: GenerateOptions) -> Ids:
-        framing, subject = self._framing(options), "has a target that is"
+        framing, subject = self.framing(options), "has a target that is"
         ids = self._ids(target, self.vocabulary, self.config.vocab_size, subject)
         if isinstance(target, str):
             ids += (self.vocabulary.eos_id,)
@@ -279,7 +283,10 @@ class TaskMaker:
                 "whose vocabulary has those characters."
             )
 
-    def _framing(self, options: GenerateOptions) -> Framing:
+    def encoder_input(self, ids: Ids) -> EncoderInput:
+        return EncoderInput.of_ids(ids)
+
+    def framing(self, options: GenerateOptions) -> Framing:
         languages, source = self.vocabulary.source.languages, options.source_language
         if options.split_sentences and not (languages.source_place or languages.trained_sources):
             source = None  # It only chooses the rules for sentences.
@@ -321,6 +328,8 @@ class TaskMaker:
         return f"the limit{scope} is {limit:,}. Raise {named(name)}"
 
     def _ids(self, item: Any, vocabulary: Vocabulary, vocab_size: int, subject: str) -> Ids:
+        if isinstance(item, Audio):
+            raise InputError(f"{subject} a recording, where this model takes text.")
         if isinstance(item, str):
             try:
                 return tuple(vocabulary.encode(item))

@@ -74,6 +74,7 @@ def test_the_next_window_starts_where_speech_is_still_unwritten(tokens, is_cut, 
         ("It was the best of times, it was the worst of times, it was the age of wisdom.", None),
         ("Well then, " + "I am sorry. " * 12, "Well then, I am sorry."),
         (SENTENCE + " ha" * 30, SENTENCE + " ha"),
+        ("So " + "it is " * 20 + "it seems.", "So it is it seems."),
         (f"{SENTENCE} " * 4, SENTENCE),
     ],
 )
@@ -81,7 +82,8 @@ def test_a_loop_is_cut_after_its_first_turn_and_plain_repetition_is_kept(text, k
     words = text.split()
     tokens = [words.index(word) for word in words]
     assert loops.is_looping(text, tokens) == (kept is not None)
-    assert words[: loops.before_repeats(text, tokens)] == (kept or text).split()
+    left = loops.kept([f" {word}" for word in words], tokens, T)
+    assert " ".join(words[index] for index in left) == (kept or text)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -117,7 +119,7 @@ def test_the_running_median_is_scipys():
     ],
 )
 def test_a_word_takes_the_time_of_its_letters_and_keeps_its_punctuation(pieces, expected):
-    weights = np.repeat(np.eye(len(pieces) + 1, dtype="float32"), 10, axis=1)[None] + 0.01
+    weights = np.repeat(np.eye(len(pieces) + 2, dtype="float32"), 10, axis=1)[None] + 0.01
     words = word_times.timed_words(pieces, [-0.5] * len(pieces), weights)
-    assert [(word.text, word.start, word.end) for word in words] == expected
+    assert [(word.text, word.start - 10, word.end - 10) for word in words] == expected
     assert words[0].probability == pytest.approx(np.exp(-0.5))

@@ -21,8 +21,18 @@ from t5x_lite.text.results import Result
 SUMMARY = "Generate an answer for each input."
 USAGE = "[TEXT ...]"
 
+_ONLY_FOR_RECORDINGS = ("language", "segments", "duration")
+
+
+def _fields_of(result: Result) -> Answer:
+    def for_text(pairs: list[tuple[str, object]]) -> Answer:
+        return {name: value for name, value in pairs if name not in _ONLY_FOR_RECORDINGS}
+
+    return dataclasses.asdict(result, dict_factory=for_text)
+
+
 # The answer to a blank row.
-EMPTY_RESULT: Answer = dataclasses.asdict(Result("", "", [], [], 0, 0, "")) | dict.fromkeys(
+EMPTY_RESULT: Answer = _fields_of(Result("", "", [], [], 0, 0, "")) | dict.fromkeys(
     ["log_prob", "score", "finish_reason"]
 )
 TABLE_FIELDS = (
@@ -86,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
         for result in predictor().generate_iter(
             itertools.chain([first], items), **options | seed, progress=False
         ):
-            fields = dataclasses.asdict(result)
+            fields = _fields_of(result)
             if output_format != "jsonl":
                 for place, other in enumerate(result.hypotheses[1:], 2):
                     fields |= {f"text_{place}": other.text, f"score_{place}": other.score}

@@ -1,0 +1,1 @@
+"""Turns recordings into Whisper's requests, and their outputs into transcripts."""
