@@ -59,7 +59,7 @@ def edits(text: str, passages: Passages) -> Iterator[Edit]:
     metadata, header, entries = _parse(text, passages)
     is_begun = any(_is_translated(entry.parsed) for entry in entries)
     language = _language(metadata.get("Language", ""), passages, is_begun=is_begun)
-    is_same = iso_code(language) == iso_code(metadata.get("Language") or None)
+    is_same = _code(language) == _code(metadata.get("Language", ""))
     own_plurals = _plurals(metadata.get("Plural-Forms", "")) if is_same or is_begun else None
     plurals = own_plurals or _usual_plurals(language)
     fields = {"Language": language}
@@ -117,20 +117,25 @@ def _is_translated(parsed: Any) -> bool:
 def _language(own: str, passages: Passages, *, is_begun: bool) -> str:
     """Returns the header's new Language. Its old one is the target, if no other is given."""
     if passages.target_language is None:
-        if not iso_code(own or None) or iso_code(own) == iso_code(passages.source_language or "en"):
+        if not _code(own) or _code(own) == iso_code(passages.source_language or "en"):
             raise InputError(
                 f"{passages.name} does not say which language it is for. Set "
                 f"{named('target_language')}."
             )
         passages.target_language = own.partition("@")[0]
-    if own and iso_code(own.partition("@")[0]) == iso_code(passages.target_language):
+    if own and _code(own) == iso_code(passages.target_language):
         return own
-    if is_begun and iso_code(own or None):
+    if is_begun and _code(own):
         raise InputError(
             f"{passages.name} has translations for the language {own!r}. For "
             f"{passages.target_language!r}, start from its template (.pot)."
         )
     return language_tag(passages.target_language).replace("-", "_")
+
+
+def _code(locale: str) -> str | None:
+    """Returns the language of a locale such as "pt_BR" or "sr@latin"."""
+    return iso_code(locale.partition("@")[0] or None)
 
 
 def _plurals(header: str) -> _Plurals | None:
@@ -145,7 +150,7 @@ def _plurals(header: str) -> _Plurals | None:
 
 def _usual_plurals(language: str) -> _Plurals | None:
     table = require("babel.messages.plurals").PLURALS
-    rule = table.get(language) or table.get(iso_code(language))
+    rule = table.get(language) or table.get(_code(language))
     return _plurals("nplurals={}; plural={};".format(*rule)) if rule else None
 
 

@@ -27,7 +27,7 @@ _LABEL = re.compile(
     r"(?:[-*+•–·]|#{1,6}|\(?(?:\d{1,3}|[a-z])\)|\d{1,3}(?:\.\d{1,3})*\.)\s+"  # A bullet.
     r"|(?:--?[\w?#<].{0,60}?|%\S+|\w)(?<![^.][.!?])(?: {2,}|\t)\s*"  # An option.
 )
-_CELL = re.compile(r"\S(?:\S| {1,2}(?=\S))*")
+_CELL = re.compile(r"\S(?:[^ \t]| {1,2}(?=[^ \t]))*(?<=\S)")
 _RULE = re.compile(r"[\W_]*")
 _FENCE = re.compile(r"\s*(```|~~~)(?![^`]*`)(?!~)")
 _CODE = regex.compile(
@@ -38,7 +38,7 @@ _CODE = regex.compile(
     r"|(?:~|\.\.?)?/[\w.-]*\w(?:/[\w.*-]*[\w*])*/?"  # A path.
     r"|[^\W_]++(?:_[^\W_]+)+(?:\(\))?|\w++\(\d?\)"  # A name in a program.
     r")"
-    r"|\\\w*|[\x00-\x08\x0e-\x1f]"
+    r"|(?:\x1b|\\033)\[[\d;]*m|\\\w*|[\x00-\x08\x0e-\x1f]"
 )
 
 

@@ -24,8 +24,10 @@ _LONGEST_SENTENCE = 250
 _TAG = r"</?[A-Za-z][^<>\n]*>|<[\d:.]+>|\{\\[^{}\n]*\}"
 _TAGS = re.compile(_TAG)
 _SPEAKER = r"[-–—](?!\d)|>>|&gt;&gt;|\p{Lu}[\p{Lu}\d .'#]{1,24}:(?=\s)"
+_SOUND_LINE = rf"^(?:{_TAG}|[- ])*(?:\[.*\]|\([^()\n]*\))(?:{_TAG}| )*$"
 _NEW_TURN = regex.compile(
-    rf"\n(?=(?:{_TAG}| )*?(?:{_SPEAKER}|<v[ .]|[\[(♪]))|(?<=[\])♪](?:{_TAG})*)\n"
+    rf"(?m)\n(?=(?:{_TAG}| )*?(?:{_SPEAKER}|<v[ .]|♪)|{_SOUND_LINE})"
+    rf"|(?<={_SOUND_LINE}|♪(?:{_TAG})*)\n"
 )
 _LEAD = regex.compile(rf"(?:{_TAG}|{_SPEAKER}|[\s♪♫]|\.\.\.|…)*+")
 _TRAIL = regex.compile(rf"(?r)(?:{_TAG}|[\s♪♫]|\.\.\.|…)*+")
@@ -78,9 +80,8 @@ def _edits(text: str, passages: Passages, *, is_webvtt: bool) -> Iterator[Edit]:
         if (translation := passages.translate(passage, chain[0].cue.line)) is None:
             continue
         restored = entities.restored if entities else markers.restored
-        for turn, share in zip(
-            chain, _dealt(translation, cue_end.strip(), len(chain)), strict=True
-        ):
+        shares = _dealt(translation, cue_end.strip(), len(chain))
+        for turn, share in zip(chain, shares, strict=True):
             yield Edit(turn.start, turn.end, turn.line_end.join(map(restored, _lines(share, turn))))
 
 
@@ -153,9 +154,8 @@ def _goes_on(turn: _Turn, after: _Turn) -> bool:
     pause = after.cue.shown - turn.cue.hidden
     if breaking.runs_on(turn.words, after.words):
         return pause <= _LONGEST_PAUSE
-    is_set_off = regex.search(rf"{_SPEAKER}|[♪♫]", _TAGS.sub("", after.lead)) or re.search(
-        "[.…♪♫]", turn.trail
-    )
+    is_new_speaker = regex.search(rf"{_SPEAKER}|[♪♫]", _TAGS.sub("", after.lead))
+    is_set_off = is_new_speaker or re.search("[.…♪♫]", _TAGS.sub("", turn.trail))
     has_title = re.search(r"\b(?:Mrs?|Ms|Dr)\.$", turn.words)
     is_over = breaking.ends_sentence(turn.words) and not has_title
     return not (is_set_off or is_over) and pause <= _LONGEST_DOUBTFUL_PAUSE

@@ -1,8 +1,10 @@
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.cli.conftest import ROOT
 from tests.localisation.fake import in_capitals, result
 
 CATALOGUE = 'msgid ""\nmsgstr "Language: fr\\n"\n\nmsgid "The house"\nmsgstr ""\n'
@@ -100,6 +102,22 @@ def test_mistakes_show_before_the_model_loads(cli, fake, arguments, message):
     Path("catalogue").write_text(CATALOGUE)
     assert message in cli(f"translate {arguments} --target-language de").error
     assert not fake.loads
+
+
+def test_a_file_with_nothing_to_translate_is_copied_with_a_warning(cli, fake):
+    Path("a.html").write_text("<pre>Code</pre>")
+    outcome = cli("translate a.html --target-language de")
+    assert outcome.out == "<pre>Code</pre>" and "nothing to translate" in outcome.err
+    assert not fake.loads
+
+
+def test_the_manuals_commands_run(cli, fake):
+    Path("messages.pot").write_text(CATALOGUE)
+    Path("terms.csv").write_text("house,Haus\n")
+    Path("page.html").write_text("<p>The house</p>")
+    page = (ROOT / "docs" / "translating-files.md").read_text()
+    lines = re.findall(r"^t5x-lite (.*)", page, re.MULTILINE)
+    assert [cli(line).status for line in lines] == [0, 0, 0]
 
 
 def test_a_missing_library_names_the_extra(cli, fake, monkeypatch):

@@ -112,6 +112,11 @@ def test_a_catalogue_names_its_language_and_keeps_its_translations():
         translate("po", TEMPLATE, target=None)
 
 
+def test_a_locale_may_have_a_modifier():
+    outcome = translate("po", TEMPLATE.replace("Language: ", "Language: sr@latin"), target=None)
+    assert "Language: sr@latin" in outcome.text and "nplurals=3" in outcome.text
+
+
 def test_a_catalogue_with_no_header_gets_one():
     outcome = translate("po", 'msgid "No"\nmsgstr ""\n')
     assert outcome.text == HEADER + '#, fuzzy\nmsgid "No"\nmsgstr "NO"\n'

@@ -52,6 +52,7 @@ def test_a_longer_translation_is_wrapped_to_the_same_width():
     [
         ["The first sentence has a line of its own.", "So does the second, which is as long."],
         ["how do i find the card that you sent me", "where is the money that i paid in"],
+        ["Ten\xa0days\u3000only"],
         ["apples", "pears and plums."],
     ],
 )

@@ -67,6 +67,7 @@ def test_the_models_text_cannot_start_a_cue_or_a_tag():
         (["[door slams]\nANN: Get out", "(laughs)"], ["door slams", "Get out", "laughs"]),
         (["♪ Row your boat ♪", "♪ Down the stream ♪"], ["Row your boat", "Down the stream"]),
         (["<i>No</i>, not <b>now</b>"], ["<2>No</2>, not <3>now</3>"]),
+        (["It was\n(I think) late."], ["It was (I think) late."]),
         (["1984", "♪♪"], []),
     ],
 )

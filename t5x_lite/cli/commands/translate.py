@@ -172,6 +172,8 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _report(name: str, translated: "TranslatedFile") -> None:
+    if not translated.results:
+        logger.warning("There was nothing to translate in %s.", name)
     for line, cause in translated.problems[:_NAMED_PROBLEMS]:
         logger.error("%s, line %d is left untranslated: %s.", name, line, cause)
     if len(translated.problems) > _NAMED_PROBLEMS:
