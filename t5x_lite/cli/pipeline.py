@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from t5x_lite.base.errors import FileError, InputError
+from t5x_lite.base.errors import InputError
 from t5x_lite.cli.flags import UsageError
 from t5x_lite.cli.inputs import Input
 from t5x_lite.cli.layouts import Answer, JsonLinesLayout, Layout, TableLayout, TextLayout
@@ -73,8 +73,6 @@ def in_batches(
 def output_format(args: argparse.Namespace) -> str:
     """Returns the format to write, after checking the output flags."""
     path = _output_path(args)
-    if path is None and sys.stdout is None:
-        raise FileError("Standard output is closed. Give an --output file.")
     if args.resume and path is None:
         raise UsageError("--resume needs the --output file that it should finish.")
     if path and path.suffix.lower() == ".json" and not args.output_format:
