@@ -237,7 +237,10 @@ def holds(program: Program, wanted: Program) -> bool:
     if (program.plan, program.kind) != (wanted.plan, wanted.kind) or needed.keys() - own.keys():
         return False
     sizes: list = [((*program.shape[1:], program.size), (*wanted.shape[1:], wanted.size))]
-    sizes += [(own[blank], needed[blank]) for blank in needed]
+    for blank in needed:
+        # The wanted sizes are those of all its rows together. Any one row fits in the largest.
+        if not (program.shape.slots == 1 and own[blank] == blank.largest_sizes()):
+            sizes.append((own[blank], needed[blank]))
     is_large_enough = all(a >= b for pair in sizes for a, b in zip(*pair, strict=True))
     return is_large_enough and not any(blank.exclusive for blank in own.keys() - needed.keys())
 

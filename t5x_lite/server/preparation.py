@@ -3,13 +3,11 @@
 import dataclasses
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from t5x_lite.base.errors import InputError
 from t5x_lite.base.options import flag
 from t5x_lite.engine.request import Request
-from t5x_lite.search.processors.required_terms import RequiredTerms
-from t5x_lite.search.processors.term_biases import TermBiases
+from t5x_lite.search.processors.words import MatcherProcessor
 
 MAX_SECONDS = 10
 MAX_TERM_NODES = 200_000
@@ -23,7 +21,7 @@ class Preparation:
     is_abandoned: bool = False
     _requests: int = 0
     _nodes: int = 0
-    _tables: dict[int, object] = dataclasses.field(default_factory=dict)
+    _tables: set[object] = dataclasses.field(default_factory=set)
     _began: float | None = None
 
     def check(self, requests: Sequence[Request]) -> None:
@@ -41,12 +39,10 @@ class Preparation:
             raise InputError(
                 f"makes over {self.max_requests:,} sentences ({flag('max_inputs')}). Split it."
             )
-        for each in (each for request in requests for each in request.settings.values()):
-            moves: Any = each.table.matcher.moves if isinstance(each, TermBiases) else None
-            moves = each.moves if isinstance(each, RequiredTerms) else moves
-            if moves is not None and id(moves) not in self._tables:
-                self._tables[id(moves)] = moves
-                self._nodes += len(moves)
+        processors = (each for request in requests for each in request.settings.values())
+        tables = {each.table for each in processors if isinstance(each, MatcherProcessor)}
+        self._nodes += sum(len(table.matcher.moves) for table in tables - self._tables)
+        self._tables |= tables
         if self._nodes > MAX_TERM_NODES:
             raise InputError(
                 f"takes the terms past {MAX_TERM_NODES:,} bytes in all. Split the request."

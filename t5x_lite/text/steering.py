@@ -79,7 +79,7 @@ def with_terms(
     if terms.banned or terms.boosted:
         biases = bias_table(terms.banned, terms.boosted, vocabulary, vocab_size)
         node = biases.node_after(prompt)
-        request = request.with_processors(TermBiases(biases, node, biases.tokens))  # type: ignore[arg-type]
+        request = request.with_processors(TermBiases(biases, node, tokens=biases.tokens))  # type: ignore[arg-type]
         if terms.banned and isinstance(grammar := request.settings.get(Grammar().blank), Grammar):
             cursor = BanningCursor(grammar.cursor, biases, tokens, node)
             request = request.with_processors(dataclasses.replace(grammar, cursor=cursor))

@@ -1,6 +1,5 @@
 """Users' logits processors against brute force, and the built-in ones against transformers."""
 
-import concurrent.futures
 import functools
 
 import jax
@@ -12,6 +11,7 @@ from jax.tree_util import Partial
 import t5x_lite
 from t5x_lite import decoding
 from t5x_lite.constraints import Regex
+from t5x_lite.engine import connections
 from tests import tiny
 
 CONFIG, NUM_IDS, STEPS = tiny.make_config(), 259, 4
@@ -60,10 +60,18 @@ def brute_force_sample(row, banned, seed):
 
 @pytest.mark.parametrize("sampling", [False, True], ids=["beams", "samples"])
 def test_a_ban_gives_what_brute_force_gives_alone_and_in_a_mixed_batch(predictor, sampling):
-    def run(row, banned=None):
-        options = {"temperature": 1.0, "seed": row} if sampling else BEAMS
-        bans = [] if banned is None else [Partial(ban, np.int32(banned))]
-        return [each.tokens for each in generate(predictor, row, *bans, **options).hypotheses]
+    def call(row, banned=None):
+        options = {"temperature": 1.0, "seed": row} if sampling else dict(BEAMS)
+        options["logits_processors"] = [] if banned is None else [Partial(ban, np.int32(banned))]
+        options |= {"max_new_tokens": STEPS, "allow_unknown": True}
+        return predictor.calls.generate(SOURCES[row], PROMPTS[row], options)
+
+    def tokens_of(result):
+        return [each.tokens for each in result.hypotheses]
+
+    def run(*case):
+        alone = call(*case)
+        return tokens_of(alone.answer(connections.run(predictor.engine, alone.requests)))
 
     free = [run(row) for row in range(3)]
     cases = [(row, token) for row in range(3) for token in free[row][0][:2]]
@@ -73,9 +81,12 @@ def test_a_ban_gives_what_brute_force_gives_alone_and_in_a_mixed_batch(predictor
     ]
     assert all(found != free[row] for (row, _), found in zip(cases, expected, strict=True))
     assert [run(*case) for case in cases] == expected
-    with concurrent.futures.ThreadPoolExecutor(9) as threads:
-        mixed = [threads.submit(run, *case) for case in [*cases, (0,), (1,), (2,)]]
-    assert [each.result() for each in mixed] == expected + free
+    # Each row of one batch has its own input, prompt and ban. Rows with no ban run beside it.
+    calls = [call(*case) for case in [*cases, (0,), (1,), (2,)]]
+    before = predictor.stats.decode_steps
+    found = connections.run(predictor.engine, [each.requests[0] for each in calls])
+    assert predictor.stats.decode_steps - before < len(calls) * STEPS // 2
+    assert [tokens_of(each.answer(found)) for each in calls] == expected + free
 
 
 def test_a_processor_sees_the_prompt_and_the_new_tokens_and_compiles_once(predictor):
@@ -100,6 +111,11 @@ def branches_on_a_value(tokens, length, logits):
     return logits if length > 0 else -logits
 
 
+class Changeable:
+    def __call__(self, tokens, length, logits):
+        return logits
+
+
 def drops_an_id(tokens, length, logits):
     return logits[1:]
 
@@ -110,6 +126,9 @@ def drops_an_id(tokens, length, logits):
         (branches_on_a_value, "branches_on_a_value cannot be traced"),
         (drops_an_id, r"drops_an_id returns float32\[263\]. Return float\[264\]"),
         (functools.partial(ban, 1, 2), "ban cannot be traced"),
+        (Partial(ban, 2**40), "ban is bound to 1099511627776"),
+        (Changeable(), "Changeable is an object"),
+        (Partial(Changeable().__call__), "Changeable.__call__ is an object or a method"),
         (Partial(ban, "a word"), "ban is bound to 'a word'"),
         (lambda tokens, length, logits: None, "<lambda> returns None"),
         (3, "give a list of functions"),

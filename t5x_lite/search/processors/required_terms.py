@@ -1,7 +1,7 @@
 """Required terms, by dynamic beam allocation (Post and Vilar 2018; Hu et al. 2019).
 
 Candidates are put in banks by how many tokens they still need. The beam is dealt out among the
-banks, so those that have paid for a term do not have to compete with those that have not.
+banks, so those that contain a term do not have to compete with those that do not.
 """
 
 from typing import NamedTuple, Self
@@ -11,18 +11,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite.constraints.runtime.term_tables import WIDTHS, RequiredTable
-from t5x_lite.constraints.runtime.term_trie import IN_WORD, MAX_NODES
+from t5x_lite.constraints.runtime.term_trie import IN_WORD
 from t5x_lite.search.processors.base import Candidates, Order, Step
 from t5x_lite.search.processors.forced_eos import tokens_left
 from t5x_lite.search.processors.term_biases import TermBiases
-from t5x_lite.search.processors.words import Nodes, WordProcessor, for_each
-from t5x_lite.search.settings import leaf
+from t5x_lite.search.processors.words import MatcherProcessor, Nodes, for_each
+from t5x_lite.search.settings import Sizes, leaf
 from t5x_lite.search.state import SearchState
 
 TOKEN_COST = 3.0
 """A guess at what each token that is still needed will take off a score."""
-_LAST = 1e6
-_NODES = (256, 2048, MAX_NODES + 1)
+_DEMOTION = 1e6
 
 
 class TermsMet(NamedTuple):
@@ -30,20 +29,14 @@ class TermsMet(NamedTuple):
     met: Bool[Array, "batch *others forms"]
 
 
-class RequiredTerms(WordProcessor):
-    """Its leaves are the fields of a `RequiredTable`, and of that table's matcher."""
+class RequiredTerms(MatcherProcessor):
+    """Its table is a `RequiredTable`, which describes the leaves."""
 
-    moves: Int[Array, "batch nodes 256"] = leaf("int16", _NODES, (256,))
-    on_arrival: Int[Array, "batch nodes forms"] = leaf("int8", _NODES, WIDTHS)
-    on_break: Int[Array, "batch nodes forms"] = leaf("int8", _NODES, WIDTHS)
-    next_token: Int[Array, "batch nodes forms"] = leaf("int32", _NODES, WIDTHS)
-    saving: Int[Array, "batch nodes forms"] = leaf("int32", _NODES, WIDTHS)
     cost: Int[Array, "batch forms"] = leaf("int32", WIDTHS)
     done: Bool[Array, "batch forms"] = leaf("bool", WIDTHS, default=True)
     once: Bool[Array, "batch forms"] = leaf("bool", WIDTHS)
     after: Int[Array, "batch forms"] = leaf("int32", WIDTHS, default=-1)
     full_stop: Int[Array, " batch"] = leaf("int32")
-    first_node: Int[Array, " batch"] = leaf("int32")
 
     order = Order.CONSTRAINT + 2
     exclusive = varies_by_input = True
@@ -51,8 +44,13 @@ class RequiredTerms(WordProcessor):
 
     @classmethod
     def of(cls, table: RequiredTable) -> Self:
-        fields = dict(vars(table))
-        return cls(*fields.pop("matcher"), **fields)
+        names = "first_node", "cost", "done", "once", "after", "full_stop"
+        return cls(table, **{name: getattr(table, name) for name in names})
+
+    def node_arrays(self, sizes: Sizes) -> dict[str, tuple[str, Sizes]]:
+        matches = dict.fromkeys(("on_arrival", "on_break"), ("int8", sizes[:1]))
+        plans = dict.fromkeys(("next_token", "saving"), ("int32", sizes[:1]))
+        return {"moves": ("int16", (256,)), **matches, **plans}
 
     def init(self, state: SearchState) -> TermsMet:
         return TermsMet(*map(state.for_each_lane, (self.first_node, jnp.zeros_like(self.done))))
@@ -75,16 +73,13 @@ class RequiredTerms(WordProcessor):
         # A hypothesis whose likeliest token is EOS has nothing more to say but its terms.
         idles = ends[..., :1] & (before > 0) & (need >= before)
         # One that has no room for our spelling of its terms gets only a lane that is left over.
-        demoted = scores - _LAST * (idles + 2 * (need > room))
+        demoted = scores - _DEMOTION * (idles + 2 * (need > room))
         flat = (each.reshape(len(scores), -1) for each in (demoted, need, ends))
         kept = _deal(step.state.num_lanes, *flat).reshape(scores.shape)
         return found._replace(scores=jnp.where(kept, scores, -jnp.inf), any_may_end=True), so_far
 
     def update(self, step: Step, so_far: TermsMet, tokens: Nodes) -> TermsMet:
         return self._follow(so_far, tokens)[0]
-
-    def at(self, name: str, node: Nodes, *more: Array) -> Array:
-        return getattr(self, name)[for_each(jnp.arange(len(node)), node.ndim), node, *more]
 
     def _follow(self, so_far: TermsMet, tokens: Nodes) -> tuple[TermsMet, Array]:
         """Reads each token. Also says which write a marker twice, or too early."""
@@ -150,7 +145,7 @@ def _deal(
     extreme = (place == 0) | (place == costs.argmin(axis=1, keepdims=True))
     turn = jnp.where(extreme, -1, rank)
     turn = jnp.where(place == prospect.argmin(axis=1, keepdims=True), -2, turn)
-    turn = jnp.where(costs < _LAST / 2, turn, 2**20)
+    turn = jnp.where(costs < _DEMOTION / 2, turn, 2**20)
     _, _, index, ends = lax.sort((turn, prospect, index, ends), num_keys=3)
     kept = jnp.where(ends, place, jnp.cumsum(~ends, axis=1) - 1) < num_lanes
     return jnp.zeros_like(kept).at[jnp.arange(len(kept))[:, None], index].set(kept)

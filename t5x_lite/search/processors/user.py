@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -30,13 +31,8 @@ class UserFunctions(LogitsProcessor):
     @classmethod
     def from_option(cls, value: Sequence[Callable[..., Any]], vocab_size: int) -> Self:
         """Raises at once for a function that cannot be compiled."""
-        functions = [_as_pytree(each) for each in value]
-        leaves, structure = jax.tree.flatten(functions)
-        for function in functions:
-            for each in jax.tree.leaves(function):
-                if not isinstance(each, jax.Array | np.ndarray | np.number | float | int):
-                    raise _error(function, f"is bound to {each!r:.40}", "Bind only arrays")
-        shapes = tuple(jax.ShapeDtypeStruct(np.shape(a), jnp.result_type(a)) for a in leaves)
+        leaves, structure = jax.tree.flatten([_as_pytree(each) for each in value])
+        shapes = tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in leaves)
         _trace(structure, shapes, vocab_size)
         return cls(structure, shapes, tuple(leaves))
 
@@ -61,8 +57,26 @@ class UserFunctions(LogitsProcessor):
 
 
 def _as_pytree(function: Any) -> Any:
-    """A plain function becomes a pytree with no arrays. A `Partial` is one already."""
-    return Partial(function) if jax.tree_util.all_leaves([function]) else function
+    """Returns the function as a pytree, whose leaves are copies of its bound values."""
+    if jax.tree_util.all_leaves([plain := _innermost(function)]):
+        # A compiled program would not notice when an object's attributes change.
+        if not inspect.isfunction(inspect.unwrap(plain)):
+            advice = "Write a function, and bind its values with jax.tree_util.Partial"
+            raise _error(function, "is an object or a method, whose state may change", advice)
+        function = function if isinstance(function, Partial) else Partial(function)
+
+    def as_array(value: Any) -> Any:
+        try:
+            if isinstance(value, str):
+                raise TypeError
+            return (
+                value if isinstance(value, jax.Array) else np.array(value, jnp.result_type(value))
+            )
+        except (TypeError, ValueError, OverflowError):
+            advice = "Bind only arrays, and numbers that fit in 32 bits"
+            raise _error(function, f"is bound to {value!r:.40}", advice) from None
+
+    return jax.tree.map(as_array, function)
 
 
 @functools.lru_cache(maxsize=64)
@@ -88,9 +102,13 @@ def _call(structure: Any, bound: Any, tokens: Any, length: Any, logits: Any) -> 
     return logits
 
 
+def _innermost(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        # JAX keeps a `functools.partial` inside an object of its own.
+        function = getattr(function.func, "fun", function.func)
+    return function
+
+
 def _error(function: Any, problem: str, advice: str) -> InputError:
-    while isinstance(function, functools.partial) or hasattr(function, "fun"):
-        # JAX wraps a `functools.partial` in an object of its own.
-        function = function.func if isinstance(function, functools.partial) else function.fun
-    name = getattr(function, "__qualname__", type(function).__qualname__)
+    name = getattr(plain := _innermost(function), "__qualname__", type(plain).__qualname__)
     return InputError(f"The logits processor {name} {problem}. {advice}.")
