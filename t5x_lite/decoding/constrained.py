@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import io_callback
 from jaxtyping import Array, Int
 
-from t5x_lite.base.errors import ConstraintError
+from t5x_lite.base.errors import ConstraintError, InputError
 from t5x_lite.base.stats import Stats
 from t5x_lite.constraints.base import Automaton, Constraint, Cursor, Start, has_spellings
 from t5x_lite.search.base import Processors
@@ -29,6 +29,10 @@ class BatchConstraint:
     constraint: Constraint
     vocabulary: Vocabulary
     vocab_size: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.vocabulary, Vocabulary):
+            raise InputError("A constraint needs a t5x_lite vocabulary here. Pass vocabulary=.")
 
     def open(self, kind: SearchKind, options: SearchOptions, width: int) -> Processors:
         prompted, beams = options.prompt_length > 0, kind.lanes if kind.beams else 1

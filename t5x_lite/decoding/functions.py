@@ -141,9 +141,7 @@ def _run(given: Arguments, setup: SearchSetup, loop: CallbackLoop) -> Decodes:
     shared = model_processors(decoder.module.banned_ids if decoder else (), given, vocab_size)
     processors += [each.broadcast(given.batch) for each in shared]
     if given.constraint is not None:
-        vocabulary = given.vocabulary or (decoder and decoder.vocabulary)
-        if not isinstance(vocabulary, Vocabulary):
-            raise InputError("A constraint needs a t5x_lite vocabulary here. Pass vocabulary=.")
+        vocabulary: Any = given.vocabulary or (decoder and decoder.vocabulary)
         bound = BatchConstraint(given.constraint, vocabulary, vocab_size)
         processors += bound.open(kind, options, given.width)
     search = search_for(

@@ -138,6 +138,8 @@ def bound_in_scope(wrapper: Any, owner: Any = None, parameter: str = "") -> dict
         if wrapper is gin.get_configurable(function):
             return bound_to(function)
     reference: Any = owner and bound_to(owner, resolve_references=False).get(parameter)
+    while repr(reference).startswith("%"):  # A macro may hold the reference.
+        reference = gin.query_parameter(repr(reference))
     if getattr(reference, "scoped_configurable_fn", None) is wrapper:
         with gin.config_scope(reference.scopes):
             return bound_to(function)

@@ -18,7 +18,7 @@ from t5x_lite.decoding.constrained import BatchConstraint
 from t5x_lite.decoding.functions import best_last, model_processors
 from t5x_lite.engine.request import Output, Request, ScoreRequest, SearchRequest
 from t5x_lite.jobs.bindings import bound_in_scope
-from t5x_lite.models.encoder_decoder import EncoderDecoderModel, decode_keywords
+from t5x_lite.models.encoder_decoder import EncoderDecoderModel, check_batch, decode_keywords
 from t5x_lite.text.steering import with_constraint, with_terms
 
 Outputs = tuple[np.ndarray, dict[str, np.ndarray]]
@@ -112,10 +112,14 @@ class BoundSearch:
         return self.model.default_decoder_params.return_all_decodes if bound is None else bound
 
     def _arguments(self, rows: Rows, key: jax.Array) -> Arguments:
-        bound = self.predict_keywords
+        bound, prompts = (
+            self.predict_keywords,
+            rows.get(PROMPT_FEATURE, rows["decoder_input_tokens"]),
+        )
+        check_batch(self.model, {**rows, "decoder_input_tokens": prompts})
         _, keywords = decode_keywords(
             self.model,
-            rows.get(PROMPT_FEATURE, rows["decoder_input_tokens"]),
+            prompts,
             key,
             bound.get("decoder_params"),
             bound.get("num_decodes"),
@@ -129,6 +133,7 @@ class BoundSearch:
 
 def score(model: EncoderDecoderModel, rows: Rows, run: Run) -> np.ndarray:
     """Gives what `score_batch` would."""
+    check_batch(model, rows, scoring=True)
     weights, starts = rows["decoder_loss_weights"], rows["decoder_input_tokens"][:, 0].tolist()
     targets = _cut(rows["decoder_target_tokens"], weights != 0)
     requests = [

@@ -254,6 +254,11 @@ class EncoderDecoderModel:
         return jnp.asarray(weights, "float32")
 
 
+def check_batch(model: EncoderDecoderModel, batch: Batch, *, scoring: bool = False) -> None:
+    """Refuses what the model's own methods would, for a caller that does not go through them."""
+    model._checked(batch, _SCORING_FEATURES if scoring else _PREDICTION_FEATURES)
+
+
 def decode_keywords(
     model: EncoderDecoderModel,
     decoder_inputs: Any,

@@ -19,6 +19,7 @@ from t5x_lite.jobs import inference, outputs
 from t5x_lite.vocabulary import ByteVocabulary
 from tests import tiny
 from tests.checkpoints.helpers import DATA
+from tests.families.table import POSITIONS, saved
 from tests.jobs.child import die_before
 from tests.jobs.forking import finish, fork
 from tests.jobs.running import CONFIG, WORDS, read_lines, run, scalars, write_rows
@@ -137,12 +138,21 @@ def test_logits_processors_are_set_from_gin_in_any_scope(jobs, tmp_path, monkeyp
         "import own_rules\n"
         "from t5x_lite import decoding\n"
         "from t5x_lite import models\n"
-        "models.EncoderDecoderModel.decode_fn = @mine/decoding.beam_search\n"
+        "SEARCH = @mine/decoding.beam_search\n"
+        "models.EncoderDecoderModel.decode_fn = %SEARCH\n"
         "mine/decoding.beam_search.logits_processors = [@own_rules.count]\n"
     )
     job, flags = jobs.infer(tmp_path / "out", {"infer.output_ids": True})
     (path,) = run((job, [*flags, f"--gin_file={tmp_path / 'rules.gin'}"]))
     assert {tuple(line["prediction_tokens"][:3]) for line in read_lines(path)} == {(100, 101, 102)}
+
+
+@pytest.mark.parametrize("mode", ["predict", "score"])
+def test_rows_that_are_wider_than_the_models_positions_are_refused(jobs, tmp_path, mode):
+    bindings = {"CHECKPOINT_PATH": saved("bart").folder, "VOCABULARY": ..., "infer.mode": mode}
+    bindings |= {"TASK_FEATURE_LENGTHS": {"inputs": POSITIONS + 1, "targets": 8}}
+    with pytest.raises(InputError, match=f"positions end at {POSITIONS}"):
+        infer(jobs, tmp_path, bindings)
 
 
 def test_constraints_are_set_from_gin(jobs, tmp_path):
