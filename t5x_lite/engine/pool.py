@@ -127,7 +127,9 @@ class Pool:
                 yield Finished(request, _outputs(progress.results, slot, len(request.prompt)))
             elif request.streaming and settled > sent:
                 self._streamed[request] = int(settled)
-                yield NewTokens(request, progress.leading_tokens[slot, sent:settled].tolist())
+                yield NewTokens(
+                    request, *(x[slot, sent:settled].tolist() for x in progress.leading)
+                )
 
 
 def _outputs(results: Hypotheses, slot: int, prompt_length: int) -> list[Output]:

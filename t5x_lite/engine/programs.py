@@ -54,9 +54,10 @@ class Progress(NamedTuple):
     running: Bool[Array, " rows"]
     position: Lengths
     results: Hypotheses
-    leading_tokens: Int[Array, "rows width"]
+    leading: tuple[Int[Array, "rows width"], Float[Array, "rows width"]]
+    """The tokens of the first lane, and their log-probabilities."""
     settled: Lengths
-    """How many of the leading tokens can no longer change."""
+    """How many of those tokens can no longer change."""
 
 
 def encode(
@@ -206,7 +207,7 @@ def decode(
     carry = as_stored(state, cache.self_attention), Counts(*[jnp.int32(0)] * 3)
     stored, counts = lax.while_loop(keep_going, step, carry)
     state = restored(stored)
-    results, leading = search.finish(state), state.live.tokens[:, 0]
+    results, leading = search.finish(state), (state.live.tokens[:, 0], state.live.log_probs[:, 0])
     progress = Progress(counts, state.running, state.position, results, leading, _settled(state))
     return spread(stored, mesh), progress
 

@@ -140,6 +140,7 @@ class NewTokens(NamedTuple):
 
     request: Request
     tokens: list[int]
+    log_probs: list[float]
 
 
 class Finished(NamedTuple):

@@ -11,6 +11,7 @@ from t5x_lite.base.options import named
 from t5x_lite.engine.connections import Found
 from t5x_lite.engine.request import RankRequest, Request, SearchRequest
 from t5x_lite.engine.trees import as_trees
+from t5x_lite.search.drafts import DRAFT_LENGTHS, DraftProposer
 from t5x_lite.search.processors.required_terms import RequiredTerms
 from t5x_lite.text import ranking, rounds, sentences
 from t5x_lite.text.arguments import blaming, choices_of, items_of, prompts_for, stream_of, unpacked
@@ -168,7 +169,9 @@ class Calls:
         request = ranking.for_one_word(task)
         return Call([[request]], lambda found: ranking.next_words(task, found[request], count))
 
-    def examples(self, options: Keywords, *, prompted: bool) -> list[SearchRequest]:
+    def examples(
+        self, options: Keywords, *, prompted: bool, input_tokens: int
+    ) -> list[SearchRequest]:
         """One request for each kind of search that `generate` can start with these options."""
         own = {**options, "constrain_prompt": False}
         checked = self._table(own, 1).row(0)
@@ -185,6 +188,9 @@ class Calls:
                 else {}
             )
             found += self.generate("1", "1", own).requests[:1]
+        if checked.draft is True:  # It is then as long as the input.
+            longest = DraftProposer([0] * min(input_tokens, DRAFT_LENGTHS[-1]))  # type: ignore[arg-type]
+            found = [dataclasses.replace(each, proposer=longest) for each in found]
         return found + [requiring(each, RequiredTerms()) for each in found if checked.placeholders]
 
     def _table(self, options: Keywords, count: int | None) -> OptionTable:
@@ -217,8 +223,13 @@ class Calls:
                 raise InputError(
                     f"has ids or a prompt, but {named('split_sentences')} takes only text."
                 )
-            own_language = self.maker.vocabulary.source.languages.default_source
-            spans = sentences.split(source, options.source_language or own_language, marks)
+            known, given = self.maker.vocabulary.source.languages, options.source_language
+            language = languages.iso_code(given or known.default_source)
+            if given and not language and given not in known.codes:
+                raise InputError(
+                    f"has the {named('source_language')} {given!r}. Give a code such as 'de'."
+                )
+            spans = sentences.split(source, language, marks)
             tasks = [task(source[a:b], marks_between(marks, a, b)) for a, b in spans]
             return Document(tasks, source, spans, has_words=options.align)
 

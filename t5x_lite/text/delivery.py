@@ -105,7 +105,7 @@ class _TaskText:
         is_live = isinstance(task, Task) or not task.rewrites
         search = task if isinstance(task, Task) else task.task
         self.requests = [dataclasses.replace(each, streaming=is_live) for each in task.requests]
-        self._detokeniser = search.detokeniser() if search and is_live else None
+        self._write = search.writer() if search and is_live else None
         self._sent = 0
 
     @property
@@ -117,20 +117,21 @@ class _TaskText:
         return task.result(self._found) if isinstance(task, Task) else task.finish(self._found)
 
     def rest_of(self, result: Result) -> str:
-        return "" if self._detokeniser else result.completion
+        return "" if self._write else result.completion
 
     def text_of(self, event: Event) -> str:
         if isinstance(event, Failed):
             raise event.error
         if not isinstance(event, NewTokens):
             self._found[self._task.requests[0]] = event.outputs
-        if self._detokeniser is None:
+        if self._write is None:
             return ""
-        tokens = (
-            event.tokens if isinstance(event, NewTokens) else event.outputs[0].tokens[self._sent :]
+        new = event if isinstance(event, NewTokens) else event.outputs[0]
+        rest = slice(0 if new is event else self._sent, None)
+        self._sent += len(new.tokens[rest])
+        return "".join(
+            self._write(new.tokens[rest], new.log_probs[rest], final=not self.is_searching)
         )
-        self._sent += len(tokens)
-        return "".join(self._detokeniser.add(tokens, final=not self.is_searching))
 
 
 async def pieces_and_result(

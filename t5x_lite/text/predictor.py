@@ -351,7 +351,7 @@ class Predictor:
         if (runner := self._runner) is None:
             raise ClosedError(CLOSED)
         prompted = bool(prompt_tokens or options.get("heal_prompt"))
-        examples = self.calls.examples(options, prompted=prompted)
+        examples = self.calls.examples(options, prompted=prompted, input_tokens=input_tokens)
         if options.get("glossary"):  # A correction starts from a part of the free translation.
             sizes = batch_size, input_tokens, max(prompt_tokens, input_tokens)
         programs = dict.fromkeys(

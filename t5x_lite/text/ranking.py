@@ -66,7 +66,7 @@ def next_words(task: Task, outputs: Sequence[Output], count: int) -> list[Ranked
     # The caller's own spelling of the healed word, which may have had a stand-in.
     typed = task.prompt[max(len(task.prompt) - len(task.start.pending), 0) :]
     for output in outputs:
-        word = typed + "".join(task.detokeniser().add(output.tokens, final=True))
+        word = typed + "".join(task.writer()(output.tokens, output.log_probs, final=True))
         if output.reason == Reason.EOS and (word := word.strip()):
             words[word] = float(np.logaddexp(words.get(word, -np.inf), output.score))
     best = sorted(words, key=words.__getitem__, reverse=True)[:count]

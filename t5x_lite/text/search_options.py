@@ -18,12 +18,14 @@ from t5x_lite.search.kind import SearchKind
 from t5x_lite.search.processors.base import LogitsProcessor
 from t5x_lite.search.processors.forced_eos import ForcedEos
 from t5x_lite.search.processors.hints import HintBonus
+from t5x_lite.search.processors.small_letters import SmallLetters
 from t5x_lite.search.processors.stops import LEADING_SPACE, StopStrings
 from t5x_lite.search.processors.suppress import SuppressTokens
 from t5x_lite.search.processors.temperature import Temperature
 from t5x_lite.search.state import SearchOptions
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import GenerateOptions
+from t5x_lite.vocabulary.capitals import missing_capitals
 from t5x_lite.vocabulary.sentinels import sentinels_of
 
 # Samples in one request share their prompt's cache, but each attends over all their entries.
@@ -83,6 +85,13 @@ def processors_of(
                 raise InputError(
                     f"cannot use its {named(field.name)}. {error}"
                 ) from error.__cause__
+    # Banned terms and stop strings are matched against the tokens, which would hide a capital.
+    matched = "".join([*(options.stop or ()), *(options.terms.banned if options.terms else ())])
+    is_free = matched.isascii() and not (
+        options.allow_unknown or options.constraint or options.temperature
+    )
+    if is_free and (capitals := missing_capitals(start.vocabulary)):
+        yield SmallLetters(capitals.letters, capitals.space, start.vocabulary.unk_id)  # type: ignore[arg-type]
     if options.hints:
         yield HintBonus.of(hint_trie(options.hints, start.vocabulary, start.vocab_size))
     if defaults.forces_end:

@@ -22,6 +22,7 @@ from t5x_lite.engine.request import Ids, Output, Request, ScoreRequest, SearchRe
 from t5x_lite.network.config import ModelConfig
 from t5x_lite.search.drafts import DRAFT_LENGTHS, DraftProposer
 from t5x_lite.search.processors.automaton import TokenAutomaton
+from t5x_lite.search.processors.small_letters import SmallLetters
 from t5x_lite.search.state import Reason, best_first
 from t5x_lite.speech.audio import Audio
 from t5x_lite.text.copying import Rewriting, rewritten
@@ -38,7 +39,8 @@ from t5x_lite.text.search_options import (
 )
 from t5x_lite.text.steering import has_ended_ban, with_constraint, with_terms
 from t5x_lite.vocabulary import Vocabulary
-from t5x_lite.vocabulary.detokeniser import Detokeniser, PieceMaker
+from t5x_lite.vocabulary.capitals import missing_capitals
+from t5x_lite.vocabulary.detokeniser import Detokeniser
 from t5x_lite.vocabulary.languages import Framing
 
 TextOrIds = str | Sequence[int]
@@ -77,11 +79,23 @@ class Task:
     rewriting: Rewriting
     span: Span | None
 
-    def detokeniser(self) -> PieceMaker:
-        start = self.start
-        skip = len(start.pending.encode())
-        plain = Detokeniser(start.vocabulary.token_bytes, skip=skip, drops_space=start.drops_space)
-        return self.rewriting.restorer(plain)
+    def writer(self) -> Callable[..., list[str]]:
+        """Returns `write(tokens, log_probs, final=...)`, which gives the next tokens' pieces."""
+        start, request = self.start, self.requests[0]
+        has_stand_ins = any(isinstance(each, SmallLetters) for each in request.processors)
+        capitals = missing_capitals(start.vocabulary) if has_stand_ins else None
+        table, skip = (capitals or start.vocabulary).token_bytes, len(start.pending.encode())
+        pieces = self.rewriting.restorer(
+            Detokeniser(table, skip=skip, drops_space=start.drops_space)
+        )
+        written = [request.start_token, *request.prompt]
+
+        def write(tokens: Sequence[int], log_probs: Sequence[float], *, final: bool) -> list[str]:
+            shown = capitals.shown(written[-1], tokens, log_probs) if capitals else tokens
+            written.extend(tokens)
+            return pieces.add(shown, final=final)
+
+        return write
 
     def result(self, found: Mapping[Request, list[Output]]) -> Result:
         outputs = [each for request in self.requests for each in found[request]][: self.num_results]
@@ -90,7 +104,9 @@ class Task:
         return self._as_result(outputs[order[0]], [self._as_result(outputs[i], []) for i in order])
 
     def _as_result(self, output: Output, hypotheses: list[Result]) -> Result:
-        pieces = [""] * len(self.forced) + self.detokeniser().add(output.tokens, final=True)
+        pieces = [""] * len(self.forced) + self.writer()(
+            output.tokens, output.log_probs, final=True
+        )
         completion = "".join(pieces)
         constrained = self.prompt * self.start.constrain_prompt + completion
         return Result(
@@ -140,7 +156,7 @@ class TaskMaker:
     grammar_seconds: float | None = None
     most_new_tokens: int = 2**31
     on_made: Callable[[Sequence[Request]], None] = lambda requests: None
-    """Is shown each input's requests, and may raise to refuse them."""
+    """Called with each input's requests. It may raise, to refuse them."""
     default_prefix: str = ""
     """The prefix of a text whose options give none, unless the text starts with it."""
 
@@ -307,6 +323,8 @@ class TaskMaker:
         limit, ending = self.limits.max_input_tokens, framing.after_input
         if isinstance(source, str):
             ids = (*framing.before_input, *ids, *ending)
+            if options.target_language is None:
+                self.vocabulary.source.languages.check_has_target(ids)
         elif not ids:
             raise InputError(f"is {_EMPTY}")
         if len(ids) <= limit:

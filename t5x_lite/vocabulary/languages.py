@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from t5x_lite.base.errors import InputError
@@ -102,6 +102,8 @@ class Languages:
             own: The tokeniser's special tokens, without the config's overrides.
             encode: Encodes input text.
         """
+        if language == "" and self.target_place == "in_input":
+            return framing  # A fine-tuned model may have been taught to do without a code.
         if language is None:
             # A code that belongs in the input may have been typed there.
             if self.target_place == "in_input" or self._has_target(framing):
@@ -116,6 +118,16 @@ class Languages:
         if self.target_place == "start":
             return framing._replace(start=code.id, forced_first=())
         return framing._replace(start=own.end, forced_first=(code.id,))
+
+    def check_has_target(self, input_ids: Sequence[int]) -> None:
+        """Refuses an input with no code, which a model of many languages would answer in any."""
+        if self.target_place != "in_input" or self.default_target or len(self.codes) < 2:
+            return
+        if {code.id for code in self.codes.values()}.isdisjoint(input_ids):
+            raise InputError(
+                f"names no language, but this model writes {len(self.codes)}. Set "
+                f"{named('target_language')} to a code, such as {self._nearest('en')[0]!r}."
+            )
 
     def _has_target(self, framing: Framing) -> bool:
         first = (framing.start, *framing.forced_first)

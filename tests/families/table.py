@@ -69,6 +69,8 @@ class Saved:
     languages: dict
     first_ids: list
     """The decoder's start, and any forced token."""
+    options: dict
+    """What a `Predictor`'s methods need to frame a text as the tokeniser does."""
 
 
 @functools.cache
@@ -105,7 +107,9 @@ def saved(name):
         peer.generation_config.bad_words_ids = [[tokenizer.pad_token_id]]
     peer.generation_config.num_beams = 3
     peer.save_pretrained(folder)
-    return Saved(folder, peer, tokenizer, row.languages, first_ids)
+    # These have codes, which transformers' tokenisers leave to the caller.
+    no_code = {"target_language": ""} if model_type == "marian" or name == "madlad" else {}
+    return Saved(folder, peer, tokenizer, row.languages, first_ids, row.languages or no_code)
 
 
 def randomise(peer, eos_id):

@@ -67,7 +67,7 @@ def test_outputs_are_those_of_transformers(name, search):
     options = search | {"max_new_tokens": 12}
     for prompt in ("", PROMPT):
         results = predictor.generate(
-            TEXTS, prompts=prompt, allow_unknown=True, **model.languages, **options
+            TEXTS, prompts=prompt, allow_unknown=True, **model.options, **options
         )
         for text, result in zip(TEXTS, results, strict=True):
             assert result.tokens == peer_tokens(model, text, target_ids(model, prompt), **options)
@@ -76,7 +76,7 @@ def test_outputs_are_those_of_transformers(name, search):
 
 def test_steering_streams_and_scores_work(name):
     predictor = load(name)
-    options = saved(name).languages | {"num_beams": 1, "max_new_tokens": 20}
+    options = saved(name).options | {"num_beams": 1, "max_new_tokens": 20}
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 1}
     constraints = [Choices(["ja", "nein"]), Regex("Haus [0-9]{2}"), JsonSchema(schema), None]
     before = predictor.stats.prefix_cache_tokens
@@ -94,14 +94,14 @@ def test_steering_streams_and_scores_work(name):
     assert label.text in ("ja", "nein") and re.fullmatch("Haus [0-9]{2}", house.text)
     assert all(isinstance(flag, bool) for flag in json.loads(flags.text))
     assert predictor.vocabulary.decode(healed.tokens).lstrip().startswith("Hau")
-    scores = predictor.score(TEXTS[0], [label.tokens, house.tokens], **saved(name).languages)
+    scores = predictor.score(TEXTS[0], [label.tokens, house.tokens], **saved(name).options)
     assert scores == pytest.approx([label.log_prob, house.log_prob], abs=1e-4)
     whole = predictor.generate([TEXTS[0]] * 2, **options)[0]
     assert "".join(predictor.stream(TEXTS[0], **options)) == whole.completion
 
 
 def test_terms_and_ranking_work(name):
-    predictor, languages = load(name), saved(name).languages
+    predictor, languages = load(name), saved(name).options
     terms = [t5x_lite.Terms(["Haus", ("Kinder", "steht")]), t5x_lite.Terms(["kleine"])]
     limits = [14, 12]
     results = predictor.generate(
@@ -117,7 +117,7 @@ def test_terms_and_ranking_work(name):
 
 @pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.02), ("int8", 0.05)])
 def test_reduced_precision_stays_close(name, precision, error):
-    targets, languages = ["Das kleine Haus steht", "Kinder gehen"], saved(name).languages
+    targets, languages = ["Das kleine Haus steht", "Kinder gehen"], saved(name).options
     exact = np.array(load(name).score(TEXTS, targets, **languages))
     reduced = load(name, precision=precision).score(TEXTS, targets, **languages)
     assert 0 < np.abs(reduced / exact - 1).max() < error
@@ -148,6 +148,6 @@ def test_an_input_past_the_table_of_positions_is_refused_with_both_numbers(name)
         assert predictor.calls.maker.limits.max_input_tokens == 2048
         return
     with pytest.raises(t5x_lite.Error, match=f"has 41 tokens; the limit is {POSITIONS}, where"):
-        predictor.generate([5] * 41, **model.languages)
+        predictor.generate([5] * 41, **model.options)
     with pytest.raises(t5x_lite.Error, match=f"41 more.* is {POSITIONS}, where"):
-        predictor.generate("a", max_new_tokens=41, **model.languages)
+        predictor.generate("a", max_new_tokens=41, **model.options)

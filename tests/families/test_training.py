@@ -89,7 +89,7 @@ for folder, languages in json.loads(sys.argv[1]):
 def test_sharded_models_score_as_whole_ones_do():
     """One of each layout of parameters; an odd vocabulary cannot be split."""
     models = [saved(name) for name in ("marian", "nllb", "umt5")]
-    cases = json.dumps([(str(model.folder), model.languages) for model in models])
+    cases = json.dumps([(str(model.folder), model.options) for model in models])
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     output = subprocess.check_output([sys.executable, "-c", SHARDED, cases], env=environment)
     for model, line in zip(models, output.splitlines(), strict=True):

@@ -6,6 +6,7 @@ import random
 import pytest
 
 import t5x_lite
+from t5x_lite import Terms
 from t5x_lite.constraints import Choices, JsonSchema, Span
 from t5x_lite.text.copying import rewritten
 from t5x_lite.text.options import GenerateOptions
@@ -60,7 +61,8 @@ def test_a_span_of_the_whole_passage_is_the_passage(t5):
 
 def test_a_translation_has_no_unknown_id_and_keeps_its_names(t5):
     expected = {
-        "Open the file.": "Die Datei öffnen.",
+        "Open the file.": "Öffnen Sie die Datei.",
+        "Change of name": "Namensänderung",
         "Jürgen Öztürk met Łukasz in Åre.": "Jürgen Öztürk traf Łukasz in Åre.",
         "I like Dvořák's music.": "Ich mag Dvořáks Musik.",
         "The word 中文 means Chinese.": "Das Wort 中文 bedeutet Chinesisch.",
@@ -71,6 +73,24 @@ def test_a_translation_has_no_unknown_id_and_keeps_its_names(t5):
         assert result.text == "".join(result.pieces) == "".join(t5.stream(source, **GERMAN)) == text
         assert t5.vocabulary.unk_id not in result.tokens
     assert t5.generate("Open the file.", allow_unknown=True, **GERMAN).text.startswith("<unk>ffnen")
+
+
+@pytest.mark.parametrize("num_beams", [1, 4])
+def test_a_word_whose_capital_the_vocabulary_lacks_is_still_written(t5, num_beams):
+    """With only a ban on the unknown id, the first ended in Germany and the second in French."""
+    options = GERMAN | {"num_beams": num_beams}
+    expected = {
+        "He lives in Austria.": "Er lebt in Österreich.",
+        "Open it.": "Öffnen Sie es.",
+        "The equator is long.": "Der Äquator ist lang.",
+        "Ecological farming grows.": "Die ökologische Landwirtschaft wächst.",
+    }
+    for source, text in expected.items():
+        result = t5.generate(source, **options)
+        assert result.text == "".join(t5.stream(source, **options)) == text
+        assert t5.vocabulary.unk_id not in result.tokens
+    banned = t5.generate("He lives in Austria.", terms=Terms(banned=["Österreich"]), **options)
+    assert "Österreich" not in banned.text
 
 
 @pytest.mark.parametrize("prompt", ["Ich mag Dvo", "Ich mag Dvoř", "Ich mag Dvořáks"])

@@ -13,6 +13,7 @@ import t5x_lite
 from t5x_lite.text.sentences import Document
 from t5x_lite.vocabulary import ByteVocabulary
 from t5x_lite.vocabulary.languages import Languages
+from tests.families.table import saved
 
 SHORT = {"max_new_tokens": 4}
 TEXTS = ["one", "two"]
@@ -96,6 +97,26 @@ def test_answers_are_joined_as_their_script_wants(gap, answer, expected):
     assert (
         Document([None, None], gap, [(0, 0), (len(gap), len(gap))]).gap_after(0, answer) == expected
     )
+
+
+def test_a_source_language_is_a_code_or_a_name(predictor):
+    def sentences(language):
+        options = {"split_sentences": True, "source_language": language}
+        return len(predictor.calls.generate("Am 3. Oktober kommt er.", None, options).requests)
+
+    assert (sentences("German"), sentences("de"), sentences("en")) == (1, 1, 2)
+    with pytest.raises(t5x_lite.Error, match="Give a code such as 'de'"):
+        sentences("Germna")
+
+
+@pytest.mark.parametrize(("name", "code"), [("marian", ">>nld<<"), ("madlad", "<2de>")])
+def test_a_model_of_many_languages_must_be_told_which_to_write(name, code):
+    calls = t5x_lite.Predictor.from_pretrained(saved(name).folder).calls
+    with pytest.raises(t5x_lite.Error, match="Input 0 names no language"):
+        calls.generate("good weather", None, {})
+    typed = calls.generate(f"{code} good weather", None, {})
+    given = calls.generate("good weather", None, {"target_language": code})
+    assert typed.requests[0].input == given.requests[0].input
 
 
 def test_results_and_streams_put_a_space_where_the_input_had_none(predictor):

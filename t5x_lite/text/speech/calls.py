@@ -139,7 +139,9 @@ class SpeechCalls(Calls):
         search = self._as_text(lambda calls: calls.alternatives("", prompt, count, own))
         return self._on_windows(source, [search], options, "alternatives")
 
-    def examples(self, options: Keywords, *, prompted: bool) -> list[SearchRequest]:
+    def examples(
+        self, options: Keywords, *, prompted: bool, input_tokens: int
+    ) -> list[SearchRequest]:
         """Includes the sampling that a window falls back on."""
         hearing = Hearing(self.model, Window(0, np.zeros(RATE, np.float32)), is_remembered=False)
         table = self._table({**options, "constrain_prompt": False}, 1)

@@ -1,0 +1,46 @@
+"""Offers a small letter where the model wants the unknown id for a capital that it lacks.
+
+With only the ban, the search would have to start another word: t5-small then puts an Austrian in
+"Deutschland", or goes on in French. `vocabulary/capitals.py` turns the letter into its capital.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from t5x_lite.search.processors.base import Candidates, LogitsProcessor, Memory, Step
+from t5x_lite.search.settings import any_length, leaf
+from t5x_lite.vocabulary.capitals import STAND_IN_LOG_PROB
+
+# The letter is a guess, so a beam that has found other words for the same thing should win.
+_PENALTY = 3.0
+
+
+class SmallLetters(LogitsProcessor):
+    letters: Int[Array, "batch letters"] = leaf("int32", any_length(8), default=-1)
+    space: Int[Array, " batch"] = leaf("int32")
+    unknown: Int[Array, " batch"] = leaf("int32")
+
+    reads_vocabulary = False
+
+    def review(self, step: Step, memory: Memory, found: Candidates) -> tuple[Candidates, Memory]:
+        """The likeliest letter gets the unknown id's logit, and may displace the last candidate."""
+
+        def at(logits: Array, ids: Array) -> Array:
+            return jnp.take_along_axis(logits, ids, axis=-1)
+
+        letters = self.letters[:, None]
+        logits = jnp.where(
+            letters < 0, -jnp.inf, step.bans.apply(at(step.logits, letters), letters)
+        )
+        own, letter = logits.max(-1, keepdims=True), at(letters, logits.argmax(-1, keepdims=True))
+        # What the other processors have done to the letter still counts.
+        bonus = at(step.logits, self.unknown[:, None, None]) - _PENALTY - own
+        value = at(step.allowed, letter) + bonus
+        applies = (step.state.lanes.last_token == self.space[:, None])[..., None]
+        applies &= (own > -jnp.inf) & (own - step.normaliser < STAND_IN_LOG_PROB) & (bonus > 0)
+        applies &= value > at(step.allowed, found.tokens[..., -1:])
+        is_last = jnp.arange(found.tokens.shape[-1]) == found.tokens.shape[-1] - 1
+        score = step.scores_after(value if step.search.kind.beams else own)
+        scores = jnp.where(applies & (found.tokens == letter), -jnp.inf, found.scores)
+        tokens = jnp.where(applies & is_last, letter, found.tokens)
+        return step.candidates(tokens, jnp.where(applies & is_last, score, scores)), memory
