@@ -14,7 +14,7 @@ _BREAKS = {
     False: regex.compile(_SPACE),
     True: regex.compile(rf"{_SPACE}|(?<={UNSPACED})(?=[\p{{Han}}\p{{Hiragana}}\p{{Katakana}}])"),
 }
-_AFTER_PUNCTUATION = regex.compile(r"(?<=[\p{Terminal_Punctuation}…]\S?(?:</\d+>)*)")
+_AT_PUNCTUATION = regex.compile(r"(?<=[\p{Terminal_Punctuation}…]\S?(?:</\d+>)*)| [(\[]")
 _AFTER_SHORT_WORD = regex.compile(r"(?<=\b\p{Ll}{1,3})")
 _UNSPACED_LINE_END = regex.compile(rf"(?<={UNSPACED})\n(?={UNSPACED})")
 # How many characters from its target a break may go to follow punctuation, or to keep an article
@@ -61,6 +61,6 @@ def cut(
 
 
 def _merit(text: str, position: int) -> int:
-    if _AFTER_PUNCTUATION.match(text, position):
+    if _AT_PUNCTUATION.match(text, position):
         return _PULL_OF_PUNCTUATION
     return -_PUSH_OF_SHORT_WORD if _AFTER_SHORT_WORD.match(text, position) else 0
