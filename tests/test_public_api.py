@@ -27,6 +27,7 @@ MODULES = (
     "t5x_lite.models",
     "t5x_lite.network",
     "t5x_lite.partitioning",
+    "t5x_lite.ray",
     "t5x_lite.trainer",
     "t5x_lite.utils",
     "t5x_lite.vocabulary",
@@ -42,7 +43,7 @@ MEMBERS = {
 # Users get these, and do not construct them.
 RETURNED = {"Checkpoint", "Constraint", "Error", "Predictor", "Ranked", "Result", "Vocabulary"}
 # Parameters that only the package passes.
-INTERNAL = {"added_tokens", "mesh", "spare_characters"}
+INTERNAL = {"added_tokens", "mesh", "spare_characters", "trainable"}
 
 
 def signature_lines(name, function):

@@ -31,7 +31,12 @@ def name() -> str:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Counts the cores that the process may run on, or fewer if its container has a CPU quota."""
+    """Counts the cores that the process may run on, or fewer if its container has a CPU quota.
+
+    `PJRT_NPROC`, which sets the size of XLA's thread pool, overrides the count.
+    """
+    if (given := os.environ.get("PJRT_NPROC", "")).isdecimal():
+        return max(int(given), 1)
     if platform.system() == "Darwin":
         # Every kernel waits for its slowest thread, so the efficiency cores are left out.
         return int(_sysctl("hw.perflevel0.physicalcpu") or os.cpu_count() or 1)
