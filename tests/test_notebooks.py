@@ -74,6 +74,7 @@ def test_the_fine_tuning_notebook_lowers_the_loss_and_exports(execute):
     check = """
 assert losses[20] < losses[4], losses
 assert (FOLDER / "exported" / "config.json").exists()
+assert (FOLDER / "adapter" / "adapter_config.json").exists()
 """
     assert execute("fine-tuning", check) >= {"text/html", "image/png"}
 
