@@ -10,7 +10,11 @@ import seqio
 from t5x_lite.base.errors import InputError
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.files import FileTask, file_setting
-from t5x_lite.data.vocabularies import SeqioVocabulary, fitting_vocabulary
+from t5x_lite.data.vocabularies import (
+    SeqioVocabulary,
+    decoding_spare_characters,
+    fitting_vocabulary,
+)
 from t5x_lite.vocabulary import Vocabulary
 
 Provider: TypeAlias = seqio.Task | seqio.Mixture
@@ -43,6 +47,11 @@ def load_task(
         for name, feature in task.output_features.items():
             if isinstance(feature.vocabulary, Vocabulary):
                 wrapped = SeqioVocabulary(feature.vocabulary)
+                task.output_features[name] = dataclasses.replace(feature, vocabulary=wrapped)
+            elif name == "targets" and isinstance(
+                feature.vocabulary, seqio.SentencePieceVocabulary
+            ):
+                wrapped = decoding_spare_characters(feature.vocabulary)
                 task.output_features[name] = dataclasses.replace(feature, vocabulary=wrapped)
             described = f"feature {name!r} of task {task.name!r}"
             if name == "inputs" and (inputs := vocabulary.source) is not vocabulary:

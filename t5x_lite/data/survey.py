@@ -33,6 +33,13 @@ class Survey:
     examples: dict[str, int]
     digest: str
 
+    def with_room(self, wanted: int, config: DatasetConfig, limit: int | None) -> dict[str, int]:
+        """The lengths, with room for an output of `wanted` tokens, unless `config` sets that."""
+        if "targets" in (config.task_feature_lengths or {}):
+            return self.lengths
+        room = min(wanted, limit or wanted)
+        return self.lengths | {"targets": max(self.lengths["targets"], room)}
+
 
 def survey(
     tasks: Sequence[seqio.Task],

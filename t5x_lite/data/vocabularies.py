@@ -1,5 +1,6 @@
 """Our vocabularies inside seqio, and seqio's inside our models."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -86,6 +87,18 @@ class FramedVocabulary(SeqioVocabulary):
 
     def _encode(self, s: str) -> list[int]:
         return [*self._before, *self.vocabulary.encode(s), *self._after[:-1]]
+
+
+def decoding_spare_characters(vocabulary: seqio.SentencePieceVocabulary) -> Any:
+    """Copies seqio's vocabulary, so that it decodes the spare ids that a constraint writes."""
+    ours, changed = SeqioVocabulary(_from_sentencepiece(vocabulary)), copy.copy(vocabulary)
+
+    def decode(ids: Iterable[int]) -> str:
+        has_spares = max(ids := list(ids), default=0) >= vocabulary.vocab_size
+        return (ours if has_spares else vocabulary).decode(ids)
+
+    changed.decode = decode
+    return changed
 
 
 def own_vocabulary(vocabulary: Any) -> Vocabulary:

@@ -57,7 +57,7 @@ def _find(name: str) -> Path | None:
 
 
 gin.config.register_file_reader(
-    lambda name: Path(_find(name) or name).open(encoding="utf-8"),  # noqa: SIM115
+    lambda name: Path(_find(name) or name).open(encoding="utf-8-sig"),  # noqa: SIM115
     lambda name: _find(name) is not None,
 )
 

@@ -13,7 +13,7 @@ import numpy as np
 from t5x_lite.base.checks import check_flag, check_int
 from t5x_lite.base.errors import InputError
 from t5x_lite.checkpoints import Checkpoint
-from t5x_lite.data import SeqioVocabulary, batches, providers
+from t5x_lite.data import batches, providers
 from t5x_lite.data.config import DatasetConfig
 from t5x_lite.data.survey import survey
 from t5x_lite.jobs import bindings, outputs, setup
@@ -57,9 +57,8 @@ def infer(
         inference.check_search(config)
     shard = batches.Shard(shard_id, num_shards)
     identity = f"{bindings.config_text()}{_fingerprint(checkpoint)}"
-    usual_length = min(DEFAULT_OUTPUT_LENGTH, model.module.config.max_decoder_positions or 2**31)
     files = [
-        _plan(task, config, mode, shard, folder, identity, usual_length)
+        _plan(task, config, mode, shard, folder, identity, inference.max_positions)
         for task in providers.require_split(provider, config)
     ]
     setup.describe(folder, model, mesh)
@@ -72,8 +71,7 @@ def infer(
             shard=shard,
             size=checkpoint_period * config.batch_size,
         )
-        of_task = output.task.output_features["targets"].vocabulary
-        decode = functools.partial(_decode, of_task, SeqioVocabulary(model.output_vocabulary))
+        decode = output.task.output_features["targets"].vocabulary.decode
         output.write(chunks, run, functools.partial(_record, mode, decode, output_ids))
     return [output.path for output in files]
 
@@ -108,12 +106,11 @@ def _plan(
     shard: batches.Shard,
     folder: Path,
     identity: str,
-    usual_length: int,
+    positions: int | None,
 ) -> InferFile:
     found = survey([task], config, shard=shard if shard.num_shards > 1 else None)
-    lengths = dict(found.lengths)
-    if mode != "score" and "targets" not in (config.task_feature_lengths or {}):
-        lengths["targets"] = max(usual_length, lengths["targets"])
+    wanted = 0 if mode == "score" else max(DEFAULT_OUTPUT_LENGTH, 3 * found.lengths["inputs"])
+    lengths = found.with_room(wanted, config, positions)
     output = InferFile(
         task,
         dataclasses.replace(config, task_feature_lengths=lengths, shuffle=False),
@@ -123,12 +120,6 @@ def _plan(
     )
     output.check_nothing_is_overwritten()
     return output
-
-
-def _decode(of_task: Any, of_model: SeqioVocabulary, tokens: list[int]) -> str:
-    """seqio's own vocabularies do not know the spare characters that a constraint writes."""
-    has_spares = max(tokens) >= of_task.vocab_size
-    return (of_model if has_spares else of_task).decode(tokens)
 
 
 def _record(

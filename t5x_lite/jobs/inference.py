@@ -45,7 +45,7 @@ class Inference:
         self, model: EncoderDecoderModel, mesh: Mesh, *, batch_size: int, precision: str, seed: int
     ) -> None:
         self._model, self._mesh, self._seed = copy.copy(model), mesh, seed
-        self._batch_size = batch_size
+        self._batch_size, self.max_positions = batch_size, model.module.config.max_decoder_positions
         if not callable(model.decode_fn):
             raise InputError(
                 f"decode_fn is {model.decode_fn!r}; give @decoding.beam_search, "
@@ -65,7 +65,7 @@ class Inference:
         """Raises now for a setting of the search that would fail on the first rows."""
         model = copy.copy(self._model)
         model.prefill_buckets = model.decode_buckets = ()  # One loop of each kind is enough.
-        unknown = model.module.config.max_decoder_positions or _UNKNOWN_LENGTH
+        unknown = self.max_positions or _UNKNOWN_LENGTH
         widths = feature_widths(model.feature_converter_cls, config, unknown)
         batch = {name: np.zeros((self._batch_size, n), np.int32) for name, n in widths.items()}
         if self._search:

@@ -37,7 +37,9 @@ class InferenceEval:
         check_limits(bindings.bound_to)
         inference.check_search(config)
         measured = list(filter(has_metrics, providers.tasks_with_split(provider, config)))
-        lengths = survey(measured, config).lengths
+        found = survey(measured, config)
+        # A prediction may be longer than every reference, and cutting it would change its score.
+        lengths = found.with_room(2 * found.lengths["targets"], config, inference.max_positions)
         self._inference, self._folder = inference, folder / "inference_eval"
         self._evaluator = TaskEvaluator(
             provider,

@@ -316,6 +316,7 @@ def test_a_task_with_seqios_vocabulary_gets_the_braces_of_a_constraint(jobs, tin
         seqio.FunctionDataSource(lambda split, shuffle_files, seed=None: examples, ["test"]),
         dict.fromkeys(("inputs", "targets"), seqio.Feature(pieces)),
         [seqio.preprocessors.tokenize, seqio.preprocessors.append_eos_after_trim],
+        metric_fns=[lambda targets, predictions: {"braces": predictions.count("{a}")}],
     )
     bindings = {
         "CHECKPOINT_PATH": tiny_folder,
@@ -325,3 +326,22 @@ def test_a_task_with_seqios_vocabulary_gets_the_braces_of_a_constraint(jobs, tin
         "Choices.strings": ["{a}"],
     }
     assert [line["prediction"] for line in infer(jobs, tmp_path, bindings)] == ["{a}"]
+    assert run(jobs.eval(tmp_path, bindings))[0]["braces"] == {"braces": 1}
+
+
+def test_by_default_a_prediction_may_be_longer_than_its_input_and_its_target(jobs, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"input": "x" * 99, "target": "four"}])
+    bindings = {"TEST_FILE": data, "TASK_FEATURE_LENGTHS": ...}
+    (line,) = infer(jobs, tmp_path, bindings | {"infer.output_ids": True})
+    assert len(line["prediction_tokens"]) == 300
+    longer = {"CONSTRAINT": "@constraints.Choices()", "Choices.strings": ["fourteen"]}
+    run(jobs.eval(tmp_path, bindings | longer))
+    (line,) = read_lines(tmp_path / "inference_eval/files-000000.jsonl")
+    assert line["prediction"] == "fourteen"
+
+
+def test_a_gin_file_may_have_a_byte_order_mark(jobs, tmp_path):
+    (tmp_path / "mine.gin").write_text("INPUT_PREFIX = 'é '\r\n", encoding="utf-8-sig")
+    job, arguments = jobs.infer(tmp_path, {"infer.mode": "score"})
+    (path,) = run((job, [*arguments, f"--gin_file={tmp_path / 'mine.gin'}"]))
+    assert read_lines(path)[0]["inputs"]["inputs_pretokenized"] == "é a"
