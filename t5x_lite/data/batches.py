@@ -1,4 +1,4 @@
-"""From a task's examples to the model's features, as NumPy arrays."""
+"""Converts a task's examples to batches of the model's features, as NumPy arrays."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ def feature_converter(converter_cls: Any, *, pack: bool) -> seqio.FeatureConvert
 
 
 def feature_widths(converter_cls: Any, config: DatasetConfig, default: int) -> dict[str, int]:
-    """Those of an unpacked row, with `default` for each length that `config` leaves to the data."""
+    """Returns the width of each feature of an unpacked row. An unset length is `default`."""
     converter = feature_converter(converter_cls, pack=False)
     asked = config.task_feature_lengths or {}
     lengths = {name: asked.get(name, default) for name in converter.TASK_FEATURES}
@@ -56,9 +56,9 @@ def training_batches(
     shard: Shard,
     rows_read: int,
 ) -> Iterator[Rows]:
-    """One shard's part of each batch, without end, after the `rows_read` rows of all shards.
+    """Yields this shard's part of each batch, for ever, after skipping `rows_read` rows.
 
-    The pipeline is seeded, so passing over those rows puts it exactly where it was.
+    `rows_read` counts all shards. The pipeline is seeded, so skipping restores its position.
     """
     examples = examples_of(provider, config, shard=shard, num_epochs=None)
     rows = feature_converter(converter_cls, pack=config.pack)(examples, config.task_feature_lengths)
@@ -75,7 +75,7 @@ def training_batches(
 def first_batches(
     task: seqio.Task, config: DatasetConfig, converter_cls: Any, count: int
 ) -> list[Rows]:
-    """Up to `count` whole batches; the last is filled with rows that have no weight."""
+    """Returns up to `count` batches. The last is padded with rows that have no weight."""
     converter = feature_converter(converter_cls, pack=config.pack)
     rows = converter(examples_of(task, config), config.task_feature_lengths)
 
@@ -89,7 +89,7 @@ def first_batches(
 def inference_chunks(
     task: seqio.Task, config: DatasetConfig, converter_cls: Any, *, shard: Shard, size: int
 ) -> Iterator[tuple[list[dict[str, Any]], Rows]]:
-    """Up to `size` examples at a time, with their model features."""
+    """Yields up to `size` examples at a time, with their model features."""
     examples = examples_of(task, config, shard=shard)
     rows = PredictionConverter(converter_cls)(examples, config.task_feature_lengths or {})
     originals = examples.as_numpy_iterator()

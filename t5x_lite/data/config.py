@@ -1,4 +1,4 @@
-"""Which examples a job reads, and how."""
+"""The configuration of a job's data set."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""seqio's `Evaluator`, fed by a function over arrays."""
+"""Runs seqio's `Evaluator` with a prediction function that takes arrays."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ def metric_names(task: seqio.Task) -> list[str] | None:
 
 
 def check_limits(bound_to: Callable[[type], Mapping[str, Any]]) -> None:
-    """Checks the counts that are bound to seqio's classes, which take them on trust."""
+    """Checks the counts that are bound to seqio's classes, which do not check them."""
     examples = bound_to(seqio.Evaluator).get("num_examples")
     check_optional_int("EVALUATOR_NUM_EXAMPLES", examples, minimum=1)
     results = bound_to(seqio.JSONLogger).get("write_n_results")
@@ -71,7 +71,7 @@ class TaskEvaluator:
         )
 
     def evaluate(self, infer: Infer, step: int, json_folder: Path) -> dict[str, dict[str, Any]]:
-        """Each task's metrics, by name. The JSON Lines files go to `json_folder`."""
+        """Returns each task's metrics by name, and writes JSON Lines files in `json_folder`."""
         for logger in self._evaluator.loggers:
             if isinstance(logger, seqio.JSONLogger):
                 logger.output_dir = str(json_folder)

@@ -18,7 +18,7 @@ def require() -> None:
 
 
 def _from_anywhere() -> str:
-    """A command with the extra's own requirements, for a user who has no source folder."""
+    """Returns a pip command that lists the extra's packages, for a user with no source folder."""
     try:
         listed = importlib.metadata.requires("t5x-lite") or []
     except importlib.metadata.PackageNotFoundError:

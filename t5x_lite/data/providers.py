@@ -28,7 +28,7 @@ def load_task(
     training: bool = False,
     needs_targets: bool = True,
 ) -> tuple[Provider, Vocabulary]:
-    """The task or mixture, and the vocabulary that the model has from now on."""
+    """Returns the task or mixture, and the model's vocabulary with any ids that it adds."""
     source = config.mixture_or_task_name
     if config.module is not None:
         _import(config.module)

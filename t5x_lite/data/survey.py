@@ -21,7 +21,7 @@ TRAINING_SAMPLE = 50_000
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """What a split holds.
+    """The lengths and counts that a survey found in a split.
 
     Attributes:
         lengths: The feature lengths that were asked for, and the longest example's for the rest.

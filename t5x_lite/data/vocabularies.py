@@ -1,4 +1,4 @@
-"""Our vocabularies inside seqio, and seqio's inside our models."""
+"""Converts between our vocabularies and seqio's."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -42,7 +42,7 @@ class SeqioVocabulary(seqio.Vocabulary):
         return self.vocabulary.encode(s)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Reads spare characters too, as a constraint makes even a stock model write them."""
+        """Decodes spare characters too, as a constraint makes even a stock model write them."""
         room = self.vocabulary.vocab_size + _ASCII_CHARACTERS
         return self.vocabulary.with_spare_characters(room).decode(ids)
 
@@ -75,7 +75,7 @@ class SeqioVocabulary(seqio.Vocabulary):
 
 
 class FramedVocabulary(SeqioVocabulary):
-    """Puts a model's own ids around each text. seqio adds the last of them, as its EOS."""
+    """Adds a model's special ids around each text. seqio adds the last one, as the EOS."""
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int], after: Sequence[int]) -> None:
         super().__init__(vocabulary)
@@ -102,7 +102,7 @@ def decoding_spare_characters(vocabulary: seqio.SentencePieceVocabulary) -> Any:
 
 
 def own_vocabulary(vocabulary: Any) -> Vocabulary:
-    """Ours with the same ids, which a checkpoint can hold and a constraint can read."""
+    """Converts a vocabulary to one of ours, which checkpoints and constraints need."""
     own = _converted(vocabulary)
     if own is None:
         raise InputError(
@@ -140,7 +140,7 @@ def _from_sentencepiece(vocabulary: seqio.SentencePieceVocabulary) -> Vocabulary
 
 
 def fitting_vocabulary(name: str, of_task: Any, of_model: Vocabulary, size: int) -> Vocabulary:
-    """The model's vocabulary, or the task's where that adds tokens to it.
+    """Returns the model's vocabulary, or the task's if that only adds tokens to it.
 
     Raises:
         InputError: An id means different things to them, or the model has no weights for it.

@@ -18,7 +18,7 @@ from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.jobs.macros import Macros
 
 DEFAULTS = "t5x_lite/configs/defaults.gin"
-# A flag has no imports, so gin finds only the names that some file has already mentioned.
+# A flag cannot import, so these names are registered with gin beforehand.
 _NAMES_FOR_FLAGS = f"""
 from __gin__ import dynamic_registration
 import optax
@@ -66,7 +66,7 @@ gin.config.register_file_reader(
 def parsed(
     files: Sequence[str], flags: Sequence[str], search_paths: Sequence[str]
 ) -> Iterator[None]:
-    """Holds the configuration. Includes and modules are found beside the files too."""
+    """Parses the configuration, and clears it on exit. Includes may lie beside the files."""
     folders = [Path(path).resolve() for path in (".", *search_paths)]
     _search_folders[:] = folders
     _search_folders.extend(found.parent.resolve() for found in map(_find, files) if found)
@@ -89,7 +89,7 @@ def parsed(
 
 
 def configured(function: Callable[..., Any], job: str) -> Callable[[], Any]:
-    """The job's function, with every argument bound."""
+    """Returns the job's function, after checking that gin binds all its required arguments."""
     bound = bound_to(function, resolve_references=False)
     parameters = inspect.signature(function).parameters.values()
     missing = [p.name for p in parameters if p.default is p.empty and p.name not in bound]
@@ -103,7 +103,7 @@ def configured(function: Callable[..., Any], job: str) -> Callable[[], Any]:
 
 
 def _call(function: Callable[[], Any]) -> Any:
-    """gin finds a parameter that nothing binds only when it makes the object that needs it."""
+    """Calls the job, and rewords gin's error for a parameter that has no value."""
     try:
         return function()
     except TypeError as error:

@@ -17,7 +17,7 @@ from t5x_lite.network.lora import Lora
 
 @dataclasses.dataclass(frozen=True)
 class RestoreCheckpointConfig:
-    """Where a job's weights come from.
+    """The checkpoint or checkpoints that a job reads its weights from.
 
     Attributes:
         path: Whatever `Predictor.from_pretrained` takes, or a list of such.
@@ -102,7 +102,7 @@ class SaveCheckpointConfig:
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointConfig:
-    """`restore` is where training starts, when the model folder has nothing to resume from."""
+    """How training saves, and which checkpoint it starts from if it has none to resume."""
 
     save: SaveCheckpointConfig | None = None
     restore: RestoreCheckpointConfig | None = None
@@ -167,11 +167,11 @@ class PjitPartitioner:
 def standard_logical_axis_rules(
     activation_partitioning_dims: int = 1, parameter_partitioning_dims: int = 1
 ) -> None:
-    """Stands for the one layout that there is. T5X's two-way layouts give the same results."""
+    """Does nothing. T5X's gin files bind it, but there is only one layout here."""
 
 
 def summarize_gin_config() -> None:
-    """Stands for what every job does, which is to write its `config.gin`."""
+    """Does nothing. T5X's gin files bind it, but every job writes its `config.gin` anyway."""
 
 
 def saved_checkpoints(model_dir: str | None) -> list[str]:
@@ -180,7 +180,7 @@ def saved_checkpoints(model_dir: str | None) -> list[str]:
 
 
 def read_choices(path: str | None) -> constraints.Constraint | None:
-    """The choices in a file: a JSON list of strings, or else one on each line."""
+    """Reads a file of choices: a JSON list of strings, or else one on each line."""
     if path is None:
         return None
     return constraints.Choices(readers.read_choices(check_path("CHOICES_FILE", path)))

@@ -1,4 +1,4 @@
-"""What a job shows on standard error: log lines, and a progress bar below them."""
+"""Writes a job's log lines to standard error, with a progress bar below them."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ _NOISE = (
 
 
 def progress_bar(total: int, unit: str, **options: Any) -> tqdm:
-    """Shown on a terminal, by the first process."""
+    """Returns a bar that is shown only on a terminal, and only by the first process."""
     import jax  # Late, so that --help does not wait for it.
 
     return tqdm(total=total, unit=unit, disable=jax.process_index() > 0 or None, **options)

@@ -1,4 +1,4 @@
-"""A job's flags, as T5X's commands spell them."""
+"""Parses a job's flags, which are spelt as T5X's are."""
 
 import argparse
 import ast
@@ -14,7 +14,7 @@ _TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": F
 
 
 def parse(job: str, arguments: Sequence[str]) -> argparse.Namespace:
-    """The flags. `jax_options` has those that are named `--jax_NAME`."""
+    """Parses the flags. Those named `--jax_NAME` go in `jax_options`."""
     spelled = [each for argument in arguments for each in _spelled_out(argument)]
     flags = build_parser(job).parse_args([a for a in spelled if not a.startswith("--jax_")])
     flags.jax_options = dict(_jax_option(a) for a in spelled if a.startswith("--jax_"))

@@ -88,7 +88,7 @@ def _check(
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:
-    """A model that is trained again has the same path and step, so a few weights count too."""
+    """Identifies a model by its step and a few weights, as a retrained one has the same path."""
     rows = [
         leaf[:1].tobytes() for leaf in jax.tree.leaves(checkpoint.params["decoder"]["layers_0"])
     ]

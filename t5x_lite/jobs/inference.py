@@ -77,13 +77,13 @@ class Inference:
             jax.eval_shape(predict, abstract_params(model.module.config, self._mesh), batch)
 
     def prepare(self, params: Params) -> Params:
-        """The fast layout of a checkpoint's parameters, or of those in training."""
+        """Packs a checkpoint's parameters, or those in training, for prediction."""
         readable = jax.tree.map(_readable, dict(params))
         self._model.module, packed = for_prediction(self._model.network, readable, self._backend)
         return packed
 
     def __call__(self, params: Params, mode: str, rows: Rows, window: int) -> Outputs:
-        """The tokens or scores of `rows`, in their order, and the search's other outputs.
+        """Returns the tokens or scores of `rows`, in order, and the search's other outputs.
 
         `window` numbers the call, so that each draws its own samples, the same in every run.
         """

@@ -22,7 +22,7 @@ TaskMetrics = dict[str, dict[str, Any]]
 
 
 class InferenceEval:
-    """Checks its settings, and then reads its data."""
+    """Evaluates checkpoints on one split, and writes their metrics and predictions."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A job's command line: the distributed runtime, the configuration and errors."""
+"""Starts a job from the command line, and turns its errors into messages."""
 
 import argparse
 import importlib
@@ -20,7 +20,7 @@ _PROCESS_FLAGS = (
 
 
 def job_attribute(job: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`, which has the job's function."""
+    """Returns a module `__getattr__` that imports the job's function on first use."""
 
     def attribute(name: str) -> Any:
         if name != _FUNCTIONS[job]:
@@ -64,7 +64,7 @@ def main(job: str, arguments: Sequence[str] | None = None) -> int:
 
 
 def run(job: str, arguments: Sequence[str]) -> Any:
-    """Runs a job in this process, and returns what its function does."""
+    """Runs a job in this process, and returns its function's result."""
     flags = parse(job, arguments)
     _configure_jax(flags.jax_options)
     _join_processes(flags)
@@ -117,7 +117,7 @@ def _join_processes(flags: argparse.Namespace) -> None:
 
 
 def _is_loopback(address: str) -> bool:
-    """By default the coordinator listens on every interface, which a local run does not need."""
+    """Whether the address is this machine's own. The coordinator then listens only there."""
     host = address.rpartition(":")[0].strip("[]")
     try:
         return ipaddress.ip_address(host).is_loopback

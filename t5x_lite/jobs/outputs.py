@@ -1,4 +1,4 @@
-"""A job's folder and its files, which are never left half-written."""
+"""Writes a job's files, so that none is ever left half-written."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ from t5x_lite.base.errors import FileError, InputError
 
 
 def checked_folder(macro: str, path: Any) -> Path:
-    """A folder that can be written, or made. It is made only when there is something for it."""
+    """Checks that a folder can be written or made, and returns it without making it."""
     if "://" in check_path(macro, path):
         raise InputError(f"{macro} is {path!r}; give a folder on a local or mounted disk.")
     folder = Path(path).expanduser().resolve()
@@ -31,12 +31,12 @@ def made(folder: Path) -> Path:
 
 
 def content_of(path: Path) -> bytes:
-    """Empty if there is no such file."""
+    """Returns the file's bytes, or none if it does not exist."""
     return path.read_bytes() if path.is_file() else b""
 
 
 def write_keeping_earlier(path: Path, content: bytes) -> None:
-    """Another job's file of that name is kept beside it, as `NAME-earlier-<hash>`."""
+    """Writes a file. If it exists with other content, that is kept as `NAME-earlier-<hash>`."""
     earlier = content_of(path)
     if earlier not in (b"", content):
         digest = hashlib.sha256(earlier).hexdigest()[:8]
@@ -51,7 +51,7 @@ def write(path: Path, content: bytes) -> None:
 
 @contextlib.contextmanager
 def written_whole(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears complete or not at all."""
+    """Opens a temporary file, and renames it to `path` once it is complete."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with partial.open("wb") as file:

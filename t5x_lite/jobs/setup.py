@@ -1,4 +1,4 @@
-"""What every job does before it computes: checks the model and the data, and records both."""
+"""The set-up that all jobs share: it checks the model and the data, and records both."""
 
 import dataclasses
 import math
@@ -64,7 +64,7 @@ def load_task(
 
 
 def checked_seed(seed: int | None) -> int:
-    """A job is always seeded, so that it can resume."""
+    """Returns the seed, or 0. A job is always seeded, so that it can resume exactly."""
     return 0 if seed is None else check_int("RANDOM_SEED", seed, minimum=0)
 
 

@@ -18,7 +18,7 @@ _ANY_FAMILY = {"dropout_rate", "dtype", "remat"}
 def checkpoint_vocabulary(
     restore: RestoreCheckpointConfig, model_dir: str | None = None
 ) -> Vocabulary:
-    """That of the checkpoint which the job resumes or starts from."""
+    """Returns the vocabulary of the checkpoint that the job resumes or starts from."""
     advice = "Set VOCABULARY, such as --gin.VOCABULARY='@vocabulary.ByteVocabulary()'."
     return open_checkpoint(_source(restore, model_dir, "vocabulary", advice)).vocabulary
 
@@ -26,7 +26,7 @@ def checkpoint_vocabulary(
 def checkpoint_config(
     restore: RestoreCheckpointConfig, vocabulary: Any, model_dir: str | None = None
 ) -> ModelConfig:
-    """The checkpoint's architecture, with whatever is bound in gin's `network`."""
+    """Returns the checkpoint's architecture, with gin's `T5Config` bindings applied."""
     advice = "Add a model file, such as --gin_file=t5x_lite/configs/t5_1_1/small.gin."
     source = _source(restore, model_dir, "architecture", advice)
     config = open_checkpoint(source, vocabulary=own_vocabulary(vocabulary)).config

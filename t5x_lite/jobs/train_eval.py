@@ -1,4 +1,4 @@
-"""The evaluation that training stops for: the loss on a few batches, and the task's metrics."""
+"""Validates a model during training: the loss on a few batches, and the task's metrics."""
 
 import collections
 import dataclasses
@@ -34,7 +34,7 @@ class _Split(NamedTuple):
 
 
 class Validation:
-    """Finds its tasks at once, and reads their data in `prepare`, before training starts."""
+    """The validation splits. Tasks are looked up at once, and `prepare` reads their data."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class Validation:
         return [*of_loss, *(name for names in found for name in names or ())]
 
     def run(self, state: TrainState, step: int, monitor: Monitor) -> dict[str, float]:
-        """Returns each metric's mean over the tasks. A task's own hides a loss's of its name."""
+        """Returns each metric's mean over the tasks. If names clash, the task's metric wins."""
         losses = []
         for name, rows in self._batches.items():
             each = [self._trainer.eval_step(state, place_batch(row, self._mesh)) for row in rows]

@@ -1,4 +1,4 @@
-"""Optimisers. One is any function from a learning rate to an Optax transformation."""
+"""Optimisers. An optimiser is a function from a learning rate to an Optax transformation."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ Optimizer = Callable[[Any], optax.GradientTransformation]
 
 
 def standard_logical_factor_rules() -> dict[str, Any]:
-    """What T5X's model files bind to `Adafactor.logical_factor_rules`. No parameter needs one."""
+    """Returns no rules. T5X's model files bind it, but no parameter here needs a rule."""
     return {}
 
 

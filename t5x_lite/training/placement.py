@@ -1,4 +1,4 @@
-"""Which device holds which part of the weights, the optimiser's state and a batch."""
+"""Shards the weights, the optimiser's state and the batches over the devices."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -57,7 +57,7 @@ def read_into_shards(leaf: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 def data_shard(mesh: Mesh) -> tuple[int, int]:
-    """This process's shard of the data, and the number of shards.
+    """Returns the index of this process's shard of the data, and the number of shards.
 
     Processes that hold parts of one copy of the model read the same shard.
     """

@@ -22,7 +22,7 @@ def create_learning_rate_scheduler(
     step_offset: int = 0,
     min_learning_rate: float = 1e-8,
 ) -> Schedule:
-    """The product of the named `factors`, as a function of the step less `step_offset`."""
+    """Returns a schedule: the product of the named `factors`, at the step minus `step_offset`."""
     check_float("base_learning_rate", base_learning_rate, minimum=0)
     check_float("min_learning_rate", min_learning_rate, minimum=0)
     check_float("decay_factor", decay_factor, minimum=0)
