@@ -13,7 +13,7 @@ from typing import Any
 
 import gin
 
-from t5x_lite import constraints
+from t5x_lite import constraints, readers
 from t5x_lite.base.errors import FileError, InputError
 from t5x_lite.jobs.macros import Macros
 
@@ -78,7 +78,7 @@ def parsed(
         gin.parse_config_file(DEFAULTS)
         defaults = Macros()
         for file in files:
-            _parse(functools.partial(gin.parse_config_file, file), file)
+            _parse(functools.partial(_parse_file, file), file)
         for flag in flags:
             _parse(functools.partial(gin.parse_config, _with_quotes(flag)), f"--gin.{flag}")
         Macros().check(defaults)
@@ -144,6 +144,14 @@ def bound_in_scope(wrapper: Any, owner: Any = None, parameter: str = "") -> dict
         with gin.config_scope(reference.scopes):
             return bound_to(function)
     return {} if wrapper is function else None
+
+
+def _parse_file(name: str) -> None:
+    """gin's own reader does not skip a byte-order mark, so it gets only the packaged files."""
+    if (path := _find(name)) is None:
+        gin.parse_config_file(name)
+    else:
+        gin.parse_config(readers.read_text(path))
 
 
 def _with_quotes(flag: str) -> str:
