@@ -45,34 +45,46 @@ void WriteEntries(HeadsShape shape, const float* from, const int32_t* offsets,
 template <typename Format>
 constexpr bool kMixesPairs = kMultipliesBfloat16 && Format::kPerWord == 2;
 
-// Turns `count` logits into weights in place, and returns one over their sum: zero if all are
-// hidden. The sum is taken in whole numbers, which come to the same in whichever lanes they lie.
-// They do not overflow below 2^18 visible entries.
-// `bias` can be read as far as `size`, and hides what lies between `count` and there.
+// Turns each row's `count` logits into weights in place. Its factor is one over their sum, or zero
+// if all are hidden. `bias` can be read as far as `size`, and hides what lies from `count` to
+// there.
+//
+// A sum is taken in whole numbers, which come to the same in whichever lanes they lie. They do not
+// overflow below 2^18 visible entries. Each stage takes all rows, so that their latencies overlap.
 template <typename Format>
-INLINE float Softmax(float* logits, const float* bias, int64_t size, int64_t count) {
-  Reals largest = Splat(kHidden);
-  for (int64_t at = 0; at < count; at += kLanes) {
-    Reals added = LoadSome(bias + at, size - at, Splat(kHidden));
-    Reals biased = added > kHidden ? Load(logits + at) + added : Splat(-kInfinity);
-    Store(logits + at, biased);
-    largest = Max(largest, biased);
-  }
-  float shift = Largest(largest);
-  Unsigned high = {}, wrapped = {};
-  for (int64_t at = 0; at < count; at += kLanes) {
-    Reals weights = Exp2<Format::kPerWord == 2>((Load(logits + at) - shift) * kLog2E, 0x1p28f);
-    Unsigned whole = Unsigned(__builtin_convertvector(weights + 0.5f, Words));
-    high += whole >> 14, wrapped += whole;
-    if constexpr (kMixesPairs<Format>) {  // `DotHalves` takes the high half of a word first.
-      auto pairs = VectorOf<uint32_t, kLanes / 2>::Type(ToBfloat16(weights));
-      Store(logits + at / 2, pairs << 16 | pairs >> 16);
-    } else {
-      Store(logits + at, weights);
+NOINLINE void Softmax(Rows<float> logits, Rows<const float> bias, int64_t rows, int64_t size,
+                      int64_t count, float* factors) {
+  float shifts[kTileRows];
+  for (int64_t r = 0; r < rows; ++r) {
+    Reals largest = Splat(kHidden);
+    for (int64_t at = 0; at < count; at += kLanes) {
+      Reals biased = Load(logits[r] + at) + LoadSome(bias[r] + at, size - at, Splat(-kInfinity));
+      Store(logits[r] + at, biased);
+      largest = Max(largest, biased);
     }
+    shifts[r] = Largest(largest);
   }
-  int64_t total = int64_t{Total(high)} * 0x4000 + Total(wrapped - (high << 14));
-  return total ? 1.f / total : 0;
+  Unsigned highs[kTileRows], lows[kTileRows];
+  for (int64_t r = 0; r < rows; ++r) {
+    Unsigned high = {}, wrapped = {};
+    const Reals shift = Splat(shifts[r]);
+    for (uint64_t at = 0; at < uint64_t(count); at += kLanes) {
+      Reals weights = Exp2<Format::kPerWord == 2>((Load(logits[r] + at) - shift) * kLog2E, 0x1p28f);
+      Unsigned whole = Unsigned(__builtin_convertvector(weights + 0.5f, Words));
+      high += whole >> 14, wrapped += whole;
+      if constexpr (kMixesPairs<Format>) {  // `DotHalves` takes the high half of a word first.
+        auto pairs = VectorOf<uint32_t, kLanes / 2>::Type(ToBfloat16(weights));
+        Store(logits[r] + at / 2, pairs << 16 | pairs >> 16);
+      } else {
+        Store(logits[r] + at, weights);
+      }
+    }
+    highs[r] = high, lows[r] = wrapped - (high << 14);
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    int64_t total = int64_t{Total(highs[r])} * 0x4000 + Total(lows[r]);
+    factors[r] = total ? 1.f / total : 0;
+  }
 }
 
 // Sums one panel's features of the listed entries of `values`, with each row's weights. It also
@@ -172,18 +184,10 @@ class Attention {
 
   // Leaves one tile's weights in `logits_`, and what normalises them in `factors`.
   void Weigh(const Head<Format>& head, int64_t top, int64_t height, int64_t reach, float* factors) {
-    for (int64_t r = 0; r < height; ++r) {
-      const float* query = head.queries[top + r];
-      for (int64_t at = 0; at < depth_; at += kLanes) {
-        Store(query_ + at, LoadSome(query + std::min(at, dim_), dim_ - at) * scale_);
-      }
-      Format::EncodeInputs(query_, depth_, encoded_[r]);
-      Prefetch(head.out[top + r], dim_);
-      Prefetch(top + height + r < visible_.queries ? head.queries[top + height + r] : query + dim_,
-               dim_);
-    }
-    bool dense = visible_.IsDense();
-    Rows<const float> bias = head.bias.From(top);
+    const bool dense = visible_.IsDense();
+    const Rows<const float> bias = head.bias.From(top);
+    EncodeQueries(head, top, height);
+    if (!dense) visible_.Gather(bias, height, reach, gathered_);
     for (int64_t first = 0; first < reach; first += kPanelWidth) {
       // A panel that only one tile reads need not leave the first-level cache.
       Panel panel{key_panels_ + (visible_.queries > kTileRows ? first * steps_ : 0),
@@ -195,33 +199,45 @@ class Attention {
         uintptr_t step = std::min<int64_t>(visible_.count - first, kPanelWidth) * sizeof(Word);
         if (dense) ahead = {values, values + step, 2 * step};
       }
-      for (int64_t r = 0; r < height && bias.stride; ++r) {
-        Prefetch(bias[r] + visible_.listed[first], kPanelWidth);
+      for (int64_t r = 0; r < height && dense && bias.stride; ++r) {
+        Prefetch(bias[r] + first, kPanelWidth);
       }
       kTileOfHeight<Format>[height](encoded_, panel, steps_, logits_.From(0, first), false, ahead);
     }
-    for (int64_t r = 0; r < height && !dense; ++r) {
-      for (int64_t e = 0; e < reach; ++e) gathered_[r][e] = bias[r][visible_.listed[e]];
-      Store(gathered_[r] + reach, Splat(kHidden));
-    }
-    int64_t size = dense ? visible_.entries : reach + kLanes;
-    for (int64_t r = 0; r < height; ++r) {
-      factors[r] = Softmax<Format>(logits_[r], dense ? bias[r] : gathered_[r], size, reach);
+    if (dense) Softmax<Format>(logits_, bias, height, visible_.entries, reach, factors);
+    else
+      Softmax<Format>(logits_, {gathered_.data, gathered_.stride}, height, reach + kLanes, reach,
+                      factors);
+  }
+
+  // It also prefetches the results' lines, and the queries of the next tile or head.
+  INLINE void EncodeQueries(const Head<Format>& head, int64_t top, int64_t height) {
+    const int64_t dim = dim_, depth = depth_;
+    const float scale = scale_;
+    float* scaled = query_;
+    for (int64_t r = top; r < top + height; ++r) {
+      const float *query = head.queries[r], *out = head.out[r];
+      const float* next = r + height < visible_.queries ? head.queries[r + height] : query + dim;
+      for (int64_t at = 0; at < depth; at += kLanes) {
+        Store(scaled + at, LoadSome(query + std::min(at, dim), dim - at) * scale);
+        Prefetch(uintptr_t(out + at)), Prefetch(uintptr_t(next + at));
+      }
+      Format::EncodeInputs(scaled, depth, encoded_[r - top]);
     }
   }
 
   // Transposes the next listed keys into a panel. Scattered values are prefetched here, and a dense
   // run of them by the product that follows.
-  void PackKeys(const Head<Format>& head, Panel panel, bool dense) {
+  void PackKeys(const Head<Format> head, Panel panel, bool dense) {
     const int32_t* listed = visible_.listed + packed_;
-    for (int64_t first = 0; first < kPanelWidth && packed_ + first < visible_.count;
-         first += kLanes) {
+    const int64_t dim = dim_, count = std::min<int64_t>(kPanelWidth, visible_.count - packed_);
+    for (int64_t first = 0; first < count; first += kLanes) {
       const Item* columns[kLanes];
-      UNROLLED for (int c = 0; c < kLanes; ++c) {
-        columns[c] = head.keys[listed[first + c]];
-        if (!dense) Prefetch(head.values[listed[first + c]], dim_);
+      UNROLLED for (int c = 0; c < kLanes; ++c) columns[c] = head.keys[listed[first + c]];
+      FillColumns(columns, dim, panel.From(0, first));
+      for (int64_t e = first; !dense && e < std::min(count, first + kLanes); ++e) {
+        Prefetch(head.values[listed[e]], dim);
       }
-      FillColumns(columns, dim_, panel.From(0, first));
     }
     packed_ += kPanelWidth;
   }

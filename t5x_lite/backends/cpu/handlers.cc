@@ -138,6 +138,7 @@ HANDLER(attend) {
   REQUIRE(values.Is(keys.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
   REQUIRE(out.Is(kF32, {shape.batch, shape.tokens, shape.heads, shape.dim}));
   REQUIRE(scale.Holds(kF32, 1) && shape.dim > 0);
+  PreferHugePages(out.data, out.size() * sizeof(float));
   int64_t full[] = {shape.batch, shape.heads, shape.tokens};
   for (int axis : {0, 1, 2}) REQUIRE(bias.dims[axis] == 1 || bias.dims[axis] == full[axis]);
   return WithFloatFormat(keys.dtype, [&]<typename Format>(Format) -> Problem {

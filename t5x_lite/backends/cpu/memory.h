@@ -50,9 +50,10 @@ INLINE void Prefetch(const T* items, int64_t count) {
 // twenty times as long as writing it again. So, as NumPy does, we ask for huge pages.
 inline void PreferHugePages(const void* start, size_t bytes) {
   constexpr uintptr_t kHugePage = 2 << 20;
-  uintptr_t first = (reinterpret_cast<uintptr_t>(start) + kHugePage - 1) & -kHugePage;
-  uintptr_t end = (reinterpret_cast<uintptr_t>(start) + bytes) & -kHugePage;
-  if (first >= end) return;
+  if (bytes < kHugePage / 2) return;
+  // The range is rounded outwards, as a program's arrays lie side by side in one allocation.
+  uintptr_t first = reinterpret_cast<uintptr_t>(start) & -kHugePage;
+  uintptr_t end = (reinterpret_cast<uintptr_t>(start) + bytes + kHugePage - 1) & -kHugePage;
   madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // Only advice: it may fail.
 }
 

@@ -73,7 +73,8 @@ struct Epilogue {
   INLINE void Fetch(const int64_t* rows, int64_t count) const {
     for (int64_t r = 0; r < count; ++r) {
       UNROLLED for (int at = kStepBytes - 1; at > 0; at -= kCacheLine) {
-        Prefetch(uintptr_t(result + rows[r] * stride) + at);
+        // With AVX-512, a tile's few stores wait in their queue, and delay nothing.
+        if (kLanes < 16 || gates) Prefetch(uintptr_t(result + rows[r] * stride) + at);
         if (residual) Prefetch(uintptr_t(residual + rows[r] * stride) + at);
       }
     }

@@ -36,6 +36,19 @@ struct VisibleEntries {
 
   bool IsDense() const { return count && listed[count - 1] == count - 1; }
 
+  // Copies each row's bias of the first `size` listed entries, and pads it with a hidden vector. It
+  // prefetches the rows that follow, which are the next tile's or the next head's.
+  INLINE void Gather(Rows<const float> bias, int64_t rows, int64_t size, Rows<float> out) const {
+    const int32_t *from = listed, start = from[0], span = from[size - 1] - start + 1;
+    for (int64_t r = 0; r < rows; ++r) {
+      const float* row = bias[r];
+      float* to = out[r];
+      _Pragma("GCC unroll 4") for (int64_t e = 0; e < size; ++e) to[e] = row[from[e]];
+      Store(to + size, Splat(-kInfinity));
+      if (bias.stride) Prefetch(bias[rows + r] + start, span);
+    }
+  }
+
   int64_t queries, entries, count = 0;
   int32_t* listed;               // In order. A vector of copies of the last one follows.
   int32_t reach[kBlockQueries];  // Each query sees none of the listed entries from here on.
