@@ -35,6 +35,8 @@ class Weights:
     matrix: Array
     scale: Float[Array, " outputs"] | None = None
     bias: Float[Array, " outputs"] | None = None
+    input_scale: Float[Array, " inputs"] | None = None
+    """What each column was divided by before it was rounded to int8. See `quantisation.py`."""
     parts: int = struct.field(pytree_node=False, default=1)
     """The number of fused matrices. They have one shape and share an input, as Q, K and V do."""
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from t5x_lite.backends.quantisation import quantise_weights
+from t5x_lite.backends.base import Unpacked
+from t5x_lite.backends.quantisation import column_scales, quantise_weights
 from t5x_lite.base.errors import CheckpointError
 
 _QUANTISED_AT_ONCE = 512
@@ -23,7 +24,13 @@ def side_by_side(sizes: Sequence[int], dtype: np.dtype) -> Iterator[np.ndarray]:
         yield taken.view(dtype)
 
 
-def convert(matrix: np.ndarray, out: np.ndarray) -> np.ndarray:
+def input_scale(of: Unpacked, matrix: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """Returns the `Weights.input_scale` of a matrix that has been read, if it is to have one."""
+    is_vocabulary = of.axes[0] == "vocab" and len(of.read_parts) == 1
+    return column_scales(matrix) if is_vocabulary and dtype == np.int8 else None
+
+
+def convert(matrix: np.ndarray, out: np.ndarray, input_scale: np.ndarray | None) -> np.ndarray:
     """Fills `out`, and returns the scales of its rows: none, unless it is int8."""
     if out.dtype == np.float16 and max(matrix.max(), -matrix.min()) > np.finfo(np.float16).max:
         raise CheckpointError("A weight is too large for float16. Choose bfloat16 or float32.")
@@ -33,5 +40,6 @@ def convert(matrix: np.ndarray, out: np.ndarray) -> np.ndarray:
     scale = np.empty(len(matrix), np.float32)
     for start in range(0, len(matrix), _QUANTISED_AT_ONCE):
         rows = slice(start, start + _QUANTISED_AT_ONCE)
-        out[rows], scale[rows] = quantise_weights(matrix[rows])
+        block = matrix[rows] if input_scale is None else matrix[rows] / input_scale
+        out[rows], scale[rows] = quantise_weights(block)
     return scale

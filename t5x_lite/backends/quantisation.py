@@ -3,6 +3,10 @@
 A few of T5's features are far larger than the rest, and would take up the whole range of a byte.
 A Hadamard matrix spreads each over a block of features. Applying it to both sides of a product
 changes only a constant factor, which the weights' scales take out.
+
+The logits' matrix needs more. The decoder's largest features meet columns that vary 30 times less
+than the rest, and rounding that product as it is would be four fifths of a small T5's error. So the
+columns are first brought nearer to one size, and the features are scaled the other way.
 """
 
 import functools
@@ -16,8 +20,23 @@ from jaxtyping import Array, Float, Int8
 _INT8_MAX = 127
 _SMALLEST_SCALE = 1e-20
 _MAX_BLOCK = 128
+_SAMPLED_ROWS = 2048
+_SMALLEST_SPREAD = 1 / 32
 
 Matrix = TypeVar("Matrix", np.ndarray, Array)
+
+
+def column_scales(matrix: np.ndarray) -> np.ndarray:
+    """Returns what to divide each column by, and to multiply each input feature by.
+
+    They follow each column's spread, not its size, and the power is a compromise: of those tried,
+    it gave the least error in the logits of T5, Flan-T5, BART and Whisper together.
+    """
+    sample = matrix[:: math.ceil(len(matrix) / _SAMPLED_ROWS)]
+    # A column that is all but constant must not grow until it takes up the range of a byte.
+    spread = np.maximum(sample.std(axis=0), np.abs(sample.mean(axis=0)) * _SMALLEST_SPREAD)
+    relative = spread / max(spread.mean(), _SMALLEST_SCALE)
+    return np.maximum(relative, _SMALLEST_SPREAD).astype(np.float32) ** np.float32(0.75)
 
 
 def quantise_weights(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

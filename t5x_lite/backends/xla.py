@@ -75,14 +75,19 @@ class XlaBackend(Backend):
             packing.side_by_side(sizes, dtype) if in_place else (np.empty(n, dtype) for n in sizes)
         )
         for each, room in zip(matrices, rooms, strict=True):
-            parts = zip(each.read_parts, room.reshape(-1, *each.shape), strict=True)
-            scales = [packing.convert(read(), part) for read, part in parts]
+            scales, input_scale = [], None
+            for read, part in zip(each.read_parts, room.reshape(-1, *each.shape), strict=True):
+                source = read()
+                input_scale = packing.input_scale(each, source, dtype)
+                scales.append(packing.convert(source, part, input_scale))
+                del source  # The next one is read without it.
             vectors = np.concatenate(scales) if dtype == np.int8 else None, each.bias
             scale, bias = (
                 None if v is None else meshes.place(v, self.mesh, each.axes[:1]) for v in vectors
             )
             matrix = meshes.place(room.reshape(-1, each.shape[1]), self.mesh, each.axes)
-            yield Weights(matrix, scale, bias, parts=len(scales))
+            columns = None if input_scale is None else meshes.place(input_scale, self.mesh, ())
+            yield Weights(matrix, scale, bias, columns, parts=len(scales))
 
     def embed(self, table: Weights, tokens: Int[Array, "*rows"]) -> Rows:
         vectors = jnp.asarray(table.matrix)[tokens].astype(jnp.float32)
@@ -90,7 +95,8 @@ class XlaBackend(Backend):
             vectors += einsum("...r,ri->...i", table.b[tokens], table.a)
         if table.scale is None:
             return vectors
-        return quantisation.rotate(vectors) * table.scale[tokens][..., None]
+        vectors = quantisation.rotate(vectors) * table.scale[tokens][..., None]
+        return vectors if table.input_scale is None else vectors * table.input_scale
 
     def normalise(self, x: Rows, norm: Norm) -> Rows:
         if norm.bias is not None:
@@ -123,6 +129,8 @@ class XlaBackend(Backend):
                 y += einsum("...r,or->...o", einsum("...i,ri->...r", x, weights.a), weights.b)
             return checkpoint_name(y, PRODUCT)
         rows = x.reshape(-1, x.shape[-1])
+        if weights.input_scale is not None:
+            rows *= weights.input_scale
         if matrix.dtype == jnp.float16:
             # T5's activations overflow float16, so each row is scaled down, and its result back up.
             size = jnp.maximum(jnp.abs(rows).max(axis=-1, keepdims=True) / _FLOAT16_PEAK, 1.0)

@@ -39,7 +39,7 @@ struct Received {
 HANDLER(direct_pack) {
   int32_t* n = call.Argument(0).Data<int32_t>();
   pack(n[0], call.Result(0).Data<Word>(), call.Result(1).Data(), n[1], n[2], n[3], n[4],
-       call.Argument(3).Data());
+       call.Argument(3).Data(), call.Argument(4).Data());
   return nullptr;
 }
 

@@ -78,8 +78,8 @@ class Driver:
         return int(self.set_threads(2))
 
     def pack(self, item_bytes, words, scales, *rest):
-        *sizes, source = rest
-        arrays = [_bytes_of(each) for each in (words, scales, source)]
+        *sizes, source, factors = rest
+        arrays = [_bytes_of(each) for each in (words, scales, source, factors)]
         arguments = [np.int32([item_bytes, *sizes]), *arrays]
         arrays[0][:], arrays[1][:] = self._send("direct_pack", arguments, arrays[:2], {0: 1, 1: 2})
 

@@ -24,9 +24,9 @@ def backend_of(instructions, precision="float32"):
     return CpuBackend("cpu", precision, instructions=instructions)
 
 
-def packed(backend, parts, bias=None):
+def packed(backend, parts, bias=None, axes=("mlp", "embed")):
     reads = [functools.partial(np.asarray, part) for part in parts]
-    return next(backend.pack([Unpacked(reads, parts[0].shape, ("mlp", "embed"), bias)]))
+    return next(backend.pack([Unpacked(reads, parts[0].shape, axes, bias)]))
 
 
 def normal(rng, *shape):
@@ -94,6 +94,28 @@ def test_embedding_reads_the_packed_rows(instructions, precision):
     table, tokens = normal(rng, 131, 72), np.array([[0, 130, 64], [17, 131, -1]])
     vectors = backend.embed(packed(backend, [table]), tokens)
     assert_near(np.asarray(vectors), table[tokens.clip(0, 130)], ERRORS[precision] / 2)
+
+
+def assert_huge_features_cost_int8_logits_little(backend):
+    """As in T5, the columns that they meet barely vary. One is constant, and one is all zeros."""
+    rng = np.random.default_rng(0)
+    table, x = normal(rng, 300, 256), normal(rng, 5, 256)
+    table[:, :3] *= 0.03
+    x[:, :3] += 100
+    table[:, 3], table[:, 4] = 1, 0
+    weights = packed(backend, [table], axes=("vocab", "embed"))
+    assert_near(np.asarray(backend.project(x, weights)[0]), x @ table.T, 0.025)
+    assert_near(np.asarray(backend.embed(weights, np.array([0, 299]))), table[[0, 299]], 0.02)
+    (unbalanced,) = backend.project(x, packed(backend, [table]))
+    assert np.linalg.norm(unbalanced - x @ table.T) > 0.05 * np.linalg.norm(x @ table.T)
+
+
+def test_huge_features_cost_int8_logits_little(instructions):
+    assert_huge_features_cost_int8_logits_little(backend_of(instructions, "int8"))
+
+
+def test_huge_features_cost_int8_logits_little_in_xla():
+    assert_huge_features_cost_int8_logits_little(XlaBackend("cpu", "int8"))
 
 
 def test_int8_sums_do_not_overflow_when_inputs_line_up_with_weights(instructions):

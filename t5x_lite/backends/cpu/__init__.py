@@ -89,7 +89,8 @@ class CpuBackend(Backend):
     def embed(self, table: Weights, tokens: Int[Array, "*rows"]) -> Rows:
         assert isinstance(table, panels.Panels)
         arguments = tokens.astype(np.int32), table.matrix, table.scale, np.int32(table.outputs)
-        return self._call("embed", _array(*tokens.shape, table.inputs), *arguments)
+        vectors = self._call("embed", _array(*tokens.shape, table.inputs), *arguments)
+        return vectors if table.input_scale is None else vectors * table.input_scale
 
     def normalise(self, x: Rows, norm: Norm) -> Rows:
         return self._call("normalise", _array(*x.shape), x, *_norm_arguments(norm))
@@ -105,6 +106,8 @@ class CpuBackend(Backend):
         residual: Rows | None = None,
     ) -> list[Rows]:
         assert isinstance(weights, panels.Panels) and x.shape[-1] == weights.inputs
+        if weights.input_scale is not None:
+            x, norm = (x if norm is None else self.normalise(x, norm)) * weights.input_scale, None
         results = [_array(*x.shape[:-1], weights.outputs)] * (1 if activations else weights.parts)
         active = None if active is None else jnp.broadcast_to(active, x.shape[:-1])
         codes = np.array([_ACTIVATIONS.index(name) for name in activations], np.int32)

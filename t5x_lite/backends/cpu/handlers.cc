@@ -42,11 +42,14 @@ EXPORTED int threads() { return pool.size(); }
 EXPORTED void set_threads(int count) { pool.Resize(count); }
 
 EXPORTED void pack(int item_bytes, Word* words, float* scales, int parts, int outputs, int inputs,
-                   int part, const float* from) {
+                   int part, const float* from, const float* factors) {
   FlushDenormals flush;
-  if (item_bytes == 4) Matrix<Float32>{words, nullptr, parts, outputs, inputs}.Pack(part, from);
-  if (item_bytes == 2) Matrix<Bfloat16>{words, nullptr, parts, outputs, inputs}.Pack(part, from);
-  if (item_bytes == 1) Matrix<Int8>{words, scales, parts, outputs, inputs}.Pack(part, from);
+  auto run = [&]<typename Format>(Format, float* scales) {
+    Matrix<Format>{words, scales, parts, outputs, inputs}.Pack(part, from, factors);
+  };
+  if (item_bytes == 4) run(Float32(), nullptr);
+  if (item_bytes == 2) run(Bfloat16(), nullptr);
+  if (item_bytes == 1) run(Int8(), scales);
 }
 
 HANDLER(embed) {

@@ -37,11 +37,15 @@ def pack(kernels: ctypes.CDLL, matrices: Sequence[Unpacked], precision: str) -> 
     for each, room in zip(matrices, rooms, strict=True):
         (_, panels, parts, _), (outputs, inputs) = shape_of(each), each.shape
         scale = np.empty((panels, parts, width), np.float32)
+        input_scale = None
         for part, read in enumerate(each.read_parts):
             source = np.ascontiguousarray(read(), np.float32).reshape(outputs, inputs)
-            sizes = parts, outputs, inputs
-            kernels.pack(dtype.itemsize, room.ctypes, scale.ctypes, *sizes, part, source.ctypes)
+            input_scale = packing.input_scale(each, source, dtype)
+            factors = np.ones(inputs, np.float32) if input_scale is None else 1 / input_scale
+            outputs_to, sizes = (room.ctypes, scale.ctypes), (parts, outputs, inputs)
+            kernels.pack(dtype.itemsize, *outputs_to, *sizes, part, source.ctypes, factors.ctypes)
             del source  # The next one is read without it.
-        arrays = room.reshape(shape_of(each)), scale if precision == "int8" else None, each.bias
+        scales = scale if precision == "int8" else None
+        arrays = room.reshape(shape_of(each)), scales, each.bias, input_scale
         matrix, *vectors = (None if x is None else meshes.place(x, None, ()) for x in arrays)
         yield Panels(matrix, *vectors, parts=parts, outputs=outputs, inputs=inputs)  # type: ignore

@@ -26,7 +26,8 @@ struct Matrix {
     return {words + FirstColumn(panel, part) * (steps() / kPlanes), plane_words()};
   }
 
-  void Pack(int64_t part, const float* from) const {
+  // Each input's weights are first multiplied by its factor.
+  void Pack(int64_t part, const float* from, const float* factors) const {
     pool.Run(panels(), kPanelWidth * depth(), [&](int64_t panel) {
       thread_local Scratch scratch;
       float* row = scratch.Get<float>(depth() + kLanes * steps());
@@ -35,7 +36,10 @@ struct Matrix {
         const Word* columns[kLanes];
         for (int c = 0; c < kLanes; ++c) {
           int64_t output = panel * kPanelWidth + first + c, size = output < outputs ? inputs : 0;
-          if (size) std::copy_n(from + output * inputs, size, row);
+          for (int64_t at = 0; at < size; at += kLanes) {
+            Reals weights = LoadSome(from + output * inputs + at, size - at);
+            Store(row + at, weights * LoadSome(factors + at, size - at));
+          }
           std::fill(row + size, row + depth(), 0);
           float scale = Format::EncodeWeights(row, depth(), encoded[c]);
           if (scales) scales[FirstColumn(panel, part) + first + c] = scale;
