@@ -271,10 +271,12 @@ class Target:
         parts, axes = len(unpacked.read_parts), unpacked.axes
         shape = parts * unpacked.shape[0], unpacked.shape[1]
         vector = self.array(shape[:1], np.float32, axes[:1])
+        is_balanced = self.precision == "int8" and axes[0] == "vocab"
         return Weights(
             self.array(shape, jax.numpy.dtype(self.precision), axes),
             vector if self.precision == "int8" else None,
             None if unpacked.bias is None else vector,
+            self.array(shape[1:], np.float32, ()) if is_balanced else None,
             parts,
         )
 

@@ -3,7 +3,8 @@
 import dataclasses
 
 CACHE_SHARE_OF_MEMORY = 0.2
-"""The attention caches get this share of the memory that the weights leave."""
+"""The attention caches get this share of the memory that the weights leave. It is small, since
+a cache is briefly held twice while it moves to another shape."""
 
 
 @dataclasses.dataclass(frozen=True)

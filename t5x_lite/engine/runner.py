@@ -9,6 +9,7 @@ import numpy as np
 
 from t5x_lite.base.errors import DeviceMemoryError
 from t5x_lite.base.memory import trim_heap
+from t5x_lite.base.tuning import CACHE_SHARE_OF_MEMORY
 from t5x_lite.engine.compiler import Compiler
 from t5x_lite.engine.core import Engine
 from t5x_lite.engine.limits import Limits, Shape
@@ -29,8 +30,6 @@ from t5x_lite.engine.rows import Arrays, Row, copy_in, size_in_bytes, trimmed
 from t5x_lite.engine.scheduler import Scheduler
 from t5x_lite.engine.thread import EngineThread
 
-# The cache is briefly held twice while it moves to another shape.
-_CACHE_SHARE_OF_MEMORY = 0.2
 _SPARE_ENTRIES, _TRIMMED_ENTRIES = 1024, 8192
 
 
@@ -121,4 +120,4 @@ def _affordable_entries(model: Model) -> int:
     weights = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model.params))
     entry_size = 2 * config.num_decoder_layers * config.num_heads * config.head_dim
     entry_bytes = entry_size * jax.numpy.dtype(config.dtype).itemsize
-    return int((model.backend.memory_bytes() - weights) * _CACHE_SHARE_OF_MEMORY) // entry_bytes
+    return int((model.backend.memory_bytes() - weights) * CACHE_SHARE_OF_MEMORY) // entry_bytes
