@@ -22,6 +22,7 @@ assistant_confidence_threshold assistant_lookbehind target_lookbehind disable_co
 # `SpeechModel` reads the first five, and takes the others from the tokeniser.
 _SPEECH = """alignment_heads max_initial_timestamp_index is_multilingual language task lang_to_id
 task_to_id no_timestamps_token_id prev_sot_token_id forced_decoder_ids return_timestamps"""
+_BEAMS_FOR_HINTS = 5
 _OFF_AT_ONE = ("typical_p", "encoder_repetition_penalty", "num_beam_groups", "guidance_scale")
 
 
@@ -95,6 +96,10 @@ class ModelDefaults:
         filled = dict(self.search)
         if beams == 1 and temperature != 0:
             filled |= self.sampling
+        # Only another beam can take over when a hint that was begun turns out to be wrong.
+        is_greedy = filled.get("num_beams", 1) == 1 and not filled.get("temperature")
+        if given.get("hints") and is_greedy and not given.get("draft"):
+            filled["num_beams"] = _BEAMS_FOR_HINTS
         dropped = {
             "length_penalty": "alpha" in given,
             "num_beams": bool(temperature),

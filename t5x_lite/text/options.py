@@ -256,7 +256,8 @@ class GenerateOptions(Options):
         None,
         Kind(_check_hints, str, "TEXT", repeats=True),
         "Words and phrases that may come: each token that goes on with one gets a bonus, which is "
-        "taken back if the phrase is left. A dict gives each its own bonus.",
+        "taken back if the phrase is left. A dict gives each its own bonus. With hints, 5 beams "
+        "replace a default of greedy search.",
         per_input=True,
     )
     glossary: "Glossary | None" = option(

@@ -192,7 +192,11 @@ def test_hints_and_banned_terms_change_a_spelling(whisper):
     assert not {"Kathryn", "C#"} & set(whisper.transcribe(audio, **options).text.split())
     many = [f"{first}{last}" for first in ("Zy", "Qu") for last in range(5000)]
     hinted = whisper.transcribe(
-        audio, max_new_tokens=30, hints=dict.fromkeys(many) | {"Kathryn": 5, "C#": 4}, **options
+        audio,
+        max_new_tokens=30,
+        num_beams=1,
+        hints=dict.fromkeys(many) | {"Kathryn": 5, "C#": 4},
+        **options,
     )
     assert re.search(r"with Kathryn about C#", hinted.text)
     # A banned word at the end of the context is not part of the output.

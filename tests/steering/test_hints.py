@@ -33,7 +33,7 @@ def test_only_whole_phrases_keep_their_bonus(predictor):
 
 
 def test_each_input_may_have_its_own_hints_and_new_ones_compile_nothing(predictor):
-    options = {"max_new_tokens": 3}
+    options = {"max_new_tokens": 3, "num_beams": 1}
     plain = predictor.generate("input", **options).text
     found = predictor.generate(["input"] * 3, hints=[{"xyz": 50}, None, {"why": 50}], **options)
     assert [each.text.lower() for each in found] == ["xyz", plain.lower(), "why"]
@@ -42,6 +42,15 @@ def test_each_input_may_have_its_own_hints_and_new_ones_compile_nothing(predicto
     assert {each.text.lower() for each in shared} == {"new"}
     assert predictor.stats.compilations == compilations
     assert predictor.generate("input", hints=[], **options).text == plain
+
+
+def test_hints_bring_beams_unless_the_search_was_chosen(predictor):
+    def lanes(**options):
+        return predictor.calls.generate("a", None, options).requests[0].lanes
+
+    assert lanes(hints=["a"]) == 5
+    chosen = [{"num_beams": 1}, {"temperature": 0.5}, {"draft": True}]
+    assert [lanes(hints=[]), *(lanes(hints=["a"], **each) for each in chosen)] == [1] * 4
 
 
 def test_a_hint_chooses_a_translation(flan_predictor):

@@ -1,6 +1,7 @@
 """Compiles hints into a trie over token ids, with the bonus that each node has earned."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from t5x_lite.vocabulary import Vocabulary
 from t5x_lite.vocabulary.words import BREAKS
 
 ROOT = 0
-BONUS, FIRST = 2.5, 1.0
+# On speech, the errors in other words start to rise above a bonus of 3 with 100 phrases, and above
+# 2 with 7,000. A longer list fits more sounds by chance.
+_USUAL_BONUS, _USUAL_PHRASES, _LOSS_PER_DECADE = 2.5, 100, 0.3
 
 Ids = tuple[int, ...]
 
@@ -43,13 +46,13 @@ class HintTrie(NamedTuple):
 def hint_trie(hints: Hints, vocabulary: Vocabulary, vocab_size: int) -> HintTrie:
     credits: dict[Ids, float] = {(): 0.0}
     earned: dict[Ids, float] = {}
-    for phrase, bonus in hints.bonuses:
-        bonus = BONUS if bonus is None else bonus
+    decades = math.log10(max(len(hints.bonuses) / _USUAL_PHRASES, 1))
+    for phrase, given in hints.bonuses:
+        bonus = _USUAL_BONUS - _LOSS_PER_DECADE * decades if given is None else given
         for ids in _spellings(phrase, vocabulary):
             for length in range(1, len(ids) + 1):
-                credit = bonus * (length - 1 + FIRST)
-                credits[ids[:length]] = max(credits.get(ids[:length], 0.0), credit)
-            earned[ids] = max(earned.get(ids, 0.0), credit)
+                credits[ids[:length]] = max(credits.get(ids[:length], 0.0), bonus * length)
+            earned[ids] = max(earned.get(ids, 0.0), bonus * len(ids))
     paths = sorted(credits, key=lambda path: (len(path), path))
     numbers = {path: number for number, path in enumerate(paths)}
     parents = [numbers[path[:-1]] for path in paths[1:]]
