@@ -72,4 +72,4 @@ class WhisperVocabulary(PipelineVocabulary):
         if self.eos_id == _ENGLISH_ONLY_END:
             return Languages()
         codes = find_codes(_LANGUAGE, ((token.id, token.content) for token in self._added))
-        return Languages(codes)
+        return Languages(codes, target_place="forced_first")
