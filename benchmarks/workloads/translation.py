@@ -148,7 +148,7 @@ def _judge_terms(english: list[str]) -> Describe:
         with_terms = without_own = 0
         for source, text in zip(english, outcome.texts, strict=True):
             nouns = [n for n in NOUNS if _count(_WORD.findall(source.lower()), n.english)]
-            with_terms += all(plain(noun.other) in plain(text) for noun in nouns)
+            with_terms += all(plain(noun.other).removesuffix("a") in plain(text) for noun in nouns)
             without_own += not any(_count(_WORD.findall(text), noun.german) for noun in nouns)
         return {"texts": len(english), "equal_texts": with_terms, "without_own": without_own}
 

@@ -177,17 +177,15 @@ class Calls:
         checked = self._table(own, 1).row(0)
         # Healing is another program, and healing a trailing space needs the largest table.
         prompts = ("", "1", "1 ") if prompted and not checked.split_sentences else ("",)
-        own |= {"glossary": None, "placeholders": None, "split_sentences": checked.split_sentences}
+        own |= {"glossary": None, "placeholders": None}
         found: list[Any] = [self.generate("1", prompt, own).requests[0] for prompt in prompts]
-        if checked.glossary:  # A term may become the end of a prompt.
-            own |= {"heal_prompt": True, "split_sentences": False}
-            own |= (
-                {"source_language": None}
-                if checked.split_sentences
-                and not self.maker.vocabulary.source.languages.source_place
-                else {}
-            )
-            found += self.generate("1", "1", own).requests[:1]
+        if checked.glossary:  # A correction has stop strings, or a term as its prompt's end.
+            plain = dataclasses.replace(checked, glossary=None, placeholders=None)
+            defaults = self.defaults.for_options(plain, own)
+            stop = None if plain.terms and plain.terms.required else ("1",)
+            for heals, stops in ((True, None), (True, stop), (False, stop)):
+                each = dataclasses.replace(plain, heal_prompt=heals, stop=stops)
+                found += self.maker.task("1", "1", each, defaults).requests[:1]
         if checked.draft is True:  # It is then as long as the input.
             longest = DraftProposer([0] * min(input_tokens, DRAFT_LENGTHS[-1]))  # type: ignore[arg-type]
             found = [dataclasses.replace(each, proposer=longest) for each in found]

@@ -19,6 +19,8 @@ from t5x_lite.text.translation.sentence import Sentence
 
 # Chinese and Japanese put no space between sentences. Thai and Korean do.
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}ー]")
+# The splitter takes it for "number", whatever follows, and a model then drops a sentence.
+_NO = regex.compile(r"(?<=\b[Nn]o\.) +(?=\p{Lu}(?:\p{Ll}|[ ']))")
 _ENDS_UNSPACED = regex.compile(r"[\u3002\uff01\uff1f][\p{Pe}\p{Pf}]*\Z")
 
 
@@ -34,7 +36,10 @@ def split(text: str, language: str | None, marks: Sequence[Mark] = ()) -> list[t
     rules = langcodes.Language.get(tag).language if langcodes.tag_is_valid(tag) else None
     spans, position, plain = [], 0, for_splitting(text, marks)
     for line in plain.text.splitlines():
-        for sentence in filter(None, map(str.strip, sentencex.segment(rules or "en", line))):
+        found = (
+            part for each in sentencex.segment(rules or "en", line) for part in _NO.split(each)
+        )
+        for sentence in filter(None, map(str.strip, found)):
             start = plain.text.index(sentence, position)
             position = start + len(sentence)
             spans.append([int(plain.origins[start, 0]), int(plain.origins[position - 1, 1])])

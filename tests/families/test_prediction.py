@@ -151,3 +151,14 @@ def test_an_input_past_the_table_of_positions_is_refused_with_both_numbers(name)
         predictor.generate([5] * 41, **model.options)
     with pytest.raises(t5x_lite.Error, match=f"41 more.* is {POSITIONS}, where"):
         predictor.generate("a", max_new_tokens=41, **model.options)
+
+
+def test_words_are_aligned_and_scored(name):
+    predictor, languages = load(name), saved(name).options
+    words = predictor.align(TEXTS[1], PROMPT, **languages)
+    scores = predictor.score(TEXTS[1], PROMPT, per_token=True, **languages)
+    assert [word.text for word in words] == PROMPT.split()
+    assert np.log([word.probability for word in words]).sum() == pytest.approx(
+        sum(scores[:-1]), 1e-4
+    )
+    assert all(TEXTS[1][word.start : word.end] in (*TEXTS[1].split(), TEXTS[1]) for word in words)

@@ -129,3 +129,19 @@ def test_prompts_streams_ids_and_hypotheses_keep_the_glossary(t5, german):
     assert "Saal" not in own.text
     with pytest.raises(t5x_lite.Error, match="'Saal' is required and banned"):
         german(source, terms=t5x_lite.Terms(banned=["Saal"]), **options)
+
+
+def test_a_correction_keeps_the_rest_of_the_free_translation_without_searching_it(t5, german):
+    source = "The police said that the old man had been found early on Monday, far from his home."
+    steps = [t5.stats.decode_steps]
+    free = german(source).text
+    steps.append(t5.stats.decode_steps)
+    result = german(source, glossary={"police": "Gendarmerie"}, align=True)
+    assert result.text == free.replace("Polizei", "Gendarmerie") != free
+    assert t5.stats.decode_steps - steps[1] < 1.6 * (steps[1] - steps[0])
+    assert t5.vocabulary.decode(result.tokens) == result.text and result.finish_reason == "eos"
+    assert source[result.words[1].start : result.words[1].end] == "police"
+    assert (
+        "die Gendarmerie"
+        in german("It was over, police said.", glossary={"police": "Gendarmerie"}).text
+    )

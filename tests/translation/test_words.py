@@ -101,3 +101,9 @@ def test_a_span_says_where_it_is(flan_predictor):
     result = flan_predictor.generate(f"{passage} Who won?", constraint=Span(passage))
     assert passage[slice(*result.span)] == result.text and "Öztürk" in result.text
     assert Span("Annabel and Anna").find("Anna") == (12, 16)
+
+
+def test_translate_mends_the_ends_of_fragments_and_splits_after_no(t5):
+    sources = ["report only when files differ", "Written by %s, %s,", "Oh, no. Come on, Tom."]
+    report, authors, both = (each.text for each in t5.translate(sources, target_language="de"))
+    assert report[0].isalpha() and authors.endswith("%s,") and "Tom" in both

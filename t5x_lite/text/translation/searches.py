@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from t5x_lite.engine.connections import Found
@@ -11,6 +12,7 @@ from t5x_lite.text.options import GenerateOptions
 from t5x_lite.text.results import Result
 from t5x_lite.text.rounds import Job
 from t5x_lite.text.tasks import Task, TaskMaker, TextOrIds
+from t5x_lite.text.translation import rejoining
 from t5x_lite.text.translation.aligner import Pair
 from t5x_lite.text.translation.offsets import TracedText, token_spans
 from t5x_lite.text.translation.values import Values
@@ -57,8 +59,28 @@ class Searcher:
             versions.append(Version(source, pair, each))
         return versions
 
+    def mended(
+        self, old: Version, source: TracedText, first: int, last: int, terms: Sequence[str]
+    ) -> Job[Version]:
+        """Searches again from `first`, until it is past `last` and agrees with `old` again."""
+        # Values and required terms are checked and searched for in whole sentences.
+        is_whole = self.values.by_marker or (self.options.terms and self.options.terms.required)
+        points = {} if is_whole else rejoining.meeting_points(old.result, last)
+        new = yield from self.again(old, source, first, stop=tuple(points))
+        if new.result.finish_reason != "stop":
+            return new
+        if (whole := rejoining.rejoined(old.result, new.result, points, terms)) is None:
+            return (yield from self.again(new, source, len(new.result.text)))
+        ids = (*new.pair.output_ids, *whole.tokens[len(new.result.tokens) :])
+        return Version(source, new.pair._replace(output=whole.text, output_ids=ids), whole)
+
     def again(
-        self, old: Version, source: TracedText, position: int, term: str = ""
+        self,
+        old: Version,
+        source: TracedText,
+        position: int,
+        term: str = "",
+        stop: tuple[str, ...] = (),
     ) -> Job[Version]:
         """Keeps `old` up to `position`, puts `term` there, and searches for the rest.
 
@@ -67,7 +89,13 @@ class Searcher:
         result = old.result
         ends = list(itertools.accumulate(map(len, result.pieces), initial=old.typed))
         cut = max(end for end in ends if end == old.typed or _is_cut(result.text, end, position))
-        options = dataclasses.replace(self.options, num_return_sequences=1)
+        options = dataclasses.replace(
+            self.options,
+            num_return_sequences=1,
+            glossary=None,
+            placeholders=None,
+            stop=stop or None,
+        )
         prompt: Any = self.prompt
         kept = ends.index(cut)
         if kept or term:

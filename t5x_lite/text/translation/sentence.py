@@ -15,7 +15,7 @@ from t5x_lite.text.options import GenerateOptions
 from t5x_lite.text.results import LinkedWords, Result, Word
 from t5x_lite.text.rounds import Job
 from t5x_lite.text.tasks import Task, TaskMaker
-from t5x_lite.text.translation import languages, markup
+from t5x_lite.text.translation import languages, markup, punctuation
 from t5x_lite.text.translation.aligner import Aligner, words_of
 from t5x_lite.text.translation.alignment import Alignment
 from t5x_lite.text.translation.glossary import Occurrence
@@ -69,8 +69,11 @@ class Sentence:
         )
         keys = _unbanned(options.glossary.find(bare.text, own), options) if options.glossary else []
         self._terminology = Terminology(keys, target, self._searcher, aligner) if keys else None
+        is_translation = bool(options.split_sentences and options.placeholders)
+        self._is_fragment = is_translation and punctuation.is_fragment(bare.text)
         self.rewrites = (
             bool(keys)
+            or self._is_fragment
             or bare.text != self._text
             or (isinstance(prompt, str) and prompt != self._typed)
             or is_copied
@@ -137,9 +140,10 @@ class Sentence:
         return dataclasses.replace(result, words=self._words(version, alignment, log_probs))
 
     def _aligned(self, version: Version) -> Job[tuple[Alignment, list[float]]]:
-        """The search has scored only the new tokens, so a prompt's words need a scoring pass."""
+        """A prompt's words need a scoring pass, and so do those that were kept in a correction."""
         known, ids = version.result.token_log_probs, version.pair.output_ids
-        scores = self._options.align and len(known) != len(ids)
+        is_corrected = version.source is not self._source
+        scores = self._options.align and (is_corrected or len(known) != len(ids))
         alignment, log_probs = yield from self.aligner.align(version.pair, scores=scores)
         return alignment, log_probs if scores else known
 
@@ -148,7 +152,10 @@ class Sentence:
         if self._markup is None:
             return result
         tags = self._markup.restoring(result.text, typed, version.source, alignment)
-        edits = _merged(list(self._values.restoring(result.text)), tags, typed)
+        edits = list(self._values.restoring(result.text))
+        if self._is_fragment:
+            edits += punctuation.mending(self._source.text, result.text)
+        edits = _merged(edits, tags, typed)
         pieces = edited_pieces(result.pieces, edits)
         completion = "".join(pieces)
         text = (self._typed or "") + completion
@@ -160,14 +167,18 @@ class Sentence:
         return LinkedWords((word for word in shown if word.text), self._text)
 
 
-def _merged(values: Sequence[Edit], tags: Sequence[Edit], typed: int) -> list[Edit]:
-    """Puts two lists of edits in order, with offsets into the completion.
+def _merged(changes: Sequence[Edit], markup: Sequence[Edit], typed: int) -> list[Edit]:
+    """Puts changes to the text in order with the markup's edits, as offsets into the completion.
 
     A value may have taken the space beside it, and a tag in that stretch moves to its edge.
     """
-    new = [edit for edit in values if edit.end > typed]
+    *inner, trail = markup
+    new = [edit for edit in changes if edit.end > typed]
     merged, position = [], typed
-    for start, end, text in sorted([*tags, *new], key=lambda edit: edit.start + edit.end):
+    for start, end, text in [
+        *sorted([*inner, *new], key=lambda edit: edit.start + edit.end),
+        trail,
+    ]:
         start, position = max(start, position), max(end, position)
         merged.append(Edit(start - typed, position - typed, text))
     return merged

@@ -2,12 +2,14 @@
 
 A translation that has them is left alone. Otherwise the terms replace their keys in the input, and
 the search starts again a few words before the first wrong one. A model copies a word of the target
-language, and since it reads the term before it writes the article, it inflects both. Where it
-still writes something else, the term becomes the end of the prompt.
+language, and since it reads the term before it writes the article, it inflects both. The
+search ends once it agrees with the free translation again. Where the model still writes
+something else, the term becomes the end of the prompt.
 """
 
-import bisect
 import dataclasses
+import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,14 +18,17 @@ from t5x_lite.text.rounds import Job
 from t5x_lite.text.translation.aligner import Aligner
 from t5x_lite.text.translation.alignment import Alignment
 from t5x_lite.text.translation.glossary import Occurrence
-from t5x_lite.text.translation.offsets import TracedText, word_spans
+from t5x_lite.text.translation.offsets import TracedText
 from t5x_lite.text.translation.searches import Searcher, Version
 from t5x_lite.text.translation.term_check import Miss, count_terms, find_misses
 from t5x_lite.vocabulary.stand_ins import Edit
-from t5x_lite.vocabulary.words import LETTER
+from t5x_lite.vocabulary.words import LETTER, WORD
 
 # Enough for a preposition, an article and an adjective, which all may have to change.
 _WORDS_BEFORE = 3
+_BEFORE_A_NOUN_PHRASE = re.compile(
+    r"(?i)(?:^|[,;:] |\b(?:and|as|after|but|by|for|from|if|of|that|to|when|with) )\Z"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +50,14 @@ class Terminology:
         wanted = count_terms(self.keys, version.result.text, self.language)
         for miss in misses:
             wanted[self.keys[miss.key].forms] += 1
-        source, keys = self._substituted(version.source)
-        restart = _words_before(version, min(miss.position or 0 for miss in misses))
-        version = yield from self.searcher.again(version, source, restart)
+        source, keys = self._substituted(
+            version.source, _lacking_articles(self.keys, misses, alignment)
+        )
+        places = [miss.position for miss in misses]
+        first = _words_before(version, min(place or 0 for place in places))
+        last = max(len(version.result.text) if place is None else place for place in places)
+        terms = [keys[miss.key].forms[0] for miss in misses]
+        version = yield from self.searcher.mended(version, source, first, last, terms)
         settled = version.typed
         for _ in keys:
             found = count_terms(keys, version.result.text, self.language)
@@ -77,14 +87,37 @@ class Terminology:
 
         return list(filter(is_worth_it, misses))
 
-    def _substituted(self, source: TracedText) -> tuple[TracedText, list[Occurrence]]:
+    def _substituted(
+        self, source: TracedText, articles: set[int]
+    ) -> tuple[TracedText, list[Occurrence]]:
         """Returns the input with the terms in it, and the keys' places there."""
         keys, shift = [], 0
-        edits = [Edit(key.start, key.end, _spaced(key, source.text)) for key in self.keys]
+        edits = [
+            Edit(key.start, key.end, "the " * (index in articles) + _spaced(key, source.text))
+            for index, key in enumerate(self.keys)
+        ]
         for key, (start, end, text) in zip(self.keys, edits, strict=True):
             keys.append(key._replace(start=start + shift, end=start + shift + len(text)))
             shift += len(text) - (end - start)
         return source.edited(edits), keys
+
+
+def _lacking_articles(
+    keys: Sequence[Occurrence], misses: Sequence[Miss], alignment: Alignment
+) -> set[int]:
+    """Returns the English nouns that got an article only in translation, as in "police said".
+
+    The model would copy their terms bare, as it does names.
+    """
+    found, words = set(), alignment.output.words
+    for index, position in misses:
+        key, row = keys[index], int(np.searchsorted(words[:, 0], position or 0)) - 1
+        if row < 0 or words[row, 1] - words[row, 0] > 4 or not key.forms[0][0].isupper():
+            continue
+        is_linked = any(alignment.source.words[at, 0] == key.start for at in alignment.links[row])
+        if is_linked and _BEFORE_A_NOUN_PHRASE.search(alignment.source.text, 0, key.start):
+            found.add(index)
+    return found
 
 
 def _spaced(key: Occurrence, text: str) -> str:
@@ -94,14 +127,16 @@ def _spaced(key: Occurrence, text: str) -> str:
 
 
 def _words_before(version: Version, position: int) -> int:
-    """Returns the offset of a word a little before `position`, within its clause."""
-    text = version.result.text
-    starts = word_spans(text)[:, 0].tolist()
-    index = bisect.bisect_left(starts, position)
-    for _ in range(_WORDS_BEFORE):
-        if index and text[starts[index - 1]] not in ",;:.!?":
-            index -= 1
-    start = starts[index] if index < len(starts) else position
+    """Returns the start of the words before `position` that may have to agree with a term.
+
+    Those are any adjectives, their article, and a preposition that may fuse with it, as "de" does.
+    """
+    text, start, longest = version.result.text, position, math.inf
+    for word in WORD.findall(text[:position])[: -_WORDS_BEFORE - 1 : -1]:
+        if word in ",;:.!?" or len(word) > longest:
+            break
+        start = text.rindex(word, 0, start)
+        longest = 2 if len(word) <= 3 and word.isalpha() else longest
     while start and (LETTER.match(text[start - 1]) or text[start - 1] in "-'’"):
         start -= 1
     return start
