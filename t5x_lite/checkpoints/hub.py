@@ -165,6 +165,15 @@ def _complete(remote: _Remote, snapshot: Path, *, needs_tokenizer: bool) -> None
             if needs_own and not tokenizer_reader.has_tokenizer(folder):
                 raise
             # Another program filled the cache, and only the hub knows what else the model has.
+            if tokenizer_reader.SETTINGS_FILE in unknown and tokenizer_reader.needs_settings(
+                folder
+            ):
+                raise CheckpointError(
+                    f"{remote.repository} is cached without {tokenizer_reader.SETTINGS_FILE}, "
+                    "which can change its token ids, and the hub cannot be asked for it "
+                    f"({_first_line(error)}). Load it once with the network. If the model has no "
+                    f"such file, load its folder instead: {folder}"
+                ) from error
             if usual := [name for name in unknown if name in _USUAL_FILES]:
                 logger.warning(
                     "%s is cached without %s, and the hub cannot be asked whether the model has "

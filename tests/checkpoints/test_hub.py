@@ -237,6 +237,8 @@ def test_with_no_network_a_snapshot_loads_with_a_warning_and_is_completed_later(
     def fail(*arguments, **options):
         raise OSError("no route")
 
+    (hub.remote / "tokenizer_config.json").write_text("{}")
+    hub.fill_cache("a/model", "tokenizer_config.json")
     cache_without_generation_config(hub, "bart")
     with pytest.MonkeyPatch.context() as offline:
         offline.setattr(huggingface_hub, "model_info", fail)
@@ -245,6 +247,19 @@ def test_with_no_network_a_snapshot_loads_with_a_warning_and_is_completed_later(
     assert not file.exists()
     fetch("a/model", needs_tokenizer=True)
     assert file.exists()
+
+
+def test_with_no_network_token_ids_are_not_guessed(hub, monkeypatch):
+    (hub.remote / "tokenizer_config.json").write_text('{"extra_ids": 3}')
+    hub.fill_cache("a/model", "config*", "model*", "spiece*", "generation*")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=r"without tokenizer_config\.json") as refusal:
+        open_checkpoint("a/model")
+    assert open_checkpoint(str(refusal.value).rpartition(": ")[2]).vocabulary.extra_ids == 100
+    assert fetch("a/model", needs_tokenizer=False) == hub.snapshot
+    # As bart-large-cnn is: it has no settings, and its pipeline states every id.
+    (hub.snapshot / "tokenizer.json").write_text("{}")
+    assert fetch("a/model", needs_tokenizer=True) == hub.snapshot
 
 
 def test_a_tokeniser_file_that_cannot_be_fetched_is_never_skipped(hub):

@@ -38,6 +38,11 @@ def has_tokenizer(folder: Path) -> bool:
     return has_files or _class_name(folder) == "ByT5Tokenizer"
 
 
+def needs_settings(folder: Path) -> bool:
+    """Whether the folder's tokeniser is numbered by its settings. A pipeline states its own ids."""
+    return has_tokenizer(folder) and not (folder / PIPELINE_FILE).is_file()
+
+
 def files_to_look_for(folder: Path) -> list[str]:
     """Returns the files that would change the tokeniser if the folder had them too."""
     if not has_tokenizer(folder):
