@@ -11,7 +11,7 @@ from t5x_lite.localisation.extra import require
 from t5x_lite.localisation.html_tokens import TEMPLATE, Kind, Token, tokens_of
 from t5x_lite.localisation.markers import Markers
 from t5x_lite.localisation.markup_text import MarkupText
-from t5x_lite.localisation.passages import Passages, language_tag
+from t5x_lite.localisation.passages import Passages, has_words, language_tag
 from t5x_lite.vocabulary.stand_ins import Edit, edited
 
 DECLARED_CHARSET = re.compile(rb"""(?i)<meta\s[^>]{0,200}?charset\s*=\s*["']?([\w.:-]+)""")
@@ -23,6 +23,8 @@ _SHOWN_ATTRIBUTES = re.compile(
 _SHOWN_METADATA = re.compile("keywords|(?:og:|twitter:)?(?:title|description|image:alt)")
 _ATTRIBUTE = re.compile(r"""(?s)([^=]*=\s*)(["']?)(.*)\2""")
 _CHARSET = re.compile(r"""(?i)((?:charset|encoding)\s*=\s*["']?)(?!utf-?8)[\w.:-]+""")
+_OPTION_TEXT = re.compile(rf"(?:{TEMPLATE.pattern}|[^<])*", re.DOTALL)
+_TEMPLATE_OR_QUOTE = re.compile(f'{TEMPLATE.pattern}|"', re.DOTALL)
 _SPACES = " \t\n\f"
 _LINE_END = re.compile(r"\n\s*", re.ASCII)
 
@@ -31,6 +33,7 @@ def edits(text: str, passages: Passages, first_line: int = 1) -> Iterator[Edit]:
     tokens = tokens_of(text, passages, first_line)
     for token in tokens:
         token.text = _rewritten(token, passages)
+    _keep_option_values(text, tokens)
     _declare_utf_8(tokens)
     tokens = _with_whole_values(tokens)
     for run in _runs(tokens):
@@ -100,6 +103,20 @@ def _direction(language: str) -> str:
         return str(babel.Locale.parse(language_tag(language), sep="-").text_direction)
     except (ValueError, babel.UnknownLocaleError):
         return "ltr"
+
+
+def _keep_option_values(text: str, tokens: Sequence[Token]) -> None:
+    """A form sends the text of an `option` that has no `value`, so its old text becomes one."""
+    for token, after in itertools.pairwise(tokens):
+        node = token.element.node
+        if not token.is_start_tag or node.tag != "option" or token.element.is_kept:
+            continue
+        shown = _OPTION_TEXT.match(text, after.start)
+        if shown and "value" not in node.attrs and has_words(shown[0]):
+            value = re.sub(r"\s+", " ", shown[0], flags=re.ASCII).strip(" ")
+            value = _TEMPLATE_OR_QUOTE.sub(lambda m: "&quot;" if m[0] == '"' else m[0], value)
+            at = len("<option")
+            token.text = f'{token.text[:at]} value="{value}"{token.text[at:]}'
 
 
 def _declare_utf_8(tokens: Sequence[Token]) -> None:

@@ -41,6 +41,23 @@ def test_a_page_changes_only_in_its_text():
     assert translate("html", "".join(parts)).text == expected
 
 
+@pytest.mark.parametrize(
+    ("option", "expected"),
+    [
+        ("<option> Dark  red </option>", '<option value="Dark red"> DARK RED </option>'),
+        (
+            '<OPTION selected>A "big" one',
+            '<OPTION value="A &quot;big&quot; one" selected>A "BIG" ONE',
+        ),
+        ("<option>Size {{ n }}", '<option value="Size {{ n }}">SIZE {{ n }}'),
+        ("<option value>Choose<option>12", "<option value>CHOOSE<option>12"),
+        ("<option translate=no>Red", "<option translate=no>Red"),
+    ],
+)
+def test_a_form_sends_what_it_sent_before(option, expected):
+    assert translate("html", f"<select>{option}</select>").text == f"<select>{expected}</select>"
+
+
 def test_a_sentence_is_translated_whole_and_its_tags_move_with_their_words():
     source = '<p>Could not <b class="x">open</b>\n  <code>a&lt;b</code><!-- c --> now.</p>'
     answers = {"Could not <1>open</1> {2}<3></3> now.": "{2}<3></3> ging jetzt nicht <1>auf</1>."}
