@@ -35,7 +35,7 @@ def run(bench: Bench) -> None:
             command = [sys.executable, "-c", startup.OUR_SCRIPT, *arguments]
             program = startup.Program(family, precision, command, environment)
             for _ in range(1 + bench.repeats):
-                program.run()
+                program.run(good_statuses=(0, 3))  # 3 means that some entries are left empty.
             first, *later = program.seconds
             times = {"cold_seconds": first, "seconds": later}
             bench.record(program.fields() | times | _checked(program.output + "\n", references))

@@ -40,11 +40,11 @@ class Program:
     output: str = ""
     errors: str = ""
 
-    def run(self) -> None:
+    def run(self, good_statuses: tuple[int, ...] = (0,)) -> None:
         start = time.perf_counter()
         done = subprocess.run(self.command, env=self.environment, capture_output=True, text=True)
         self.seconds.append(time.perf_counter() - start)
-        if done.returncode:
+        if done.returncode not in good_statuses:
             raise BenchmarkError(f"{self.family} failed:\n{done.stderr}")
         self.output, self.errors = done.stdout.removesuffix("\n"), done.stderr
 

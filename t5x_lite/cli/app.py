@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _logging_to_stderr(quiet=args.quiet),
             named_as_flags(),
         ):
-            command_module(args.command).run(args)
+            status = command_module(args.command).run(args)
     except UsageError as error:
         return _stop(2, f"error: {error}")
     except BrokenPipeError:
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _stop(1, f"error: {error}")
     except KeyboardInterrupt:
         return _stop(process.INTERRUPTED, interrupted)
-    return 0
+    return status or 0
 
 
 def _stop(status: int, message: str) -> int:

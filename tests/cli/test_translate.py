@@ -79,7 +79,8 @@ def test_a_full_disk_leaves_the_old_output(cli, fake, monkeypatch):
 
 def test_a_translation_that_is_cut_off_is_left_out_and_reported(cli, fake):
     outcome = cli("translate One Endless --target-language de --quiet")
-    assert outcome.out == "ONE\n\nEndless\n"
+    assert (outcome.status, outcome.out) == (3, "ONE\n\nEndless\n")
+    assert cli("translate One --target-language de").status == 0
     assert "line 3 is left untranslated" in outcome.err
 
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 SUMMARY = "Translate text, a gettext catalogue, an HTML page or subtitles."
 USAGE = "[FILE | TEXT ...]"
 DEFAULT_MODEL = "google-t5/t5-small"
+INCOMPLETE = 3
+"""The exit status if the output was written with some passages left untranslated."""
 
 _EXTENSIONS = {
     "text": ".txt",
@@ -70,7 +72,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser, DEFAULT_MODEL)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
+    """Returns the exit status."""
     path = _input_path(args)
     format = args.input_format or _format_of(path or "")
     destination = _destination(args, path, format)
@@ -88,6 +91,7 @@ def run(args: argparse.Namespace) -> None:
     translated = source.translated(translate)
     output.write_whole(destination, translated.data)
     _report(source.passages.name, translated)
+    return INCOMPLETE if translated.problems else 0
 
 
 def _input_path(args: argparse.Namespace) -> str | None:
