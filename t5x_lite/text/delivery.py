@@ -7,12 +7,12 @@ import dataclasses
 import itertools
 import logging
 import operator
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from t5x_lite.base.options import named
-from t5x_lite.engine.connections import AsyncConnection, Connection, Deadline
-from t5x_lite.engine.request import Event, Failed, NewTokens, Output
+from t5x_lite.engine.connections import Connection, Deadline
+from t5x_lite.engine.request import NewTokens
 from t5x_lite.engine.thread import EngineThread
 from t5x_lite.text import rounds, sentences
 from t5x_lite.text.results import Result, Segment
@@ -97,41 +97,39 @@ def results_in_order(engine: EngineThread, tasks: Iterator[AnyTask] | Many) -> I
         raise failure
 
 
-class _TaskText:
-    """One task's text, event by event. A text that later rounds may change comes whole."""
+def _streamed(task: Task | Sentence) -> Job[Result]:
+    """Yields one task's text as it comes. A text that later rounds may change comes whole."""
+    search = task if isinstance(task, Task) else task.task
+    if search is None or (isinstance(task, Sentence) and task.rewrites):
+        result = yield from sentences.finish(task, (yield [*task.requests]))
+        yield result.completion
+        return result
+    write, sent = search.writer(), 0
 
-    def __init__(self, task: Task | Sentence) -> None:
-        self._task, self._found = task, dict[Any, list[Output]]()
-        is_live = isinstance(task, Task) or not task.rewrites
-        search = task if isinstance(task, Task) else task.task
-        self.requests = [dataclasses.replace(each, streaming=is_live) for each in task.requests]
-        self._write = search.writer() if search and is_live else None
-        self._sent = 0
+    def text_of(new: NewTokens) -> str:
+        nonlocal sent
+        sent += len(new.tokens)
+        return "".join(write(new.tokens, new.log_probs, final=False))
 
-    @property
-    def is_searching(self) -> bool:
-        return len(self._found) < len(self.requests)
+    request = dataclasses.replace(task.requests[0], streaming=True)
+    outputs = (yield rounds.Streamed([request], text_of))[request]
+    yield "".join(write(outputs[0].tokens[sent:], outputs[0].log_probs[sent:], final=True))
+    return (yield from sentences.finish(task, {task.requests[0]: outputs}))
 
-    def finish(self) -> Result | Job[Result]:
-        task = self._task
-        return task.result(self._found) if isinstance(task, Task) else task.finish(self._found)
 
-    def rest_of(self, result: Result) -> str:
-        return "" if self._write else result.completion
+def _stream_jobs(document: Document | Many) -> tuple[Iterable[Job[Result]], Pace]:
+    if isinstance(document, Many):
+        return document.jobs, document.pace
 
-    def text_of(self, event: Event) -> str:
-        if isinstance(event, Failed):
-            raise event.error
-        if not isinstance(event, NewTokens):
-            self._found[self._task.requests[0]] = event.outputs
-        if self._write is None:
-            return ""
-        new = event if isinstance(event, NewTokens) else event.outputs[0]
-        rest = slice(0 if new is event else self._sent, None)
-        self._sent += len(new.tokens[rest])
-        return "".join(
-            self._write(new.tokens[rest], new.log_probs[rest], final=not self.is_searching)
-        )
+    def sentence_by_sentence() -> Job[Result]:
+        results = []
+        yield document.gaps[0]
+        for index, task in enumerate(document.tasks):
+            results.append((yield from _streamed(task)))
+            yield document.gap_after(index, results[-1].text)
+        return document.joined(results)
+
+    return [sentence_by_sentence()], Pace()
 
 
 async def pieces_and_result(
@@ -141,26 +139,12 @@ async def pieces_and_result(
 
     Each piece of a recording comes right after its `Segment`.
     """
-    if isinstance(document, Many):
-        updates = rounds.arun(engine, document.jobs, document.pace, deadline)
-        async with contextlib.aclosing(updates):
-            async for update in updates:
-                yield update.result() if isinstance(update, Done) else update.value
-        return
-    results, gap = [], document.gaps[0]
-    with AsyncConnection(engine, deadline) as connection:
-        for index, task in enumerate(document.tasks):
-            connection.submit((stream := _TaskText(task)).requests)
-            if gap:
-                yield gap
-            while stream.is_searching:
-                if piece := stream.text_of(await connection.next_event()):
-                    yield piece
-            results.append(result := await aanswer(engine, stream.finish(), deadline))
-            gap = stream.rest_of(result) + document.gap_after(index, result.text)
-    if gap:
-        yield gap
-    yield document.joined(results)
+    async with contextlib.aclosing(
+        rounds.arun(engine, *_stream_jobs(document), deadline)
+    ) as updates:
+        async for update in updates:
+            if part := update.result():
+                yield part
 
 
 class Stream(Iterator[str]):
@@ -172,13 +156,13 @@ class Stream(Iterator[str]):
     """
 
     def __init__(self, engine: EngineThread, document: Document | Many, deadline: Deadline) -> None:
-        self._parts = _parts(engine, document, deadline)
+        self._updates = rounds.run(engine, *_stream_jobs(document), deadline)
         self.result: Result | None = None
         self.segments: list[Segment] = []
 
     def __next__(self) -> str:
-        for part in self._parts:
-            if isinstance(part, Result):
+        for update in self._updates:
+            if isinstance(part := update.result(), Result):
                 self.result = _warn_if_cut(part)
             elif isinstance(part, Segment):
                 self.segments.append(part)
@@ -187,7 +171,7 @@ class Stream(Iterator[str]):
         raise StopIteration
 
     def close(self) -> None:
-        self._parts.close()
+        self._updates.close()
 
 
 class AsyncStream(AsyncIterator[str]):
@@ -218,26 +202,6 @@ class AsyncStream(AsyncIterator[str]):
 
     async def aclose(self) -> None:
         await self._parts.aclose()
-
-
-def _parts(
-    engine: EngineThread, document: Document | Many, deadline: Deadline
-) -> Generator[StreamPart, None, None]:
-    if isinstance(document, Many):
-        updates = rounds.run(engine, document.jobs, document.pace, deadline)
-        with contextlib.closing(updates):
-            yield from (each.result() if isinstance(each, Done) else each.value for each in updates)
-        return
-    results = []
-    with Connection(engine, deadline) as connection:
-        yield document.gaps[0]
-        for index, task in enumerate(document.tasks):
-            connection.submit((stream := _TaskText(task)).requests)
-            while stream.is_searching:
-                yield stream.text_of(connection.next_event())
-            results.append(result := answer(engine, stream.finish(), deadline))
-            yield stream.rest_of(result) + document.gap_after(index, result.text)
-    yield document.joined(results)
 
 
 def _warn_if_cut(result: Result) -> Result:

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Itera
 from typing import Any, NamedTuple, TypeVar
 
 from t5x_lite.engine.connections import AsyncConnection, Connection, Deadline, Found
-from t5x_lite.engine.request import Event, Request
+from t5x_lite.engine.request import Event, NewTokens, Request
 from t5x_lite.engine.thread import EngineThread
 
 T = TypeVar("T")
@@ -24,6 +24,9 @@ class Part(NamedTuple):
 
     job: int
     value: Any
+
+    def result(self) -> Any:
+        return self.value
 
 
 class Done(NamedTuple):
@@ -61,6 +64,14 @@ class Many(NamedTuple):
     answer: Callable[[list[Any]], Any] = list
 
 
+class Streamed(list[Request]):
+    """A round of streaming requests. What `on_tokens` returns for new tokens becomes a `Part`."""
+
+    def __init__(self, requests: Iterable[Request], on_tokens: Callable[[NewTokens], Any]) -> None:
+        super().__init__(requests)
+        self.on_tokens = on_tokens
+
+
 class _Driver:
     """Advances the jobs. Its caller waits for the events, and passes them to `note`."""
 
@@ -70,10 +81,11 @@ class _Driver:
         self._connection, self._unstarted, self._pace = connection, iter(jobs), pace
         self._numbers, self._exhausted = itertools.count(), False
         self._open: dict[int, Job[Any]] = {}
-        self._rounds: dict[int, list[Request]] = {}
+        self._rounds: dict[int, Any] = {}
         self._owners: dict[Request, int] = {}
         self._awaited: dict[int, int] = {}
         self._ready: list[int] = []
+        self._parts: list[Part | Done] = []
 
     @property
     def is_finished(self) -> bool:
@@ -81,17 +93,21 @@ class _Driver:
 
     @property
     def must_wait(self) -> bool:
-        return bool(self._owners) and (self._pace.in_step or not self._ready)
+        return bool(self._owners) and not self._parts and (self._pace.in_step or not self._ready)
 
     def note(self, event: Event) -> None:
-        number = self._owners.pop(event.request)
+        number = self._owners[event.request]
+        if isinstance(event, NewTokens):
+            self._parts.append(Part(number, self._rounds[number].on_tokens(event)))
+            return
+        del self._owners[event.request]
         self._awaited[number] -= 1
         if not self._awaited[number]:
             self._ready.append(number)
 
     def advance(self) -> list[Part | Done]:
         """Steps the jobs that are ready, starts new ones, and submits their requests together."""
-        updates: list[Part | Done] = []
+        updates, self._parts = self._parts, []
         fresh: list[Request] = []
         ready, self._ready = self._ready, []
         for number in ready:
