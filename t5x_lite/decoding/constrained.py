@@ -41,7 +41,7 @@ class BatchConstraint:
         ]
         rows = [TokenAutomaton(each) for each in guides if isinstance(each, Automaton)]
         if len(rows) == len(guides):
-            both = rows[0].blank.stack(rows, rows[0].sizes(rows))
+            both = rows[0].compile_key.stack(rows, rows[0].sizes(rows))
             base, enabled = jnp.where(prompted, both.base[1], both.base[0]), jnp.ones_like(prompted)
             merging = [MergeSpellings(enabled=enabled)] * (kind.beams and has_spellings(guides[0]))
             return [dataclasses.replace(both, base=base, enabled=enabled), *merging]

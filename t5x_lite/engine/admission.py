@@ -24,15 +24,15 @@ class Admission:
     """Readies a group for its search. `hits` has a prefix-cache row for each request, or none."""
 
     plan: ClassVar[type[DecoderPass]] = Prefill
-    searches: ClassVar[bool] = True
+    takes_slots: ClassVar[bool] = True
     """If not, the requests end with `results`, and never take a slot."""
 
     def __init__(
         self, requests: Sequence[Any], hits: Sequence[Hit], rows: int, limits: Limits
     ) -> None:
         self.requests, self.limits = requests, limits
-        self.wanted = set(requests)
-        """Those not cancelled. The others keep their rows until the group is done."""
+        self.uncancelled = set(requests)
+        """The cancelled ones keep their rows until the group is done."""
         self.staged: Sequence[Any] = [hit.block.rows[hit.row] for hit in hits]
         self.staged_bytes = 0
         """The size of the rows that were computed for this group, if any were."""
@@ -79,7 +79,7 @@ class Admission:
         return [
             Finished(request, [Output(list(request.prompt), log_probs, math.fsum(log_probs))])
             for request, log_probs in zip(self.requests, self._log_probs, strict=True)
-            if request in self.wanted
+            if request in self.uncancelled
         ]
 
     def _done_after(self, size: int) -> list[int]:
@@ -88,7 +88,7 @@ class Admission:
 
 
 class ScoreAdmission(Admission):
-    plan, searches = Score, False
+    plan, takes_slots = Score, False
 
     @staticmethod
     def decoder_tokens(request: Any, limits: Limits) -> int:
@@ -99,7 +99,7 @@ class ScoreAdmission(Admission):
 class RankAdmission(Admission):
     """Scores one tree of each request at a time."""
 
-    plan, searches = Rank, False
+    plan, takes_slots = Rank, False
 
     @staticmethod
     def decoder_tokens(request: Any, limits: Limits) -> int:
@@ -123,7 +123,7 @@ class RankAdmission(Admission):
 class AlignAdmission(Admission):
     """Takes each prompt in one pass, since its weights are wanted as one array."""
 
-    plan, searches = Align, False
+    plan, takes_slots = Align, False
 
     @staticmethod
     def decoder_tokens(request: Any, limits: Limits) -> int:

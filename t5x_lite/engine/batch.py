@@ -26,10 +26,10 @@ def _group_size(slots: int) -> int:
 
 class Batch:
     def __init__(
-        self, key: BatchKey, like: Request, limits: Limits, prefixes: PrefixCache, stats: Stats
+        self, key: BatchKey, example: Request, limits: Limits, prefixes: PrefixCache, stats: Stats
     ) -> None:
         self._key, self._prefixes, self._stats = key, prefixes, stats
-        self._lanes, self._admission_type = like.lanes, ADMISSIONS[type(like)]
+        self._lanes, self._admission_type = example.lanes, ADMISSIONS[type(example)]
         self._limits = limits
         self._limits_if_shared = {False: limits, True: limits.for_sharing()}
         self._callers: dict[Request, Hashable] = {}
@@ -109,9 +109,9 @@ class Batch:
         if admission and not admission.staged:
             if admission.remaining:
                 yield admission.next_pass()
-            if admission.searches:
+            if admission.takes_slots:
                 present = self._running | dict.fromkeys(admission.requests, 0)
-                yield Decode(self._fitting_shape(present), list(present), self._key.blanks)
+                yield Decode(self._fitting_shape(present), list(present), self._key.compile_keys)
         elif shape and any(
             request.entries_after(min(count + _MAX_STEPS + 1, request.max_new_tokens))
             > shape.capacity
@@ -119,7 +119,7 @@ class Batch:
             for request, count in self._running.items()
         ):
             larger = self._limits.shape(shape.slots, lanes, shape.input_length, shape.capacity + 1)
-            yield Decode(larger, list(self._running), self._key.blanks)
+            yield Decode(larger, list(self._running), self._key.compile_keys)
 
     def cost(self, plan: Plan, outcome: Outcome) -> float:
         """The work that a plan did, in tokens."""
@@ -144,7 +144,7 @@ class Batch:
             if not is_pass:
                 self._hold_encodings(admission)
             self._decodes_next = admission.remaining > 0 if is_pass else not admission.staged
-            if admission.searches:
+            if admission.takes_slots:
                 self._stats.prefill_calls += is_pass
             elif not admission.remaining:
                 results = admission.results()
@@ -156,7 +156,7 @@ class Batch:
         """Drops the requests whose arrays a failed plan may have consumed, and returns them."""
         lost = set(self._running) if isinstance(plan, Decode) else set()
         if self._admission and not isinstance(plan, Decode):
-            lost = set(self._admission.wanted)
+            lost = set(self._admission.uncancelled)
         self._remove(lost)
         return lost
 
@@ -169,8 +169,8 @@ class Batch:
         self._running = {r: count for r, count in self._running.items() if r not in requests}
         self._staged = {r: row for r, row in self._staged.items() if r not in requests}
         if self._admission:
-            self._admission.wanted -= requests
-            if not self._admission.wanted:
+            self._admission.uncancelled -= requests
+            if not self._admission.uncancelled:
                 self._admission = None
 
     def _waiting(self, count: int) -> list[tuple[Hashable, Request]]:
@@ -181,7 +181,7 @@ class Batch:
         return list(itertools.islice(filter(None, merged), count))
 
     def _num_waiting(self) -> int:
-        admitted = self._admission.wanted if self._admission else ()
+        admitted = self._admission.uncancelled if self._admission else ()
         return len(self._callers) - len(self._running) - len(admitted)
 
     def _max_slots(self, newcomers: Sequence[Request] = ()) -> int:
@@ -210,17 +210,21 @@ class Batch:
         return self._refill_size() if free >= self._refill_size() else 0
 
     def _admit(self) -> Admission:
-        kind, limits = self._admission_type, self._limits
+        admission_type, limits = self._admission_type, self._limits
         waiting = self._waiting(self._admissible())
         hits = {r: self._known(r) for _, r in waiting}
         # A group is either all encoded, or all restored from the prefix cache.
         known = hits[waiting[0][1]] is not None
         group = [(c, r) for c, r in waiting if (hits[r] is not None) == known]
         length = buckets.fit(limits.input_lengths, max(r.input.length for _, r in group))
-        decoder_tokens = max(kind.decoder_tokens(r, limits) for _, r in group)
+        decoder_tokens = max(admission_type.decoder_tokens(r, limits) for _, r in group)
         rows = buckets.power_of_two(len(group), smallest=self._refill_size())
         rows = limits.admission_rows(rows, length, decoder_tokens)
-        if kind.searches and not self._shape and rows < len(group) < self._num_waiting():
+        if (
+            admission_type.takes_slots
+            and not self._shape
+            and rows < len(group) < self._num_waiting()
+        ):
             # It takes several groups anyway, and the later ones would be padded to the first.
             rows = min(rows, _group_size(len(group)))
         for caller, request in group[:rows]:
@@ -228,7 +232,7 @@ class Batch:
             if queue := self._queues.pop(caller):
                 self._queues[caller] = queue
         requests = [request for _, request in group[:rows]]
-        self._stats.admissions += kind.searches
+        self._stats.admissions += admission_type.takes_slots
         found = {request: hit for request in requests if (hit := hits[request])}
         for request, hit in found.items():
             encoding = request.input.encoding
@@ -239,11 +243,11 @@ class Batch:
             self._prefixes.touch(request, hit)
             self._stats.prefix_cache_tokens += hit.reused
             self._stats.prefix_cache_hits += 1
-        return kind(requests, list(found.values()), rows, limits)
+        return admission_type(requests, list(found.values()), rows, limits)
 
     def _known(self, request: Request) -> Hit | None:
         """Finds a row that has the request's input encoded. Only a search can reuse a prompt."""
-        searches, encoding = self._admission_type.searches, request.input.encoding
+        searches, encoding = self._admission_type.takes_slots, request.input.encoding
         if (searches or encoding) and (hit := self._prefixes.find(request)):
             return hit if searches else hit._replace(reused=0)
         return Hit(Block([encoding.row], 0), 0, (), 0) if encoding and encoding.row else None
@@ -271,7 +275,7 @@ class Batch:
             block = Block(admission.staged, admission.staged_bytes)
             self._prefixes.store(admission.requests, block)
         for request, row in zip(admission.requests, admission.staged, strict=True):
-            if request in admission.wanted:
+            if request in admission.uncancelled:
                 self._running[request], self._staged[request] = 0, row
         self._admission = None
         self._shape = self._fitting_shape(self._running)
@@ -293,7 +297,9 @@ class Batch:
         elif self._may_shrink(shape):
             until_ended = max(1, until_ended - shape.slots // 4)
         requests, staged = list(self._running), dict(self._staged)
-        return Decode(shape, requests, self._key.blanks, staged, max_steps, until_ended, self._key)
+        return Decode(
+            shape, requests, self._key.compile_keys, staged, max_steps, until_ended, self._key
+        )
 
     def _may_shrink(self, shape: Shape) -> bool:
         lanes = shape.slots * self._lanes

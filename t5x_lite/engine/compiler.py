@@ -237,12 +237,12 @@ def holds(program: Program, wanted: Program) -> bool:
     if (program.plan, program.kind) != (wanted.plan, wanted.kind) or needed.keys() - own.keys():
         return False
     sizes: list = [((*program.shape[1:], program.size), (*wanted.shape[1:], wanted.size))]
-    for blank in needed:
+    for key in needed:
         # The wanted sizes are those of all its rows together. Any one row fits in the largest.
-        if not (program.shape.slots == 1 and own[blank] == blank.largest_sizes()):
-            sizes.append((own[blank], needed[blank]))
+        if not (program.shape.slots == 1 and own[key] == key.largest_sizes()):
+            sizes.append((own[key], needed[key]))
     is_large_enough = all(a >= b for pair in sizes for a, b in zip(*pair, strict=True))
-    return is_large_enough and not any(blank.exclusive for blank in own.keys() - needed.keys())
+    return is_large_enough and not any(key.exclusive for key in own.keys() - needed.keys())
 
 
 def _waste(program: Program, wanted: Program) -> float:

@@ -46,7 +46,7 @@ class Model:
             return self.lower(program).compile()
 
     def identity(self, program: Program) -> Hashable:
-        tables = jax.tree.leaves([self._with_tables(blank) for blank, _ in program.settings])
+        tables = jax.tree.leaves([self._with_tables(key) for key, _ in program.settings])
         return self.network, tuple(map(np.shape, tables)), program
 
     def forget(self) -> None:
@@ -66,7 +66,7 @@ class Model:
             run = jax.jit(programs.decoder_pass, static_argnums=(0, 1), donate_argnames="state")
             arguments = self.pass_arguments(program.plan(shape, program.size), program)
             return run.lower(self.network, program, self.params, cross, state, *arguments)
-        reads_vocabulary = any(blank.reads_vocabulary for blank, _ in program.settings)
+        reads_vocabulary = any(key.reads_vocabulary for key, _ in program.settings)
         decode = jax.jit(
             programs.decode,
             static_argnums=(0, 1),
@@ -111,8 +111,8 @@ class Model:
     ) -> programs.Slots:
         """Stacks the values of the request in each slot. `settings` has each one's, once opened."""
         stacked = [
-            self._with_tables(blank.stack([r and settings[r].get(blank) for r in requests], sizes))
-            for blank, sizes in program.settings
+            self._with_tables(key.stack([r and settings[r].get(key) for r in requests], sizes))
+            for key, sizes in program.settings
         ]
         prompts = ((r.start_token, *r.prompt) if r else () for r in requests)
         arrays: Any = (

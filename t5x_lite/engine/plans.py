@@ -33,8 +33,8 @@ class BatchKey(NamedTuple):
 
     kind: Hashable
     size: CallSize
-    blanks: frozenset[Any]
-    """Those of the `settings` that any of the call's requests has."""
+    compile_keys: frozenset[Any]
+    """Those of all the call's processors and proposers."""
 
 
 class Program(NamedTuple):
@@ -46,7 +46,7 @@ class Program(NamedTuple):
     """The decoder's tokens for each row, in a `DecoderPass`."""
     kind: Hashable = None
     settings: tuple[tuple[Any, tuple[int, ...]], ...] = ()
-    """The blank and the sizes of each of a search's processors, and of its proposer."""
+    """The `compile_key` and the sizes of each of a search's processors, and of its proposer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,7 +168,7 @@ class Decode:
 
     shape: Shape
     requests: Sequence[SearchRequest]
-    blanks: frozenset[Any]
+    compile_keys: frozenset[Any]
     """The whole batch's, since dropping a processor would compile again."""
     staged: Mapping[Request, Any] = dataclasses.field(default_factory=dict)
     """The rows of those that are new since the last such plan."""
@@ -179,8 +179,8 @@ class Decode:
     @functools.cached_property
     def program(self) -> Program:
         settings = tuple(
-            (blank, blank.sizes([r.settings[blank] for r in self.requests if blank in r.settings]))
-            for blank in sorted(self.blanks, key=lambda blank: type(blank).__name__)
+            (key, key.sizes([r.settings[key] for r in self.requests if key in r.settings]))
+            for key in sorted(self.compile_keys, key=lambda key: type(key).__name__)
         )
         return Program(Decode, self.shape, kind=self.requests[0].kind, settings=settings)
 

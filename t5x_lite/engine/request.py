@@ -37,7 +37,7 @@ class Request:
 
     @property
     def settings(self) -> dict[Settings, Settings]:
-        """The parts of the step that it switches on, each under its `blank`."""
+        """Its logits processors and draft proposer, by their `compile_key`."""
         return {}
 
     @property
@@ -96,7 +96,7 @@ class SearchRequest(Request):
 
     @functools.cached_property
     def settings(self) -> dict[Settings, Settings]:  # type: ignore[override]
-        return {each.blank: each for each in (*self.processors, self.proposer) if each}
+        return {each.compile_key: each for each in (*self.processors, self.proposer) if each}
 
     @functools.cached_property
     def max_new_tokens(self) -> int:

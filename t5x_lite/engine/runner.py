@@ -102,7 +102,7 @@ class Runner:
         return Outcome(rows, log_probs=[row[:count] for row, count in scored], weights=weights)
 
     def _in_shape(self, rows: Sequence[Row], shape: Shape, *, shared: bool) -> Arrays:
-        """Returns arrays that start with these rows. It copies only what does not lie so yet."""
+        """Returns arrays that start with these rows. Rows that are in place are not copied."""
         first, model = rows[0].arrays, self._model
         in_place = list(rows) == first.rows(len(rows)) and first.shape[:2] == shape[:2]
         if in_place and first.shape == shape and not shared:

@@ -9,19 +9,19 @@ from t5x_lite.engine.request import SearchRequest
 
 
 def programs_up_to(
-    like: SearchRequest, limits: Limits, batch_size: int, input_tokens: int, prompt_tokens: int
+    example: SearchRequest, limits: Limits, batch_size: int, input_tokens: int, prompt_tokens: int
 ) -> Iterator[Program]:
-    """Yields each shape of `batch_size` requests with the options of `like`, then the largest.
+    """Yields each shape of `batch_size` requests with the options of `example`, then the largest.
 
     That one has a single row. Any other batch can run in it while its own programs compile.
     """
-    lanes = like.lanes
+    lanes = example.lanes
     slots = min(buckets.power_of_two(batch_size), limits.max_slots(lanes))
     prompt_tokens = min(prompt_tokens, limits.max_length - 1)
-    steps = min(like.max_new_tokens, limits.max_length)
+    steps = min(example.max_new_tokens, limits.max_length)
     most_entries = min(prompt_tokens + steps * lanes, limits.max_length * lanes)
     longest = Shape(1, limits.max_input_tokens, limits.max_length)
-    decode = Decode(longest, [like], frozenset(like.settings)).program
+    decode = Decode(longest, [example], frozenset(example.settings)).program
     for length in _up_to(limits.input_lengths, min(input_tokens, limits.max_input_tokens)):
         yield Program(Encode, Shape(limits.admission_rows(slots, length, 0), length, 0))
         for capacity in _up_to(limits.prefill_lengths, prompt_tokens) * bool(prompt_tokens):
@@ -35,8 +35,8 @@ def programs_up_to(
     yield Program(Encode, longest._replace(capacity=0))
     yield Program(Prefill, longest, limits.chunk(limits.max_length, resumed=False))
     largest = tuple(
-        (blank, blank.largest_sizes() if blank.varies_by_input else sizes)
-        for blank, sizes in decode.settings
+        (key, key.largest_sizes() if key.varies_by_input else sizes)
+        for key, sizes in decode.settings
     )
     shape = longest._replace(capacity=limits.max_length * lanes)
     yield decode._replace(shape=shape, settings=largest)

@@ -56,17 +56,19 @@ class Search(abc.ABC):
         """Adds one token to each running row, and leaves the others as they are."""
         ordered = sorted(processors, key=lambda each: (each.order, type(each).__name__))
         step = Step(self, state, logits, ordered)
-        found, memory = step.propose(step.allowed), {}
+        candidates, memory = step.find_candidates(step.allowed), {}
         for each in ordered:
-            found, memory[type(each).__name__] = each.review(step, step.memory_of(each), found)
-        return self.advance(step, found, replace(state.lanes, memory=memory))
+            candidates, memory[type(each).__name__] = each.review(
+                step, step.memory_of(each), candidates
+            )
+        return self.advance(step, candidates, replace(state.lanes, memory=memory))
 
     @abc.abstractmethod
-    def proposer(self, step: Step) -> Callable[..., Candidates]:
-        """Makes `Step.propose`."""
+    def candidate_finder(self, step: Step) -> Callable[..., Candidates]:
+        """Makes `Step.find_candidates`."""
 
     @abc.abstractmethod
-    def advance(self, step: Step, found: Candidates, lanes: Lanes) -> SearchState:
+    def advance(self, step: Step, candidates: Candidates, lanes: Lanes) -> SearchState:
         """Picks among the candidates, and returns the next state."""
 
     @abc.abstractmethod

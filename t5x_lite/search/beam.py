@@ -36,19 +36,19 @@ class BeamSearch(Search):
             num_ended=jnp.zeros_like(state.position),
         )
 
-    def proposer(self, step: Step) -> Callable[..., Candidates]:
-        def propose(logits: Logits, *, truncate: bool = True) -> Candidates:
+    def candidate_finder(self, step: Step) -> Callable[..., Candidates]:
+        def find(logits: Logits, *, truncate: bool = True) -> Candidates:
             """Finds twice as many as there are beams, so that enough stay live whichever end."""
             values, tokens = self.backend.top_k(logits, 2 * self.kind.lanes, step.bans)
             return step.candidates(tokens, step.scores_after(values))
 
-        return propose
+        return find
 
-    def advance(self, step: Step, found: Candidates, lanes: Lanes) -> SearchState:
-        state, picks = step.state, _best(found, 2 * self.kind.lanes)
+    def advance(self, step: Step, candidates: Candidates, lanes: Lanes) -> SearchState:
+        state, picks = step.state, _best(candidates, 2 * self.kind.lanes)
         longer, lanes = self.extend(step, picks, lanes)
         ended = longer.reason != Reason.RUNNING
-        finished, num_ended = _merge_finished(state, longer, ended, found)
+        finished, num_ended = _merge_finished(state, longer, ended, candidates)
         unfinished = replace(longer, score=jnp.where(ended, -jnp.inf, longer.score))
         live, lanes = take_lanes(
             (unfinished, lanes), lax.top_k(unfinished.score, self.kind.lanes)[1]
@@ -80,34 +80,39 @@ def brevity_penalty(
     length: Int[Array, "batch n"], options: SearchOptions
 ) -> Float[Array, "batch n"]:
     """What a hypothesis's log-probability is divided by; `length` includes the prompt."""
-    plain = jnp.maximum(length - options.uncounted[:, None], 1)
-    base = jnp.where(options.plain_penalty[:, None], plain, (5.0 + length) / 6.0)
+    plain = jnp.maximum(length - options.penalty_offset[:, None], 1)
+    base = jnp.where(options.power_penalty[:, None], plain, (5.0 + length) / 6.0)
     return base.astype(jnp.float32) ** options.alpha[:, None]
 
 
-def _best(found: Candidates, count: int) -> Picks:
+def _best(candidates: Candidates, count: int) -> Picks:
     """The best candidates of each row, over all its lanes."""
-    batch, _, for_each_lane = found.tokens.shape
-    score, index = lax.top_k(found.scores.reshape(batch, -1), count)
-    columns = found.tokens, found.log_probs, found.text_ids
+    batch, _, for_each_lane = candidates.tokens.shape
+    score, index = lax.top_k(candidates.scores.reshape(batch, -1), count)
+    columns = candidates.tokens, candidates.log_probs, candidates.text_ids
     token, log_prob, text_id = take_lanes(
         jax.tree.map(lambda x: x.reshape(batch, -1), columns), index
     )
     parent = index // for_each_lane
-    return Picks(parent, token, score, log_prob, take_lanes(found.forced_close, parent), text_id)
+    return Picks(
+        parent, token, score, log_prob, take_lanes(candidates.forced_close, parent), text_id
+    )
 
 
 def _merge_finished(
-    state: SearchState, longer: Hypotheses, ended: Bool[Array, "batch picks"], found: Candidates
+    state: SearchState,
+    longer: Hypotheses,
+    ended: Bool[Array, "batch picks"],
+    candidates: Candidates,
 ) -> tuple[Hypotheses, Int[Array, " batch"]]:
     """The best finished hypotheses so far, and how many have ended in all."""
     assert state.finished is not None and state.num_ended is not None
     options, among_best = state.options, jnp.arange(ended.shape[1]) < state.num_lanes
-    best_only = (options.early_stopping | options.plain_penalty) & (not found.any_may_end)
+    best_only = (options.early_stopping | options.power_penalty) & (not candidates.any_may_end)
     ended &= (longer.score > -jnp.inf) & (among_best | ~best_only[:, None])
     both = _concatenate(state.finished, _penalised(longer, ended, options))
     num_ended = state.num_ended + ended.sum(axis=1, dtype=jnp.int32)
-    if found.text_ids is not None:
+    if candidates.text_ids is not None:
         worse = _is_worse_spelling(both)
         both = replace(both, score=jnp.where(worse, -jnp.inf, both.score))
         num_ended -= worse.sum(axis=1, dtype=jnp.int32)
@@ -119,9 +124,9 @@ def _can_win(state: SearchState, horizon: Int[Array, " batch"]) -> Bool[Array, "
     assert state.finished is not None
     options = state.options
     lengths = jnp.stack([jnp.maximum(horizon, state.position), state.position], axis=1)
-    kindest = brevity_penalty(lengths, options).max(axis=1, keepdims=True)
+    max_penalty = brevity_penalty(lengths, options).max(axis=1, keepdims=True)
     to_beat = take_lanes(state.finished.score, jnp.maximum(options.num_results - 1, 0)[:, None])
-    return state.live.score / kindest >= to_beat
+    return state.live.score / max_penalty >= to_beat
 
 
 def _may_go_on(state: SearchState) -> Bool[Array, " batch"]:
@@ -141,7 +146,7 @@ def _pruned(state: SearchState, processors: Processors) -> SearchState:
     result changes, except where ended beams are counted: there nothing is pruned.
     """
     options = state.options
-    keeps_all = options.early_stopping | options.plain_penalty
+    keeps_all = options.early_stopping | options.power_penalty
     for each in processors:
         keeps_all |= each.enabled & (not each.allows_pruning)
     kept = keeps_all[:, None] | _can_win(state, jnp.maximum(options.horizon, options.max_length))

@@ -14,11 +14,11 @@ from t5x_lite.search.state import Hypotheses, Lanes, Reason, SearchState, select
 class Sampler(Search):
     """It is greedy search, unless there is a `Temperature` among the processors."""
 
-    def proposer(self, step: Step) -> Callable[..., Candidates]:
+    def candidate_finder(self, step: Step) -> Callable[..., Candidates]:
         temperature = step.find(Temperature)
         noise = temperature.noise(step) if temperature else 0.0
 
-        def propose(logits: Logits, *, truncate: bool = True) -> Candidates:
+        def find(logits: Logits, *, truncate: bool = True) -> Candidates:
             logits = step.process(logits, lambda each: truncate and each.truncates)
             value, token = self.backend.top_k(logits + noise, 1, step.bans)
             gain = jnp.take_along_axis(step.logits, token, -1) - step.normaliser
@@ -32,12 +32,12 @@ class Sampler(Search):
             score = step.state.live.score[..., None] + gain
             return step.candidates(token, jnp.where(value > -jnp.inf, score, -jnp.inf))
 
-        return propose
+        return find
 
-    def advance(self, step: Step, found: Candidates, lanes: Lanes) -> SearchState:
+    def advance(self, step: Step, candidates: Candidates, lanes: Lanes) -> SearchState:
         state = step.state
-        token, score, log_prob = (each[..., 0] for each in found[:3])  # type: ignore[index]
-        picks = Picks(lanes.parent, token, score, log_prob, found.forced_close)
+        token, score, log_prob = (each[..., 0] for each in candidates[:3])  # type: ignore[index]
+        picks = Picks(lanes.parent, token, score, log_prob, candidates.forced_close)
         longer, lanes = self.extend(step, picks, lanes)
         stuck = replace(state.live, reason=jnp.full_like(state.live.reason, Reason.DEAD_END))
         live = select(state.active, select(score > -jnp.inf, longer, stuck), state.live)

@@ -58,8 +58,8 @@ class Settings(struct.PyTreeNode):
     """It passes over the whole vocabulary at each step, which is worth several threads."""
 
     @functools.cached_property
-    def blank(self) -> Self:
-        """It without any request's values. This is hashable, and identifies its compiled code."""
+    def compile_key(self) -> Self:
+        """A copy with no request's values. It is hashable, and identifies the compiled code."""
         fixed = (each.name for each in dataclasses.fields(self) if "static" in each.metadata)
         return type(self)(enabled=False, **{name: getattr(self, name) for name in fixed})
 
@@ -72,7 +72,7 @@ class Settings(struct.PyTreeNode):
         return tuple(axis[-1] for axis in self._axes())
 
     def stack(self, rows: Sequence[Self | None], sizes: Sizes) -> Self:
-        """A blank's method: joins the settings of a batch, which has None for a row with none."""
+        """Stacks a batch's rows, where None marks an unused one. Call it on the `compile_key`."""
         stacked, left = {}, iter(sizes)
         for name, spec in self._leaves().items():
             if not spec["axes"]:

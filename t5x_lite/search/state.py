@@ -35,9 +35,9 @@ class SearchOptions(Settings):
     alpha: Float[Array, " batch"] = leaf("float32")
     horizon: Int[Array, " batch"] = leaf("int32")
     """The length at which a live beam is judged, to decide when to stop; 0 is its own."""
-    plain_penalty: Bool[Array, " batch"] = leaf("bool", default=False)
+    power_penalty: Bool[Array, " batch"] = leaf("bool", default=False)
     """Beams follow transformers' rule, where the penalty is the length to the power `alpha`."""
-    uncounted: Int[Array, " batch"] = leaf("int32")
+    penalty_offset: Int[Array, " batch"] = leaf("int32")
     """How many tokens at the start that length leaves out."""
     min_log_prob: Float[Array, " batch"] = leaf("float32", default=-math.inf)
     num_results: Int[Array, " batch"] = leaf("int32", default=1)

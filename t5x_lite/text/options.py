@@ -124,7 +124,7 @@ def _check_cache(name: str, value: Any) -> Any:
 class EngineOptions(SourceOptions):
     """How a model is found and run."""
 
-    precision: str = option("float32", one_of(*PRECISIONS), "That of the weights.")
+    precision: str = option("float32", one_of(*PRECISIONS), "The precision of the weights.")
     defaults: str | None = option(
         None,
         one_of("model", "t5x"),
@@ -229,7 +229,7 @@ class GenerateOptions(Options):
     sequence_bias: Any = option(
         None,
         Kind(check_biases, has_flag=False),
-        "Pairs of ids and a number, which is added to the last id's logit after the others.",
+        "Pairs of ids and a number, which is added to the last id once the others have come.",
         processor="sequence_bias:SequenceBias",
     )
     logits_processors: Sequence[Callable[..., Any]] | None = option(
@@ -451,12 +451,12 @@ class OptionTable:
         self._common = None if self._columns else self._completed(self._shared)
 
     def _completed(self, values: Mapping[str, Any]) -> GenerateOptions:
-        """None leaves an option out, where that is its default or it is one input's."""
+        """Drops unset options, then applies the model's defaults."""
         given = {k: v for k, v in values.items() if not (v is None is getattr(GenerateOptions, k))}
         return GenerateOptions(**self._fill_in(given))
 
     def row(self, index: int, more: Mapping[str, Any] | None = None) -> GenerateOptions:
-        """`more` holds for this input alone."""
+        """One input's options. Those in `more` apply to it alone."""
         if more:
             _known(more)
         own = {name: column[index] for name, column in self._columns.items()} | dict(more or {})

@@ -59,8 +59,8 @@ def search_options(
         "num_ids": start.vocabulary.vocab_size,
         "alpha": options.length_penalty if as_transformers else options.alpha,
         "horizon": limit if options.early_stopping == "never" else 0,
-        "plain_penalty": as_transformers,
-        "uncounted": given,
+        "power_penalty": as_transformers,
+        "penalty_offset": given,
         # transformers waits for all the beams.
         "num_results": options.num_beams if as_transformers else options.num_return_sequences,
         "early_stopping": options.early_stopping is True,
@@ -78,9 +78,11 @@ def processors_of(
         options = dataclasses.replace(options, sequence_bias=biases)
     for field in _PROCESSOR_OPTIONS:
         if (value := getattr(options, field.name)) and value != field.metadata.get("off"):
-            kind = pkgutil.resolve_name(f"t5x_lite.search.processors.{field.metadata['processor']}")
+            processor = pkgutil.resolve_name(
+                f"t5x_lite.search.processors.{field.metadata['processor']}"
+            )
             try:
-                yield kind.from_option(value, start.vocab_size)
+                yield processor.from_option(value, start.vocab_size)
             except InputError as error:
                 raise InputError(
                     f"cannot use its {named(field.name)}. {error}"

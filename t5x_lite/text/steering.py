@@ -67,8 +67,9 @@ def with_terms(
     after_space: bool = False,
     framed: int = 0,
 ) -> SearchRequest:
-    """`more` is required too. `held_back` of the new tokens only spell the prompt's end again.
+    """Adds the processors for `terms`, and for `more` required terms.
 
+    `held_back` of the new tokens only spell the prompt's end again.
     `after_space` says that the prompt's text ends with a space that its tokens lack. Its first
     `framed` tokens are not part of the output.
     """
@@ -80,7 +81,9 @@ def with_terms(
         biases = bias_table(terms.banned, terms.boosted, vocabulary, vocab_size)
         node = biases.node_after(prompt)
         request = request.with_processors(TermBiases(biases, node, tokens=biases.tokens))  # type: ignore[arg-type]
-        if terms.banned and isinstance(grammar := request.settings.get(Grammar().blank), Grammar):
+        if terms.banned and isinstance(
+            grammar := request.settings.get(Grammar().compile_key), Grammar
+        ):
             cursor = BanningCursor(grammar.cursor, biases, tokens, node)
             request = request.with_processors(dataclasses.replace(grammar, cursor=cursor))
     if not (required := list(dict.fromkeys([*map(Required, terms.required), *more]))):
@@ -91,7 +94,7 @@ def with_terms(
             raise ConstraintError(f"{term.forms[0]!r} is required and banned. Leave one out.")
         required[index] = term._replace(forms=forms)
     table = required_table(tuple(required), prompt, vocabulary, vocab_size)
-    room = request.max_new_tokens - held_back - (ForcedEos().blank in request.settings)
+    room = request.max_new_tokens - held_back - (ForcedEos().compile_key in request.settings)
     if table.tokens_needed > room:
         raise ConstraintError(
             f"The required terms take {table.tokens_needed} tokens, and there is room for {room}. "
@@ -102,8 +105,8 @@ def with_terms(
 
 def requiring(request: SearchRequest, terms: RequiredTerms) -> SearchRequest:
     """The beam search that required terms need. Greedy search becomes a beam of one."""
-    # It stops early, as beams that have not paid for their terms could hope to win until the limit.
-    ranking: dict = {} if request.kind.beams else {"alpha": 0.0, "plain_penalty": False}
+    # It stops early, as beams that still lack their terms could hope to win until the limit.
+    ranking: dict = {} if request.kind.beams else {"alpha": 0.0, "power_penalty": False}
     kind = request.kind._replace(beams=True, rank_live=True, rescale_log_probs=False)
     request = request.with_options(early_stopping=True, **ranking).with_processors(terms)
     return dataclasses.replace(request, kind=kind)

@@ -63,7 +63,7 @@ class ListRunner:
             log_probs.append([-token for token in request.prompt[start : start + size]])
         return self.staged(filled, log_probs=log_probs)
 
-    def decode(self, shape, requests, blanks, staged, max_steps, until_ended, batch):
+    def decode(self, shape, requests, compile_keys, staged, max_steps, until_ended, batch):
         self.shapes[batch] = shape
         for request, (source, held) in staged.items():
             self.rows[request] = [request, [*source, *held[: len(request.prompt)]], 0]

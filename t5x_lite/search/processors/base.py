@@ -84,9 +84,11 @@ class LogitsProcessor(Settings):
         """Rules out a few ids. They are left out while picking, at no pass over the logits."""
         return None
 
-    def review(self, step: Step, memory: Memory, found: Candidates) -> tuple[Candidates, Memory]:
+    def review(
+        self, step: Step, memory: Memory, candidates: Candidates
+    ) -> tuple[Candidates, Memory]:
         """Changes the candidates, for a rule that is too costly to apply to every id."""
-        return found, memory
+        return candidates, memory
 
     def update(self, step: Step, memory: Memory, tokens: Int[Array, "batch picks"]) -> Memory:
         """Returns the memory after the picked tokens, given that of each one's parent."""
@@ -108,8 +110,8 @@ class Step:
     processors: Sequence[LogitsProcessor]
     """In their order."""
 
-    def find(self, kind: type[P]) -> P | None:
-        return next((each for each in self.processors if isinstance(each, kind)), None)
+    def find(self, wanted: type[P]) -> P | None:
+        return next((each for each in self.processors if isinstance(each, wanted)), None)
 
     def memory_of(self, processor: LogitsProcessor) -> Memory:
         return self.state.lanes.memory.get(type(processor).__name__)
@@ -130,8 +132,8 @@ class Step:
         return self.search.backend.log_normaliser(self.logits)
 
     @property
-    def zero(self) -> Float[Array, "batch lanes 1"] | float:
-        """transformers' rules see `logits - zero`: log-probabilities under beams, else logits."""
+    def logit_shift(self) -> Float[Array, "batch lanes 1"] | float:
+        """Taken off the logits, it gives what transformers' rules see: log-probs under beams."""
         return self.normaliser if self.search.kind.beams else 0.0
 
     @functools.cached_property
@@ -148,17 +150,17 @@ class Step:
         return Bans(jnp.concatenate(ids, axis=-1)[:, None], end[:, None, None])
 
     @functools.cached_property
-    def propose(self) -> Callable[..., Candidates]:
+    def find_candidates(self) -> Callable[..., Candidates]:
         """Finds the candidates in some logits. `truncate=False` leaves out top-k and its like."""
-        return self.search.proposer(self)
+        return self.search.candidate_finder(self)
 
     def scores_after(self, values: Float[Array, "batch lanes count"]) -> Array:
         """The score of each beam with a token whose processed logit is in `values`."""
-        return self.state.live.score[..., None] + (values - self._total)
+        return self.state.live.score[..., None] + (values - self._score_normaliser)
 
     @functools.cached_property
-    def _total(self) -> Float[Array, "batch lanes 1"]:
-        """What a logit is normalised by. What a constraint rules out always keeps its share."""
+    def _score_normaliser(self) -> Float[Array, "batch lanes 1"]:
+        """What is taken off a logit to score a beam. Constraint masks do not renormalise."""
         if not self.search.kind.renormalise:
             return self.normaliser
         free = self.process(self.logits, lambda each: each.order < Order.CONSTRAINT)

@@ -11,15 +11,17 @@ class ForcedEos(LogitsProcessor):
     order = Order.ENDING
     reads_vocabulary = False
 
-    def review(self, step: Step, memory: Memory, found: Candidates) -> tuple[Candidates, Memory]:
-        live, is_first = step.state.live, jnp.arange(found.tokens.shape[-1]) == 0
-        ending = found._replace(
-            tokens=jnp.full_like(found.tokens, step.search.eos_id),
+    def review(
+        self, step: Step, memory: Memory, candidates: Candidates
+    ) -> tuple[Candidates, Memory]:
+        live, is_first = step.state.live, jnp.arange(candidates.tokens.shape[-1]) == 0
+        ending = candidates._replace(
+            tokens=jnp.full_like(candidates.tokens, step.search.eos_id),
             scores=jnp.where(is_first, live.score[..., None], -jnp.inf),
-            log_probs=jnp.zeros_like(found.log_probs),
-            text_ids=None if found.text_ids is None else live.text_id[..., None],
+            log_probs=jnp.zeros_like(candidates.log_probs),
+            text_ids=None if candidates.text_ids is None else live.text_id[..., None],
         )
-        return select(self._applies(step), ending, found), memory
+        return select(self._applies(step), ending, candidates), memory
 
     def finish_reason(self, step: Step, memory: Memory) -> Int[Array, "batch 1"]:
         return jnp.where(self._applies(step), int(Reason.LENGTH), 0)[:, None]

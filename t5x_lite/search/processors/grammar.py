@@ -43,7 +43,9 @@ class Grammar(LogitsProcessor):
     def close(self) -> None:
         grammar_runs.close_run(int(self.handle))
 
-    def review(self, step: Step, memory: Memory, found: Candidates) -> tuple[Candidates, Memory]:
+    def review(
+        self, step: Step, memory: Memory, candidates: Candidates
+    ) -> tuple[Candidates, Memory]:
         """Proposes again under the host's mask, with the same noise: that equals masking first."""
         state, beams = step.state, step.search.kind.beams
         truncating = [each.enabled for each in step.processors if each.truncates]
@@ -60,35 +62,37 @@ class Grammar(LogitsProcessor):
         words = mask_words(step.logits.shape[-1])
         answer = functools.partial(grammar_runs.review, words=words, beams=beams)
         reply = _ask_host(
-            step, answer, columns, step.propose(step.allowed, truncate=False), words + 1
+            step, answer, columns, step.find_candidates(step.allowed, truncate=False), words + 1
         )
-        found = step.propose(apply_mask(step.allowed, reply[..., :-1]))
-        found = found._replace(forced_close=reply[..., -1] != 0)
-        return self._best_spellings(step, found) if beams else found, memory
+        candidates = step.find_candidates(apply_mask(step.allowed, reply[..., :-1]))
+        candidates = candidates._replace(forced_close=reply[..., -1] != 0)
+        return self._best_spellings(step, candidates) if beams else candidates, memory
 
-    def _best_spellings(self, step: Step, found: Candidates) -> Candidates:
+    def _best_spellings(self, step: Step, candidates: Candidates) -> Candidates:
         """Asks the host a second time, since the mask may have brought in new tokens."""
         handles = jnp.where(step.state.running, self.handle, 0)[:, None]
-        live = found._replace(
-            scores=jnp.where(step.state.active[..., None], found.scores, -jnp.inf)
+        live = candidates._replace(
+            scores=jnp.where(step.state.active[..., None], candidates.scores, -jnp.inf)
         )
-        ids = _ask_host(step, grammar_runs.name_texts, (handles,), live, found.tokens.shape[-1])
-        scores = jnp.where((ids == 0) & (handles[..., None] != 0), -jnp.inf, found.scores)
-        return found._replace(scores=scores, text_ids=ids)
+        ids = _ask_host(
+            step, grammar_runs.name_texts, (handles,), live, candidates.tokens.shape[-1]
+        )
+        scores = jnp.where((ids == 0) & (handles[..., None] != 0), -jnp.inf, candidates.scores)
+        return candidates._replace(scores=scores, text_ids=ids)
 
 
 def _ask_host(
     step: Step,
     answer: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray],
     columns: tuple[Int[Array, "batch #lanes"], ...],
-    found: Candidates,
+    candidates: Candidates,
     width: int,
 ) -> UInt32[Array, "batch lanes width"]:
     """Calls `answer(columns, tokens, scores)`. They go as one array, as each costs a transfer."""
-    *rows, count = found.tokens.shape
+    *rows, count = candidates.tokens.shape
     head = jnp.stack([jnp.broadcast_to(column, rows) for column in columns], -1, dtype=jnp.int32)
-    score_bits = lax.bitcast_convert_type(found.scores, jnp.int32)
-    message = jnp.concatenate([head, found.tokens, score_bits], -1, dtype=jnp.int32)
+    score_bits = lax.bitcast_convert_type(candidates.scores, jnp.int32)
+    message = jnp.concatenate([head, candidates.tokens, score_bits], -1, dtype=jnp.int32)
     shape = jax.ShapeDtypeStruct((*rows, width), jnp.uint32)
 
     def unpacked(message: Array) -> np.ndarray:

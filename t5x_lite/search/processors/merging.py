@@ -35,14 +35,16 @@ class MergeSpellings(LogitsProcessor):
         return Spellings(texts, jnp.zeros(texts.shape[:2], bool), reached)
 
     def review(
-        self, step: Step, memory: Spellings, found: Candidates
+        self, step: Step, memory: Spellings, candidates: Candidates
     ) -> tuple[Candidates, Spellings]:
         automaton = step.find(TokenAutomaton)
         assert automaton is not None
-        change = automaton.edges.text[automaton.edge_of(step.memory_of(automaton), found.tokens)]
+        change = automaton.edges.text[
+            automaton.edge_of(step.memory_of(automaton), candidates.tokens)
+        ]
         texts = step.state.live.text_id[..., None] * change[..., 0] + change[..., 1]
         memory = _with_live_texts(step.state, memory)
-        return _best_spellings(found._replace(text_ids=texts), memory, step.search.eos_id)
+        return _best_spellings(candidates._replace(text_ids=texts), memory, step.search.eos_id)
 
 
 def _with_live_texts(state: SearchState, memory: Spellings) -> Spellings:
@@ -56,11 +58,14 @@ def _with_live_texts(state: SearchState, memory: Spellings) -> Spellings:
 
 
 def _best_spellings(
-    found: Candidates, memory: Spellings, eos_id: int
+    candidates: Candidates, memory: Spellings, eos_id: int
 ) -> tuple[Candidates, Spellings]:
     """Drops the worse spellings, and marks the lanes that a new spelling dominates."""
-    (reached_text, reached_score), (batch, lanes, count) = memory.reached.value, found.tokens.shape
-    columns = found.scores, found.text_ids, found.tokens == eos_id
+    (reached_text, reached_score), (batch, lanes, count) = (
+        memory.reached.value,
+        candidates.tokens.shape,
+    )
+    columns = candidates.scores, candidates.text_ids, candidates.tokens == eos_id
     score, text, ends = (jnp.reshape(each, (batch, -1)) for each in columns)  # type: ignore[arg-type]
     own, other = score[:, :, None], score[:, None, :]
     before = jnp.where(jnp.tri(lanes * count, k=-1, dtype=bool), other >= own, other > own)
@@ -89,6 +94,6 @@ def _best_spellings(
     # A dominated beam gets only a lane that no other text wants.
     spare = goes_on & is_dominated & in_time
     spare &= ~has_before(spare, lanes - (chosen & ~ends).sum(axis=1, keepdims=True))
-    kept = jnp.where((chosen | spare).reshape(found.scores.shape), found.scores, -jnp.inf)
+    kept = jnp.where((chosen | spare).reshape(candidates.scores.shape), candidates.scores, -jnp.inf)
     dominated = memory.dominated | (dominates & chosen[..., None]).any(axis=1)
-    return found._replace(scores=kept), memory._replace(dominated=dominated)
+    return candidates._replace(scores=kept), memory._replace(dominated=dominated)

@@ -14,8 +14,8 @@ class RepetitionPenalty(LogitsProcessor):
     order = Order.PENALTY
 
     def __call__(self, step: Step, memory: Memory, logits: Logits) -> Logits:
-        penalty, centred = self.penalty[:, None, None], logits - step.zero
-        penalised = step.zero + jnp.where(centred < 0, centred * penalty, centred / penalty)
+        penalty, centred = self.penalty[:, None, None], logits - step.logit_shift
+        penalised = step.logit_shift + jnp.where(centred < 0, centred * penalty, centred / penalty)
         return jnp.where(_mark(step, True), penalised, logits)
 
 

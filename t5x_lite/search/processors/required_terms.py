@@ -45,7 +45,7 @@ class RequiredTerms(MatcherProcessor):
     @classmethod
     def of(cls, table: RequiredTable) -> Self:
         names = "first_node", "cost", "done", "once", "after", "full_stop"
-        return cls(table, **{name: getattr(table, name) for name in names})
+        return cls(table=table, **{name: getattr(table, name) for name in names})
 
     def node_arrays(self, sizes: Sizes) -> dict[str, tuple[str, Sizes]]:
         matches = dict.fromkeys(("on_arrival", "on_break"), ("int8", sizes[:1]))
@@ -56,11 +56,11 @@ class RequiredTerms(MatcherProcessor):
         return TermsMet(*map(state.for_each_lane, (self.first_node, jnp.zeros_like(self.done))))
 
     def review(
-        self, step: Step, so_far: TermsMet, found: Candidates
+        self, step: Step, so_far: TermsMet, candidates: Candidates
     ) -> tuple[Candidates, TermsMet]:
         planned = self._planned_tokens(so_far)
-        found = _with_planned(step, found, planned)
-        tokens, lanes = found.tokens, TermsMet(so_far.node[..., None], so_far.met[:, :, None])
+        candidates = _with_planned(step, candidates, planned)
+        tokens, lanes = candidates.tokens, TermsMet(so_far.node[..., None], so_far.met[:, :, None])
         before, _ = self._tokens_needed(lanes)
         after, repeats = self._follow(lanes, tokens)
         need, afresh = self._tokens_needed(after)
@@ -69,14 +69,16 @@ class RequiredTerms(MatcherProcessor):
             stuck &= (tokens[..., None] != planned[:, :, None]).all(axis=-1)
             need = jnp.where(stuck & (afresh > 0), afresh + 1, need)
         ends, room = tokens == step.search.eos_id, tokens_left(step)[:, None, None]
-        scores = jnp.where(repeats | (need > 0) & (ends | (room == 0)), -jnp.inf, found.scores)
+        scores = jnp.where(repeats | (need > 0) & (ends | (room == 0)), -jnp.inf, candidates.scores)
         # A hypothesis whose likeliest token is EOS has nothing more to say but its terms.
         idles = ends[..., :1] & (before > 0) & (need >= before)
         # One that has no room for our spelling of its terms gets only a lane that is left over.
         demoted = scores - _DEMOTION * (idles + 2 * (need > room))
         flat = (each.reshape(len(scores), -1) for each in (demoted, need, ends))
         kept = _deal(step.state.num_lanes, *flat).reshape(scores.shape)
-        return found._replace(scores=jnp.where(kept, scores, -jnp.inf), any_may_end=True), so_far
+        return candidates._replace(
+            scores=jnp.where(kept, scores, -jnp.inf), any_may_end=True
+        ), so_far
 
     def update(self, step: Step, so_far: TermsMet, tokens: Nodes) -> TermsMet:
         return self._follow(so_far, tokens)[0]
@@ -113,18 +115,20 @@ class RequiredTerms(MatcherProcessor):
         return jnp.concatenate([*(jnp.where(missing, each, -1) for each in plans), full_stop], -1)
 
 
-def _with_planned(step: Step, found: Candidates, planned: Array) -> Candidates:
+def _with_planned(step: Step, candidates: Candidates, planned: Array) -> Candidates:
     """Adds the tokens that lead on to a term, each once. No penalty keeps a term out."""
     allowed = step.allowed
     if any(each.order == Order.PENALTY for each in step.processors):
         allowed = step.process(step.logits, lambda each: each.order != Order.PENALTY)
     values = step.bans.apply(jnp.take_along_axis(allowed, planned, axis=-1), planned)
     more = jnp.where(planned < 0, -jnp.inf, step.scores_after(values))
-    scores = jnp.concatenate([found.scores, more], axis=-1)
-    both = jnp.concatenate([found.tokens, planned], axis=-1)
-    earlier = jnp.tri(*(both.shape[-1],) * 2, k=-1, dtype=bool)[found.tokens.shape[-1] :]
+    scores = jnp.concatenate([candidates.scores, more], axis=-1)
+    both = jnp.concatenate([candidates.tokens, planned], axis=-1)
+    earlier = jnp.tri(*(both.shape[-1],) * 2, k=-1, dtype=bool)[candidates.tokens.shape[-1] :]
     same = (planned[..., None] == both[..., None, :]) & (scores > -jnp.inf)[..., None, :]
-    repeated = jnp.concatenate([jnp.zeros(found.tokens.shape, bool), (same & earlier).any(-1)], -1)
+    repeated = jnp.concatenate(
+        [jnp.zeros(candidates.tokens.shape, bool), (same & earlier).any(-1)], -1
+    )
     return step.candidates(jnp.maximum(both, 0), jnp.where(repeated, -jnp.inf, scores))
 
 

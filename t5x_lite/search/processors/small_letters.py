@@ -22,7 +22,9 @@ class SmallLetters(LogitsProcessor):
 
     reads_vocabulary = False
 
-    def review(self, step: Step, memory: Memory, found: Candidates) -> tuple[Candidates, Memory]:
+    def review(
+        self, step: Step, memory: Memory, candidates: Candidates
+    ) -> tuple[Candidates, Memory]:
         """The likeliest letter gets the unknown id's logit, and may displace the last candidate."""
 
         def at(logits: Array, ids: Array) -> Array:
@@ -38,9 +40,9 @@ class SmallLetters(LogitsProcessor):
         value = at(step.allowed, letter) + bonus
         applies = (step.state.lanes.last_token == self.space[:, None])[..., None]
         applies &= (own > -jnp.inf) & (own - step.normaliser < STAND_IN_LOG_PROB) & (bonus > 0)
-        applies &= value > at(step.allowed, found.tokens[..., -1:])
-        is_last = jnp.arange(found.tokens.shape[-1]) == found.tokens.shape[-1] - 1
+        applies &= value > at(step.allowed, candidates.tokens[..., -1:])
+        is_last = jnp.arange(candidates.tokens.shape[-1]) == candidates.tokens.shape[-1] - 1
         score = step.scores_after(value if step.search.kind.beams else own)
-        scores = jnp.where(applies & (found.tokens == letter), -jnp.inf, found.scores)
-        tokens = jnp.where(applies & is_last, letter, found.tokens)
+        scores = jnp.where(applies & (candidates.tokens == letter), -jnp.inf, candidates.scores)
+        tokens = jnp.where(applies & is_last, letter, candidates.tokens)
         return step.candidates(tokens, jnp.where(applies & is_last, score, scores)), memory

@@ -48,12 +48,12 @@ class UserFunctions(LogitsProcessor):
 
     def __call__(self, step: Step, memory: Memory, logits: Logits) -> Logits:
         for_lanes = jax.vmap(functools.partial(_call, self.functions), (None, 0, None, 0))
-        given = logits - step.zero
+        given = logits - step.logit_shift
         returned = jax.vmap(for_lanes)(
             self.bound, step.state.live.tokens, step.state.position, given
         )
         # An entry that the functions left alone is not rounded by the two shifts.
-        return jnp.where(returned == given, logits, returned + step.zero)
+        return jnp.where(returned == given, logits, returned + step.logit_shift)
 
 
 def _as_pytree(function: Any) -> Any:
