@@ -98,7 +98,7 @@ class StandIns:
     def hiding(self, text: str) -> list[Edit]:
         """The edits that put the stand-ins into one of the texts."""
         words = (match for match in WORD.finditer(text) if match[0] in self._plain_of)
-        edits = [Edit(*match.span(), self._plain_of[match[0]]) for match in words]
+        edits = [Edit(match.start(), match.end(), self._plain_of[match[0]]) for match in words]
         for start, end, marked in self._marked_in(text):
             if marker := self.markers.get(marked):
                 spaced = " " * marked.joins_left + marker + " " * marked.joins_right
