@@ -1,6 +1,7 @@
 """Reads a file in one of the formats, translates its passages, and gives back its new bytes."""
 
 import bisect
+import codecs
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -47,7 +48,13 @@ class SourceFile:
     def __init__(self, data: bytes, format: str, passages: Passages, decoding: Decoding) -> None:
         self._format, self.passages = _FORMATS[format], passages
         if decoding.encoding is None and self._format.charset:
-            decoding = dataclasses.replace(decoding, encoding=_declared(self._format.charset, data))
+            declared = _declared(self._format.charset, data)
+            if declared and _is_unmarked_utf_8(data):
+                raise InputError(
+                    f"{passages.name} declares another charset, but seems to be saved as UTF-8. "
+                    f"Correct the charset, or pass --encoding utf-8 or --encoding {declared}."
+                )
+            decoding = dataclasses.replace(decoding, encoding=declared)
         self._original, self._encoding = decode(data, passages.name, decoding)
         self.text = re.sub(r"\r+\n|\r", "\n", self._original.removeprefix("\ufeff"))
         list(self._format.edits(self.text, passages))
@@ -83,6 +90,12 @@ class SourceFile:
             (line, start), (_, end) = place(edit.start), place(edit.end)
             line_end = line_ends[min(line, len(line_ends) - 1)][0] if line_ends else "\n"
             yield Edit(start, end, edit.text.replace("\n", line_end))
+
+
+def _is_unmarked_utf_8(data: bytes) -> bool:
+    """An editor saves a file as UTF-8 without changing the charset that its text declares."""
+    is_valid = data.decode(errors="ignore").encode() == data
+    return is_valid and not (data.isascii() or data.startswith(codecs.BOM_UTF8))
 
 
 def _declared(pattern: re.Pattern[bytes], data: bytes) -> str | None:

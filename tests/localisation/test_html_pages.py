@@ -1,6 +1,7 @@
 import pytest
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.readers import Decoding
 from tests.localisation.fake import translate
 
 PAGE = """<!doctype html>
@@ -104,6 +105,25 @@ def test_a_page_declares_its_new_language_direction_and_encoding():
     )
     page = '<meta http-equiv=Content-Type content="text/html; charset=%s"><code>café</code>'
     assert translate("html", (page % "iso-8859-1").encode("latin-1")).text == page % "utf-8"
+
+
+@pytest.mark.parametrize("charset", ["iso-8859-1", "ASCII"])
+@pytest.mark.parametrize(
+    ("format", "file"),
+    [
+        ("html", "<meta charset=%s><code>Größe</code>"),
+        (
+            "po",
+            'msgid ""\nmsgstr "Content-Type: text/plain; charset=%s\\n"\n\n'
+            'msgid "Size"\nmsgstr "Größe"\n',
+        ),
+    ],
+)
+def test_utf_8_under_another_declared_charset_is_not_garbled(format, file, charset):
+    with pytest.raises(InputError, match="--encoding utf-8"):
+        translate(format, file % charset)
+    assert "Größe" in translate(format, file % charset, decoding=Decoding("utf-8")).text
+    assert "Größe" in translate(format, "\ufeff" + file % charset).text
 
 
 @pytest.mark.parametrize("fault", ["<!-- open", '<a href="x>text</a>', "<script>x"])
