@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks import results
-from benchmarks.cache import converted_for_ctranslate2
+from benchmarks.cache import converted
 from benchmarks.models import Model
 from benchmarks.processes import Worker
 from benchmarks.protocol import OURS, BenchmarkError, Setup
@@ -125,15 +125,12 @@ class Bench:
         self.session.fail(f"{self.workload} on {self.model.name}: {message}")
 
     def _setup(self, family: str, precision: str, prefix_cache: bool) -> Setup:
-        source = self.model.source
-        if family.startswith("ctranslate2"):
-            source = str(converted_for_ctranslate2(source, precision))
         vocabulary = self.model.vocabulary
         framing = vocabulary.framing()
         return Setup(
             family=family,
             precision=precision,
-            model=source,
+            model=converted(self.model.source, family, precision),
             threads=self.options.threads,
             device=self.options.device,
             prefix_cache=prefix_cache and family in OURS,
@@ -143,6 +140,7 @@ class Bench:
             forced_first=framing.forced_first,
             random_vocabulary_size=vocabulary.vocab_size if self.model.is_random else None,
             is_t5=family_name(self.model.config) == "t5",
+            reads_audio=self.model.config.reads_audio,
             checkout=str(self.options.baseline) if family == "baseline" else None,
         )
 

@@ -15,6 +15,12 @@ from benchmarks.random_model import SHAPES
 
 logger = logging.getLogger(__name__)
 
+_CONVERTERS = {
+    "ctranslate2": "ctranslate",
+    "faster-whisper": "ctranslate_speech",
+    "whisper.cpp": "whisper_cpp",
+}
+
 
 def cache_folder() -> Path:
     return platformdirs.user_cache_path("t5x_lite") / "benchmark"
@@ -24,12 +30,14 @@ def random_weights(shape: str) -> Path:
     return _made(f"random-{shape}", SHAPES[shape], "benchmarks.random_model", shape)
 
 
-def converted_for_ctranslate2(source: str, precision: str) -> Path:
-    """A local folder that has changed is converted again."""
+def converted(source: str, family: str, precision: str) -> str:
+    """Returns the model as that tool reads it. A local folder that changes is converted again."""
+    if not (tool := next((_CONVERTERS[n] for n in _CONVERTERS if family.startswith(n)), None)):
+        return source
     files = sorted(Path(source).resolve().glob("*"))
     stamp = [source, [(str(file), file.stat().st_mtime_ns) for file in files]]
-    name = f"{Path(source).name}-{precision}"
-    return _made(name, stamp, "benchmarks.tools.ctranslate", source, precision)
+    name = f"{Path(source).name}-{precision}" + "-ggml" * (family == "whisper.cpp")
+    return str(_made(name, stamp, f"benchmarks.tools.{tool}", source, precision))
 
 
 def _made(name: str, stamp: object, module: str, *arguments: str) -> Path:

@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     models.add_argument("--random", nargs="+", choices=SHAPES, help="random weights in this shape")
     add("--baseline", type=Path, help="another checkout, whose t5x_lite runs beside this one")
     add("--python", nargs="+", default=[sys.executable], help="interpreters for t5x_lite")
-    add("--data", type=Path, help="the folder that holds ntrex/ and banking77/")
+    add("--data", type=Path, help="the folder that holds ntrex/, banking77/ and speech/")
     add("--catalogue", type=Path, help="catalogue: a German .po file, or a .pot")
     add("--output", type=Path, default=cache_folder() / "runs.jsonl", help="file to add to")
     add("--repeats", type=_positive, help="timed runs of each tool")
@@ -66,9 +66,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", type=_positive, default=available_cores(), help="cores for every tool")
     add("--device", choices=("cpu", "cuda"), help="cpu, unless --random finds a GPU")
     add("--cases", nargs="+", choices=CASES, help="only these, where a workload has cases")
-    add("--every", type=_positive, default=1, help="corpus and infer: every Nth sentence")
-    add("--batch-size", type=_positive, help="corpus: the peers' batch size, with no search")
-    add("--short-warm-up", action="store_true", help="corpus: no whole cold pass")
+    add(
+        "--every", type=_positive, default=1, help="every Nth sentence or clip; an Nth of a reading"
+    )
+    add("--batch-size", type=_positive, help="the peers' batch size, with no search")
+    add("--short-warm-up", action="store_true", help="compile on a sample, with no whole cold pass")
     add("--concurrent", action="store_true", help="load and compile all workers at once")
     add("--reuse-workers", action="store_true", help="keep workers from workload to workload")
     return parser

@@ -5,14 +5,19 @@ from typing import Any
 
 # The tools that are t5x_lite. "baseline" is that of another checkout.
 OURS = ("t5x_lite", "baseline", "replay", "avx2", "predict", "infer", "server")
+FASTER_WHISPER = ("faster-whisper", "faster-whisper-batched", "faster-whisper-parallel")
 PRECISIONS = {
     **dict.fromkeys(OURS, ("float32", "bfloat16", "float16", "int8")),
     "transformers": ("float32", "bfloat16"),
     "ctranslate2": ("float32", "bfloat16", "float16", "int8"),
     "ctranslate2-parallel": ("float32", "int8"),
+    **dict.fromkeys(FASTER_WHISPER, ("float32", "int8")),
+    "whisper.cpp": ("float16", "int8"),
 }
+LANGUAGE = "en"  # Every tool is told what is spoken.
 
 Tokens = list[list[int]]
+TimedWord = tuple[str, float, float]
 
 
 class BenchmarkError(Exception):
@@ -35,6 +40,7 @@ class Setup:
     forced_first: tuple[int, ...] = ()  # New tokens where there is no prompt, else part of it.
     random_vocabulary_size: int | None = None  # Set if the weights are random.
     is_t5: bool = True
+    reads_audio: bool = False
     checkout: str | None = None  # Where t5x_lite is imported from, if not from this one.
     scratch: str = ""  # A folder that is removed when the worker ends.
 
@@ -69,6 +75,11 @@ class Job:
         None  # To align with `texts`, in place of a search. Words come as JSON.
     )
     background: Tokens | None = None  # A job that runs while the inputs are typed.
+    recordings: list[str] = dataclasses.field(default_factory=list)  # A file for each empty input.
+    hints: list[list[str]] | None = None
+    align: bool = False
+    is_long: bool = False  # The recordings are over 30 s long.
+    is_plain_search: bool = False  # No voice detector and no fallback, as in transformers.
 
     @property
     def limits(self) -> list[int]:
@@ -83,6 +94,8 @@ class Job:
             self,
             inputs=[self.inputs[row] for row in rows],
             prompts=[self.prompts[row] for row in rows] if self.prompts else None,
+            recordings=[self.recordings[row] for row in rows] if self.recordings else [],
+            hints=[self.hints[row] for row in rows] if self.hints else None,
             max_new_tokens=[limit[row] for row in rows] if isinstance(limit, list) else limit,
         )
 
@@ -94,10 +107,11 @@ class Outcome:
     seconds: list[float]
     tokens: Tokens  # The best hypothesis of each input: new tokens only, with EOS if one came.
     longest: list[int]  # The length of each input's longest hypothesis.
-    texts: list[str]  # Only from a command.
+    texts: list[str]  # Only from a command, or of recordings.
     log_probs: list[float]  # Only of targets.
     counts: dict[str, int]  # How far the tool's counters moved.
     run_peak_bytes: int
     process_peak_bytes: int
     device_peak_bytes: int | None
     latencies: list[float] = dataclasses.field(default_factory=list)  # Only with several callers.
+    words: list[list[TimedWord]] = dataclasses.field(default_factory=list)  # Only with `align`.

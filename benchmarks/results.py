@@ -22,6 +22,8 @@ _PUBLISHED_FIELDS = (
     *("cold_seconds", "cold_compilations", "peak_bytes", "run_peak_bytes", "batch_size", "cost"),
     *("bleu", "log_prob", "equal_texts", "texts", "bytes_per_second", "flops_per_second"),
     *("latency_50", "latency_95", "latency_99", "seconds_to_idle", "texts_with_unknown"),
+    *("word_errors", "listed_errors", "unlisted_errors", "lost_or_repeated", "added_words"),
+    *("words_in_place", "accuracy", "features_error", "logits_error"),
 )
 _INSTRUCTION_SETS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 

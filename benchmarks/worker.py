@@ -56,6 +56,7 @@ def run_job(tool: Tool, job: Job, memory: MemoryGauge) -> dict[str, Any]:
         "texts": [answer.text for answer in answers],
         "log_probs": [answer.log_prob for answer in answers],
         "latencies": [answer.latency for answer in answers],
+        "words": [answer.words for answer in answers],
         "counts": {name: count - before[name] for name, count in tool.counts().items()},
         "run_peak_bytes": memory.run_peak(),
         "process_peak_bytes": memory.process_peak(),

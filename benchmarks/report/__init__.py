@@ -14,6 +14,7 @@ from benchmarks.report.speed import headline_table, speed_table
 from benchmarks.results import Record
 
 _PACKAGES = {"jax": "JAX", "ctranslate2": "CTranslate2", "transformers": "transformers"}
+_PACKAGES["faster-whisper"] = "faster-whisper"
 
 
 def machines(records: list[Record]) -> str:

@@ -15,7 +15,7 @@ from benchmarks.report.records import (
     title,
 )
 from benchmarks.results import Record
-from benchmarks.workloads import correct, engine, forced, infer, load
+from benchmarks.workloads import correct, engine, forced, infer, load, reading, speech
 
 Measure = Callable[[Record, Record], float | None]
 Filter = dict[str, Any]
@@ -215,6 +215,82 @@ def _slow_keystrokes(busy: Record, idle: Record) -> float:
     return busy["latency_95"] / idle["latency_50"]
 
 
+def _difference(field: str) -> Measure:
+    return lambda ours, other: ours[field] - other[field] if field in ours else None
+
+
+def _percent_fewer_listed_errors(hinted: Record, plain: Record) -> float | None:
+    before = plain.get("listed_errors")
+    return 100 * (1 - hinted["listed_errors"] / before) if before else None
+
+
+def _word_errors() -> Iterator[Goal]:
+    for workload, case in (("utterances", "beam5"), ("reading", "plain")):
+        for precision in ("float32", "int8"):
+            ours = _ours(precision, case=case)
+            yield Goal(workload, f"{precision}: word errors, %", _own("word_errors"), ours, ours)
+            text = f"{precision}: points of those above faster-whisper's"
+            bound = _at_most(0.5) if workload == "utterances" else None
+            peer = ours | {"family": "faster-whisper"}
+            yield Goal(workload, text, _difference("word_errors"), ours, peer, bound)
+        for precision in ("float16", "int8"):
+            ours, peer = _ours("int8", case=case), {"family": "whisper.cpp", "precision": precision}
+            name = f"whisper.cpp's {precision}"
+            yield Goal(workload, f"int8: speed over {name}", _speed_up, ours, peer)
+            yield Goal(workload, f"{name}: word errors, %", _own("word_errors"), peer, peer)
+
+
+def _hints() -> Iterator[Goal]:
+    measures = {
+        "% fewer errors on listed words": (_percent_fewer_listed_errors, Bound(40)),
+        "points more errors on the others": (_difference("unlisted_errors"), _at_most(0.5)),
+        "time over that with none": (time_ratio, _at_most(1.15)),
+    }
+    for family, name in (
+        ("t5x_lite", "`hints`"),
+        ("faster-whisper", "faster-whisper's `hotwords`"),
+    ):
+        hinted, plain = (
+            _ours("int8", family=family, case=f"beam5{end}") for end in (", hints", "")
+        )
+        for text, (measure, bound) in measures.items():
+            own_bound = bound if family == "t5x_lite" else None
+            yield Goal("utterances", f"int8, {name}: {text}", measure, hinted, plain, own_bound)
+
+
+def _long_speech() -> Iterator[Goal]:
+    rows = [("plain", "clips lost or repeated", "lost_or_repeated", _at_most(0))]
+    rows += [("word-times", "% of words inside their clip's times", "words_in_place", Bound(95))]
+    for case in reading.NOISE_LEVELS:
+        rows += [(case, f"words added by 90 s of {case}", "added_words", _at_most(0))]
+        rows += [(case, f"clips lost or repeated, with {case}", "lost_or_repeated", _at_most(0))]
+    for case, text, field, bound in rows:
+        ours, peer = (_ours("int8", family=f, case=case) for f in ("t5x_lite", "faster-whisper"))
+        yield Goal("reading", f"int8: {text}", _own(field), ours, ours, bound)
+        yield Goal("reading", "the same for faster-whisper", _own(field), peer, ours)
+    ours, memory = _ours("int8", case="beam5"), _share("run_peak_bytes")
+    yield Goal("hour", "int8: peak GB", _own("run_peak_bytes", 1e-9), ours, ours)
+    others = {
+        "that of a tenth of the length": ({"case": "beam5, a tenth"}, 1.2),
+        "faster-whisper's": ({"family": "faster-whisper"}, 1),
+    }
+    for name, (other, most) in others.items():
+        yield Goal("hour", f"int8: peak over {name}", memory, ours, ours | other, _at_most(most))
+
+
+def _speech_checks() -> Iterator[Goal]:
+    for case, name in (("rank", "under `rank`"), ("free", "with free decoding")):
+        ours = _ours("int8", case=f"digits, {case}")
+        yield Goal("digits", f"int8: % right {name}", _own("accuracy"), ours, ours)
+    for name in ("features", "logits"):
+        text = f"{name}: largest difference from transformers', in millionths"
+        ours = _ours(case="greedy")
+        yield Goal("parity", text, _own(f"{name}_error", 1e6), ours, ours, _at_most(1000))
+    for case in speech.SEARCHES:
+        ours, text = _ours(case=case), f"{case}: outputs that differ from transformers'"
+        yield Goal("parity", text, _texts_apart, ours, ours, _at_most(0))
+
+
 GOALS = (
     *_start(),
     *_drafts(),
@@ -225,6 +301,10 @@ GOALS = (
     *_memory(),
     *_overheads(),
     *_instruction_sets(),
+    *_word_errors(),
+    *_hints(),
+    *_long_speech(),
+    *_speech_checks(),
 )
 
 

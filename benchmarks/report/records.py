@@ -5,10 +5,11 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from benchmarks.protocol import FASTER_WHISPER
 from benchmarks.results import Record
 from benchmarks.workloads import WORKLOADS
 
-CTRANSLATE2 = ("ctranslate2", "ctranslate2-parallel")
+CTRANSLATE2 = ("ctranslate2", "ctranslate2-parallel", *FASTER_WHISPER)
 Row = dict[str, str]
 
 

@@ -19,7 +19,7 @@ from benchmarks.report.records import (
     title,
 )
 from benchmarks.results import Record
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, reading
 
 
 class Comparison(NamedTuple):
@@ -29,6 +29,8 @@ class Comparison(NamedTuple):
 
 _EXACT = {"precision": "float32"}
 _NARROW_PEER = {"family": CTRANSLATE2, "precision": "int8"}
+# The peer runs these in only one of its modes, which may not be its fastest.
+_FOR_QUALITY = ("beam5, hints", *reading.CASES[1:])
 BEST = "fastest mode, against CTranslate2's"
 EXACT = "float32, against CTranslate2's"
 COMPARISONS = {
@@ -59,6 +61,10 @@ GOALS: dict[str, dict[str, dict[str, float]]] = {
         "cold": {BEST: 1},
     },
     "facebook/bart-large-cnn": {"summarise no-prompt": {BEST: 1.5, EXACT: 1.1}},
+    "openai/whisper-base": {
+        "utterances beam5": {BEST: 1.8, EXACT: 1.3},
+        "reading plain": {BEST: 1.5},
+    },
     "random opus-mt": {"greedy1": {BEST: 1}, "beam8": {BEST: 1}},
     "random nllb-600m": {"greedy1": {BEST: 1}, "beam8": {BEST: 1}},
 }
@@ -71,6 +77,8 @@ HEADLINES = {
     "corpus early-stopping": "{variant} with t5-small, beam 4, `early_stopping=True`",
     "cold": "The same as a first run, with nothing compiled",
     "summarise no-prompt": "4 summaries with bart-large-cnn, beam 4, 64 new tokens",
+    "utterances beam5": "{variant} with whisper-base, beam 5, against faster-whisper",
+    "reading plain": "A reading of {variant} with whisper-base, beam 5, against faster-whisper",
 }
 
 
@@ -86,9 +94,11 @@ class Line(NamedTuple):
 
 
 def lines(records: list[Record]) -> Iterator[Line]:
-    compared = [name for name, each in WORKLOADS.items() if "ctranslate2" in each.families]
+    compared = [name for name, each in WORKLOADS.items() if {*CTRANSLATE2} & {*each.families}]
     compared.remove("serve")  # There the peer is compared with our server, among the goals.
     for ours in grouped(select(records, family="t5x_lite", workload=tuple(compared)), "case"):
+        if ours[0]["case"] in _FOR_QUALITY:
+            continue
         same = {field: ours[0][field] for field in ("model", "workload", "variant", "case")}
         if same["case"] == "default-rule":  # The peers have only the other rule.
             same["case"] = "early-stopping"

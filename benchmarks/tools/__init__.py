@@ -2,11 +2,12 @@
 
 import abc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from benchmarks.protocol import OURS, BenchmarkError, Job, Setup, Tokens
+from benchmarks.protocol import OURS, BenchmarkError, Job, Setup, TimedWord, Tokens
 
 
 class Answer(NamedTuple):
@@ -17,6 +18,7 @@ class Answer(NamedTuple):
     text: str = ""
     log_prob: float = 0.0
     latency: float = 0.0
+    words: Sequence[TimedWord] = ()
 
 
 Call = Callable[[], list[Answer]]
@@ -38,6 +40,8 @@ class Tool(abc.ABC):
 
 
 def load_tool(setup: Setup) -> Tool:
+    if setup.reads_audio:
+        return _load_speech_tool(setup)
     if setup.family in ("predict", "infer"):
         from benchmarks.tools.commands import Command
 
@@ -57,6 +61,32 @@ def load_tool(setup: Setup) -> Tool:
     from benchmarks.tools.ctranslate import CTranslate2
 
     return CTranslate2(setup)
+
+
+def _load_speech_tool(setup: Setup) -> Tool:
+    if setup.family in OURS:
+        from benchmarks.tools.ours_speech import OursSpeech
+
+        return OursSpeech(setup)
+    if setup.family == "transformers":
+        from benchmarks.tools.hugging_face_speech import TransformersSpeech
+
+        return TransformersSpeech(setup)
+    if setup.family == "whisper.cpp":
+        from benchmarks.tools.whisper_cpp import WhisperCpp
+
+        return WhisperCpp(setup)
+    from benchmarks.tools.ctranslate_speech import FasterWhisper
+
+    return FasterWhisper(setup)
+
+
+def saved_arrays(setup: Setup, **arrays: Any) -> Answer:
+    """Arrays are too large for a reply, so its text is the path of a file that has them."""
+    import numpy as np
+
+    np.savez(path := Path(setup.scratch, "arrays.npz"), **arrays)
+    return Answer([], text=str(path))
 
 
 def from_clients(job: Job, ask: Callable[[int], list[int]]) -> list[Answer]:

@@ -41,7 +41,8 @@ class Ours(Tool):
         if size := setup.random_vocabulary_size:
             roles = setup.start_id, setup.end_id, setup.padding_id
             options["vocabulary"] = NumberVocabulary(size, *roles)
-        if not setup.is_t5:  # The job alone sets the search, not generation_config.json.
+        # The job alone sets the search, not generation_config.json. Whisper needs that file's bans.
+        if not (setup.is_t5 or setup.reads_audio):
             options["defaults"] = "t5x"
         self.predictor = t5x_lite.Predictor.from_pretrained(setup.model, **options)
         self.versions = {"t5x_lite": t5x_lite.__version__, "jax": jax.__version__}

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from benchmarks.bench import Bench
+from benchmarks.protocol import FASTER_WHISPER
 from benchmarks.workloads import (
     catalogue,
     ceilings,
@@ -15,7 +16,9 @@ from benchmarks.workloads import (
     forced,
     infer,
     load,
+    reading,
     serving,
+    speech,
     startup,
     steering,
     summarise,
@@ -51,6 +54,19 @@ def _forced(*more_families: str) -> Workload:
     tools = (*EVERY_TOOL, *(f"{family}:float32" for family in more_families))
     return Workload(forced.run, tools, (*OURS_AND_PEERS, "avx2", *more_families), needs_text=False)
 
+
+def _speech(
+    run: Callable[[Bench], None], tools: tuple[str, ...], families: tuple[str, ...]
+) -> Workload:
+    return Workload(run, tools, families, 1, "openai/whisper-base", speech.FILES)
+
+
+_TRANSCRIBERS = ("t5x_lite", "avx2", *FASTER_WHISPER, "whisper.cpp")
+_SPEECH_MODES = (
+    *("t5x_lite:float32", "t5x_lite:int8", "faster-whisper:float32", "faster-whisper:int8"),
+    "faster-whisper-batched:int8",
+)
+_NARROW_PAIR = ("t5x_lite:int8", "faster-whisper:int8"), ("t5x_lite", "faster-whisper")
 
 WORKLOADS = {
     "greedy1": _forced(),
@@ -138,6 +154,15 @@ WORKLOADS = {
     "contention": Workload(
         serving.run_contention, ("server:float32",), ("server",), 1, files=corpus.FILES
     ),
+    "utterances": _speech(
+        speech.run_utterances, (*_SPEECH_MODES, "faster-whisper-parallel:int8"), _TRANSCRIBERS
+    ),
+    "reading": _speech(reading.run_reading, _SPEECH_MODES, _TRANSCRIBERS),
+    "hour": _speech(reading.run_hour, *_NARROW_PAIR),
+    "digits": _speech(speech.run_digits, ("t5x_lite:int8",), _NARROW_PAIR[1]),
+    "parity": _speech(
+        speech.run_parity, ("t5x_lite", "transformers"), ("t5x_lite", "transformers")
+    ),
     "ceilings": Workload(ceilings.run, OUR_MODES[:1], ("t5x_lite",), needs_text=False),
     "startup": Workload(
         startup.run,
@@ -154,4 +179,7 @@ CASES = (
     *engine.COPIES,
     *load.CASES,
     *constraints.CASES,
+    *speech.CASES,
+    *speech.SEARCHES,
+    *reading.CASES[1:],
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 
 from benchmarks.bench import Bench
-from benchmarks.cache import converted_for_ctranslate2
+from benchmarks.cache import converted
 from benchmarks.protocol import OURS, BenchmarkError
 from benchmarks.workloads import startup
 from benchmarks.workloads.corpus import read_sample, with_task
@@ -69,7 +69,7 @@ def _program(bench: Bench, family: str, precision: str, inputs: Path) -> startup
     else:
         script = CTRANSLATE2_SCRIPT
         tokeniser = huggingface_hub.hf_hub_download(model, "spiece.model")
-        arguments = [inputs, converted_for_ctranslate2(model, precision), tokeniser, precision]
+        arguments = [inputs, converted(model, family, precision), tokeniser, precision]
         arguments += [options.threads, options.batch_size or BATCH_SIZE]
     command = [sys.executable, "-c", PEAK_SCRIPT + script, *map(str, arguments)]
     models = {"HF_HUB_CACHE": huggingface_hub.constants.HF_HUB_CACHE}
