@@ -11,7 +11,7 @@ import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NAMES = ("prompting", "constraints", "fine-tuning", "translating")
+NAMES = ("prompting", "constraints", "fine-tuning", "translating", "speech")
 
 
 def read(name):
@@ -67,6 +67,16 @@ assert {each.text for each in results} <= {"positive", "negative"}
 assert result.finish_reason == "eos" and "WHERE age " in result.text
 """
     assert "text/html" in execute("constraints", check)
+
+
+def test_the_speech_notebook_hears_corrects_and_ranks(execute, monkeypatch):
+    monkeypatch.setenv("T5X_LITE_NOTEBOOK_MODEL", "openai/whisper-tiny")
+    check = """
+assert "morning" in subtitles.read_text() and "Kubernetes" in hinted.text, hinted.text
+assert corrected.text.startswith(typed) and "Friday" in corrected.text, corrected.text
+assert ranking[0].text == "Play some music.", ranking
+"""
+    assert "text/html" in execute("speech", check)
 
 
 @pytest.mark.slow
