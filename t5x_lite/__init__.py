@@ -14,9 +14,21 @@ if TYPE_CHECKING:
     from t5x_lite.speech.audio import Audio
     from t5x_lite.text.predictor import Predictor
     from t5x_lite.text.results import Ranked, Result, Segment, Word
+    from t5x_lite.text.speech.subtitles import subtitles
 
 __version__ = "0.1.0"
-__all__ = ["Audio", "Error", "Predictor", "Ranked", "Result", "Segment", "Terms", "Word", "load"]
+__all__ = [
+    "Audio",
+    "Error",
+    "Predictor",
+    "Ranked",
+    "Result",
+    "Segment",
+    "Terms",
+    "Word",
+    "load",
+    "subtitles",
+]
 
 _HOMES = {
     "Audio": "speech.audio",
@@ -25,6 +37,7 @@ _HOMES = {
     "Ranked": "text.results",
     "Result": "text.results",
     "Segment": "text.results",
+    "subtitles": "text.speech.subtitles",
     "Terms": "constraints.terms",
     "Word": "text.results",
 }

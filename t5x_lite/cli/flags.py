@@ -56,11 +56,12 @@ def add_choices(add: Callable[..., object]) -> None:
     add("--choices-file", metavar="FILE", help="one choice on each line, or a .json array")
 
 
-def add_constraint(parser: argparse.ArgumentParser) -> None:
+def add_constraint(parser: argparse.ArgumentParser, *, spans: bool = True) -> None:
     add = parser.add_argument_group("constraint").add_mutually_exclusive_group().add_argument
     add_choices(add)
-    add("--span", action="store_true", default=None, help="the answer is a stretch of the input")
-    add("--span-column", type=values.text, metavar="NAME", help="or of the text in this column")
+    if spans:
+        add("--span", action="store_true", default=None, help="the answer is part of the input")
+        add("--span-column", type=values.text, metavar="NAME", help="or of the text in this column")
     add("--regex", type=values.text, metavar="PATTERN", help="the whole answer must match it")
     add("--json-schema", metavar="FILE", help="the answer is JSON that fits this schema")
     add("--grammar", metavar="FILE", help="a GBNF or Lark grammar")
@@ -69,6 +70,10 @@ def add_constraint(parser: argparse.ArgumentParser) -> None:
 def add_terms(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("terms").add_argument
     add("--glossary", metavar="FILE", help="a table of terms and the translations to use for them")
+    add_ban(add)
+
+
+def add_ban(add: Callable[..., object]) -> None:
     add("--ban", type=values.text, metavar="TEXT", action="append",
         help="a word or phrase that no answer may have; repeat it for more")  # fmt: skip
 

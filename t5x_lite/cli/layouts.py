@@ -65,10 +65,10 @@ class JsonLinesLayout(Layout):
         self._first_field = next(iter(empty_answer))
 
     def start(self, row: Row) -> str:
-        return _json(self._columns(row) | {self._first_field: None}).removesuffix("null}")
+        return as_json(self._columns(row) | {self._first_field: None}).removesuffix("null}")
 
     def record(self, row: Row, answer: Answer) -> str:
-        return _json({**self._columns(row), **self._empty_answer, **answer}) + "\n"
+        return as_json({**self._columns(row), **self._empty_answer, **answer}) + "\n"
 
     def is_record_of(self, row: Row, record: str) -> bool:
         # Which columns are renamed depends on an answer's fields, and releases add to those.
@@ -80,7 +80,8 @@ class JsonLinesLayout(Layout):
         if not isinstance(written, dict) or list(written)[count : count + 1] != [self._first_field]:
             return False
         return all(
-            _RENAMED.sub("", name) == _RENAMED.sub("", key) and _json(value) == _json(written[key])
+            _RENAMED.sub("", name) == _RENAMED.sub("", key)
+            and as_json(value) == as_json(written[key])
             for (name, value), key in zip(row.columns.items(), written, strict=False)
         )
 
@@ -132,7 +133,7 @@ class TableLayout(Layout):
     def _cell(self, value: Any) -> str:
         if _finite(value) is None:
             return ""
-        text = value if isinstance(value, str) else _json(value)
+        text = value if isinstance(value, str) else as_json(value)
         if self._guarded:
             text = formulas.guarded(text, self._delimiter)
         # A program that splits TSV at tabs expects no quotes around a mere comma.
@@ -163,7 +164,7 @@ def _renamed(columns: Collection[str], fields: Iterable[str]) -> list[str]:
     return names
 
 
-def _json(value: Any) -> str:
+def as_json(value: Any) -> str:
     text = json.dumps(_finite(value), ensure_ascii=False)
     # These are valid in JSON, but some readers end a line at them.
     return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)

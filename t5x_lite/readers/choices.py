@@ -8,7 +8,7 @@ from t5x_lite.readers.lines import UTF_8, Decoding, FilePath, name_of, read_text
 from t5x_lite.readers.rows import composed
 
 
-def read_choices(path: FilePath, decoding: Decoding = UTF_8) -> list[str]:
+def read_choices(path: FilePath, decoding: Decoding = UTF_8, *, noun: str = "choices") -> list[str]:
     """Reads the strings of a .json array, or else the lines that are not blank, trimmed."""
     text, name = read_text(path, decoding), name_of(path)
     if Path(path).suffix.lower() == ".json":
@@ -21,5 +21,5 @@ def read_choices(path: FilePath, decoding: Decoding = UTF_8) -> list[str]:
     else:
         choices = [line.strip() for line in text.split("\n") if line.strip()]
     if not choices:
-        raise InputError(f"{name}: it has no choices. List at least one.")
+        raise InputError(f"{name}: it has no {noun}. List at least one.")
     return [composed(choice) for choice in choices]

@@ -10,7 +10,7 @@ from typing import Any
 
 import prometheus_client
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
@@ -18,21 +18,35 @@ from t5x_lite import __version__
 from t5x_lite.base.errors import Error, InputError
 from t5x_lite.base.options import flag
 from t5x_lite.readers import read_text
-from t5x_lite.server import connections, openai_routes, own_routes, translate_route
-from t5x_lite.server.errors import response_to
-from t5x_lite.server.gate import Gate, is_local
+from t5x_lite.server import audio_routes, connections, openai_routes, own_routes, translate_route
+from t5x_lite.server.errors import Refusal, response_to
+from t5x_lite.server.gate import AUDIO_ROUTES, Gate, is_local
 from t5x_lite.server.options import ServerOptions
 from t5x_lite.server.service import Service
+from t5x_lite.speech.extra import require
 from t5x_lite.text.predictor import Predictor
+from t5x_lite.text.speech.calls import SpeechCalls
 
 logger = logging.getLogger(__name__)
 
+_ONLY_AUDIO = f"reads audio, not text. Send a file to {AUDIO_ROUTES}transcriptions."
+_ONLY_TEXT = "reads text, not audio. To transcribe, serve a Whisper, such as openai/whisper-base."
+
 
 def make_app(service: Service, key: str | None) -> FastAPI:
-    app = FastAPI(title="t5x-lite", version=__version__, redoc_url=None)
+    async def check_route(request: Request) -> None:
+        """Refuses a route that is for the other kind of model."""
+        reads_audio = _reads_audio(service.predictor)
+        if request.method == "POST" and request.url.path.startswith(AUDIO_ROUTES) != reads_audio:
+            raise Refusal(400, f"{service.name} {_ONLY_AUDIO if reads_audio else _ONLY_TEXT}")
+
+    app = FastAPI(
+        title="t5x-lite", version=__version__, redoc_url=None, dependencies=[Depends(check_route)]
+    )
     app.include_router(own_routes.routes(service))
     app.include_router(translate_route.routes(service))
     app.include_router(openai_routes.routes(service))
+    app.include_router(audio_routes.routes(service))
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -103,8 +117,19 @@ def _key(options: ServerOptions) -> str | None:
     return key
 
 
+def _reads_audio(predictor: Predictor) -> bool:
+    return isinstance(predictor.calls, SpeechCalls)
+
+
 def _warm_up(predictor: Predictor, options: ServerOptions) -> None:
     logger.info("Compiling.")
+    if _reads_audio(predictor):
+        if options.prefix:
+            raise InputError(f"{flag('prefix')} is only for a model that reads text. Leave it out.")
+        for package in ("av", "pysubs2"):  # Otherwise each request would find one missing.
+            require(package)
+        predictor.warm_up(prompt_tokens=0, align=True)
+        return
     # Where a model needs a language, any of them compiles the same programs.
     codes = predictor.vocabulary.source.languages
     wanted = {"source_language": codes.source_place, "target_language": codes.codes}

@@ -1,9 +1,11 @@
 """Checks each request's key and size, and cancels its work if the client disconnects."""
 
 import asyncio
+import contextlib
 import ipaddress
+import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -14,7 +16,8 @@ from t5x_lite.server.errors import Refusal, naming_fields, response_to
 from t5x_lite.server.options import ServerOptions
 
 CLIENT_LEFT = 499
-BODY_SECONDS = 30
+AUDIO_ROUTES = "/v1/audio/"
+BODY_SECONDS, AUDIO_SECONDS = 30, 300
 _NEED_NO_KEY = ("/health", "/docs", "/openapi.json")
 
 
@@ -32,6 +35,7 @@ class Gate:
         self, app: ASGIApp, options: ServerOptions, key: str | None, on_end: Callable[[int], None]
     ) -> None:
         self._app, self._options, self._key, self._on_end = app, options, key, on_end
+        self._recordings = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -45,9 +49,11 @@ class Gate:
 
         try:
             self._check_caller(scope)
-            if (body := await self._body(scope, receive)) is not None:
-                with naming_fields():
-                    await self._until_disconnected(scope, body, receive, noting_status)
+            has_audio = scope["path"].startswith(AUDIO_ROUTES)
+            with self._place_for_recording() if has_audio else contextlib.nullcontext():
+                if (body := await self._body(scope, receive, has_audio=has_audio)) is not None:
+                    with naming_fields():
+                        await self._until_disconnected(scope, body, receive, noting_status)
         except Exception as error:
             response = response_to(error)
             if status is None:
@@ -66,13 +72,31 @@ class Gate:
         is_open = self._key is not None or self._options.no_api_key
         if not (is_open or is_local(Request(scope).url.hostname or "")):
             raise Refusal(403, f"Call it as localhost, or start it with {flag('api_key_file')}.")
+        # A browser lets any page send a form to any server, and says which page it was.
+        if not is_open and scope["path"].startswith(AUDIO_ROUTES) and "origin" in headers:
+            page = re.fullmatch(r"\w+://\[?(.*?)\]?(?::\d+)?", headers["origin"])
+            if not (page and is_local(page[1])):
+                raise Refusal(403, f"Another site's page may call it with {flag('api_key_file')}.")
 
-    async def _body(self, scope: Scope, receive: Receive) -> bytes | None:
+    @contextlib.contextmanager
+    def _place_for_recording(self) -> Iterator[None]:
+        """Counts a recording from the start of its upload, as it is in memory from then on."""
+        if self._recordings >= self._options.max_recordings:
+            raise Refusal(429, f"The queue is full ({flag('max_recordings')}). Try again shortly.")
+        self._recordings += 1
+        try:
+            yield
+        finally:
+            self._recordings -= 1
+
+    async def _body(self, scope: Scope, receive: Receive, *, has_audio: bool) -> bytes | None:
         """Reads the whole body. Returns None if the client has disconnected."""
-        body, limit = bytearray(), self._options.max_body_bytes
+        name = "max_audio_bytes" if has_audio else "max_body_bytes"
+        seconds = AUDIO_SECONDS if has_audio else BODY_SECONDS
+        body, limit = bytearray(), getattr(self._options, name)
         declared = int(Headers(scope=scope).get("content-length", 0))
         try:
-            async with asyncio.timeout(BODY_SECONDS):
+            async with asyncio.timeout(seconds):
                 while max(declared, len(body)) <= limit:
                     if (message := await receive())["type"] == "http.disconnect":
                         return None
@@ -80,10 +104,8 @@ class Gate:
                     if not message.get("more_body") and len(body) <= limit:
                         return bytes(body)
         except TimeoutError:
-            raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
-        raise Refusal(
-            413, f"The body is over {limit:,} bytes ({flag('max_body_bytes')}). Split it."
-        )
+            raise Refusal(408, f"The body did not arrive within {seconds} s.") from None
+        raise Refusal(413, f"The body is over {limit:,} bytes ({flag(name)}). Split it.")
 
     async def _until_disconnected(
         self, scope: Scope, body: bytes, receive: Receive, send: Send

@@ -32,6 +32,9 @@ class ServerOptions(Options):
         4, whole(1), "Compiles greedy search and this many beams before it is ready."
     )
     max_body_bytes: int = option(2**20, whole(1), "The limit on a request's body.")
+    max_audio_bytes: int = option(25 * 2**20, whole(1), "The limit on a body with a recording.")
+    max_audio_seconds: float = option(7200.0, real(0.01, 1e7), "The limit on a decoded recording.")
+    max_recordings: int = option(64, whole(1), "With this many under way, more get a 429.")
     max_inputs: int = option(1024, whole(1), "The limit on a request's inputs times its samples.")
     max_choices: int = option(10_000, whole(1), "The limit on the choices, or terms, in one list.")
     max_beams: int = option(16, whole(1), "The limit on beams, and on sequences for one input.")

@@ -22,10 +22,11 @@ from t5x_lite.server.grammars import KINDS, Grammars
 from t5x_lite.server.metrics import Metrics
 from t5x_lite.server.options import ServerOptions
 from t5x_lite.server.preparation import Preparation
+from t5x_lite.speech.audio import Audio
 from t5x_lite.text import delivery
 from t5x_lite.text.calls import Call, Calls
 from t5x_lite.text.predictor import Predictor
-from t5x_lite.text.results import Result
+from t5x_lite.text.results import Result, Segment
 
 Options = dict[str, Any]
 # The server's option that limits each of these.
@@ -118,7 +119,19 @@ class Service:
     ) -> AsyncGenerator[str | Result, None]:
         """Yields the pieces of one input's completion, and then its result."""
         document = await self._prepared(Calls.stream, source, prompt, options)
-        job.input_tokens, is_first = _tokens_in(document.requests), True
+        job.input_tokens = _tokens_in(document.requests)
+        async with contextlib.aclosing(self._parts(job, document)) as parts:
+            async for part in parts:
+                yield part
+
+    def transcribe(
+        self, job: Job, audio: Audio, prompt: str | None, options: Options
+    ) -> AsyncGenerator[str | Result, None]:
+        """Does what `stream` does for a recording, whose requests are made window by window."""
+        return self._parts(job, self._calls().stream(audio, prompt, options))
+
+    async def _parts(self, job: Job, document: Any) -> AsyncGenerator[str | Result, None]:
+        is_first = True
         parts = delivery.pieces_and_result(self.predictor.engine, document, job.deadline)
         async with contextlib.aclosing(parts):
             async for part in parts:
@@ -127,25 +140,27 @@ class Service:
                 if isinstance(part, Result):
                     self._count(job, len(part.tokens))
                 is_first = False
-                yield part
+                if not isinstance(part, Segment):
+                    yield part
 
     async def _prepared(self, make: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a method of `Calls` on a thread, under the server's limits and prefix."""
-        calls, preparation = self.predictor.calls, Preparation(self.options.max_inputs)
-        prefix = self.options.prefix
+        preparation = Preparation(self.options.max_inputs)
+        try:
+            return await asyncio.to_thread(make, self._calls(on_made=preparation.check), *arguments)
+        finally:
+            preparation.is_abandoned = True
+
+    def _calls(self, **more: Any) -> Calls:
+        calls, prefix = self.predictor.calls, self.options.prefix
         maker = dataclasses.replace(
             calls.maker,
             default_prefix=calls.maker.default_prefix if prefix is None else prefix,
             grammar_seconds=self.options.max_grammar_seconds,
             most_new_tokens=self.options.max_tokens,
-            on_made=preparation.check,
+            **more,
         )
-        try:
-            return await asyncio.to_thread(
-                make, dataclasses.replace(calls, maker=maker), *arguments
-            )
-        finally:
-            preparation.is_abandoned = True
+        return dataclasses.replace(calls, maker=maker)
 
     def _count(self, job: Job, new_tokens: int) -> None:
         self.metrics.tokens.labels("input").inc(job.input_tokens)

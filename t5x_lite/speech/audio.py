@@ -95,6 +95,20 @@ def at_most(audio: Audio, seconds: float) -> Audio:
     return limited
 
 
+def stated_seconds(audio: Audio) -> float | None:
+    """Returns the length that a file claims, without decoding it. A pipe is left unread."""
+    source = audio._source
+    if isinstance(source, np.ndarray):
+        return len(source) / audio._rate
+    if isinstance(source, bytes):
+        return containers.stated_seconds(io.BytesIO(source))
+    with contextlib.suppress(OSError):
+        if source.is_file():
+            with source.open("rb") as file:
+                return containers.stated_seconds(file)
+    return None
+
+
 class Tape:
     """Reads a recording from start to end, and holds only the samples that may be read again."""
 

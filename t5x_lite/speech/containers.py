@@ -24,7 +24,7 @@ def decoded(file: BinaryIO, name: str) -> Iterator[Samples]:
     """Yields the main audio track as 16 kHz mono. `name` stands for the file in errors."""
     av = require("av")
     try:
-        container = av.open(file, container_options=_NO_OTHER_FILES, metadata_errors="ignore")
+        container = _opened(file)
     except (av.FFmpegError, OSError, ValueError):
         raise AudioError(
             f"{name} cannot be read as audio. It is empty or damaged, is another kind of file, or "
@@ -35,6 +35,19 @@ def decoded(file: BinaryIO, name: str) -> Iterator[Samples]:
         if stream is None or stream.codec_context is None:
             raise AudioError(f"{name} has no audio track that can be decoded.")
         yield from resampled(_frames(container, stream, name))
+
+
+def stated_seconds(file: BinaryIO) -> float | None:
+    av = require("av")
+    try:
+        with _opened(file) as container:
+            return max(container.duration or 0, 0) / av.time_base or None
+    except (av.FFmpegError, OSError, ValueError):
+        return None
+
+
+def _opened(file: BinaryIO) -> Any:
+    return require("av").open(file, container_options=_NO_OTHER_FILES, metadata_errors="ignore")
 
 
 def _frames(container: Any, stream: Any, name: str) -> Iterator[Any]:

@@ -140,7 +140,8 @@ def test_the_manuals_commands_run(cli, tiny_folder, page):
     Path("person.json").write_text('{"type": "object"}')
     Path("my-model").symlink_to(tiny_folder)
     text = (ROOT / page).read_text().replace("\\\n", "").replace("scripts/run", "t5x-lite predict")
-    lines = re.findall(r"^t5x-lite (.*)", text, re.MULTILINE)
+    # tests/speech/test_command.py runs those that need recordings.
+    lines = re.findall(r"^t5x-lite (?!transcribe)(.*)", text, re.MULTILINE)
     assert lines
     for line in lines:
         outcome = cli(line)

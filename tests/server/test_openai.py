@@ -183,3 +183,8 @@ def test_the_client_does_not_repeat_a_request_that_timed_out(server):
     ):
         chat(retrying, server, extra_body={"timeout": 1e-9})
     assert retrying.max_retries > 0 and len(sent) == 1
+
+
+def test_a_text_model_refuses_audio(server, client):
+    with pytest.raises(openai.BadRequestError, match="reads text, not audio"):
+        client.audio.transcriptions.create(model=server.model, file=("a.wav", bytes(100_000)))

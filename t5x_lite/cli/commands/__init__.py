@@ -9,6 +9,7 @@ NAMES = (
     "score",
     "rank",
     "translate",
+    "transcribe",
     "serve",
     "export",
     "info",
