@@ -139,8 +139,11 @@ class EngineOptions(SourceOptions):
     )
     prefill_buckets: Buckets | None = option(None, LENGTHS, "The prompt lengths to compile.")
     decode_buckets: Buckets | None = option(None, LENGTHS, "The decoding lengths to compile.")
-    prefix_cache_bytes: int = option(
-        256 * 2**20, whole(0, 2**62), "Memory for inputs and prompts seen before; 0 keeps none."
+    prefix_cache_bytes: int | None = option(
+        None,
+        whole(0, 2**62),
+        "Memory for inputs and prompts seen before; 0 keeps none. By default 256 MiB, or a "
+        "sixteenth of the memory if that is less.",
     )
     max_programs: int | None = option(
         None, whole(4), "Past this many compiled programs, the least recently used are dropped."

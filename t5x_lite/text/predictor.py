@@ -41,6 +41,9 @@ from t5x_lite.vocabulary import Vocabulary
 
 PerInput = str | Sequence[str | None] | None
 
+# By default, the prefix cache gets this much, or this share of the memory if that is less.
+_PREFIX_CACHE_BYTES, _PREFIX_CACHE_SHARE = 256 * 2**20, 1 / 16
+
 
 class Predictor:
     """Generates and scores text. Make one with `from_pretrained`; threads and tasks share it."""
@@ -76,7 +79,7 @@ class Predictor:
         max_batch_size: int | None = None,
         max_input_tokens: int = 2048,
         max_length: int = 2048,
-        prefix_cache_bytes: int = 256 * 2**20,
+        prefix_cache_bytes: int | None = None,
         max_programs: int | None = None,
         num_partitions: int | None = None,
         compilation_cache: bool | str | os.PathLike[str] = True,
@@ -103,6 +106,9 @@ class Predictor:
         network = network_for(config, vocabulary.special_tokens)
         with DeviceMemoryError.explained("Choose a narrower precision, or raise num_partitions."):
             network, params = for_prediction(network, checkpoint.params, backend)
+        if options.prefix_cache_bytes is None:
+            size = min(_PREFIX_CACHE_BYTES, int(backend.memory_bytes() * _PREFIX_CACHE_SHARE))
+            options = dataclasses.replace(options, prefix_cache_bytes=size)
         limits = Limits(tuning=backend.tuning, **_fields_of(Limits, vars(options)))
         if config.reads_audio:
             positions: Any = config.max_encoder_positions

@@ -131,6 +131,17 @@ def test_the_batch_is_sized_by_the_container(byte_predictor, monkeypatch, kernel
     assert byte_predictor()._runner.limits.max_entries == pytest.approx(roomy / 10, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("usable", "given", "expected"),
+    [(2**30, None, 2**26), (2**36, None, 2**28), (2**30, 2**29, 2**29)],
+)
+def test_the_prefix_cache_shrinks_in_a_small_container(
+    byte_predictor, monkeypatch, usable, given, expected
+):
+    monkeypatch.setattr(memory, "usable_bytes", lambda: usable)
+    assert byte_predictor(prefix_cache_bytes=given)._runner.limits.prefix_cache_bytes == expected
+
+
 FORKS = """
 import asyncio, multiprocessing, sys
 import jax.numpy as jnp
