@@ -24,7 +24,8 @@ def add_input(parser: argparse.ArgumentParser) -> None:
     add("--input-format", choices=FORMATS, help="(default: by extension, or else text)")
     add("--input-column", type=values.text, metavar="NAME", help="(default: input)")
     add("--prefix", type=values.text, metavar="TEXT",
-        help="put before each input, or each of its sentences, such as 'summarize: '")  # fmt: skip
+        help="put before each input, or each of its sentences, such as 'summarize: ' "
+        "(default: the one that the checkpoint was trained with)")  # fmt: skip
     add("--sheet", type=values.text, metavar="NAME", help="(default: the one with the columns)")
     add_encoding(add)
     add("--delimiter", type=values.delimiter, metavar="CHAR", help="(default: the header's)")
