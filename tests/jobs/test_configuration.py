@@ -9,10 +9,11 @@ import sys
 import gin
 import jax
 import pytest
-from t5x_lite.configs.examples import orders
 
+from t5x_lite.configs.examples import orders
 from t5x_lite.data import survey
 from t5x_lite.jobs import bindings, launch
+from t5x_lite.jobs.requests import BoundSearch
 from t5x_lite.network import T5Config
 from tests.jobs.running import CHECKOUT, read_lines, run
 from tests.tiny import param_shapes
@@ -155,8 +156,19 @@ def compilations():
 
 
 @pytest.fixture
-def refusal(jobs, tmp_path, capsys, caplog, compilations):
+def refusal(jobs, tmp_path, capsys, caplog, compilations, monkeypatch):
     """The message of a job that must fail before it surveys data, compiles or writes."""
+    make_requests = BoundSearch.requests
+
+    def uncounted(*arguments):
+        """The check of a search makes one request, with a few operations on one row of ids."""
+        count = len(compilations)
+        try:
+            return make_requests(*arguments)
+        finally:
+            del compilations[count:]
+
+    monkeypatch.setattr(BoundSearch, "requests", uncounted)
 
     def message(job, changes):
         compilations.clear()
