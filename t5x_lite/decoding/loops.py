@@ -17,7 +17,7 @@ from t5x_lite.decoding.callbacks import DecodingState, ModelDecoder
 from t5x_lite.network.cache import Cache
 from t5x_lite.search.base import Processors, Search
 from t5x_lite.search.state import Hypotheses, SearchOptions, SearchState, select
-from t5x_lite.search.step import capacity_needed, next_logits
+from t5x_lite.search.step import Stepper, capacity_needed
 
 Carry = tuple[SearchState, PyTree]
 TokensToLogits = Callable[[DecodingState], tuple[Array, PyTree]]
@@ -50,7 +50,9 @@ def run_on_shared_cache(
 
     def step(carry: Carry) -> Carry:
         state, cache = carry
-        logits, cache = next_logits(decoder.module, params, state, cache)
+        logits, cache = Stepper(decoder.module, params, search, processors).next_logits(
+            state, cache
+        )
         if logit_callback is not None:
             rows = logits.reshape(-1, logits.shape[-1])
             logits = logit_callback(rows, _as_rows(state, cache)).reshape(logits.shape)

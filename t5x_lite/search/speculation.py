@@ -30,7 +30,7 @@ def speculative_step(
 
     def check(state: SearchState, cache: Cache, right: Array) -> Carry:
         # The entries of a wrong token lie past the row's position, where they are overwritten.
-        tokens = jnp.concatenate([state.lanes.last_token, proposed], axis=1)
+        tokens = jnp.concatenate([stepper.inputs(state), proposed], axis=1)
         end = state.position + state.running + length
         placement = Placement.causal(state.position, tokens.shape[1], cache.capacity, end)
         logits, cache = decode_to_logits(stepper.network, stepper.params, tokens, cache, placement)
@@ -40,7 +40,7 @@ def speculative_step(
             row = lax.dynamic_slice_in_dim(logits, index, 1, axis=1)
             stepped = stepper.search.step(replace(state, running=on_track), row, stepper.processors)
             state = replace(stepped, running=jnp.where(on_track, stepped.running, state.running))
-            is_right = state.lanes.last_token[:, 0] == jnp.take(proposed, index, 1, mode="clip")
+            is_right = stepper.inputs(state)[:, 0] == jnp.take(proposed, index, 1, mode="clip")
             on_track = stepped.running & (index < length) & is_right
             return index + 1, state, on_track, right + on_track.sum(dtype=jnp.int32)
 

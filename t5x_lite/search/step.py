@@ -34,8 +34,18 @@ class Stepper(NamedTuple):
     processors: Processors
 
     def __call__(self, state: SearchState, cache: Cache) -> tuple[SearchState, Cache]:
-        logits, cache = next_logits(self.network, self.params, state, cache)
+        logits, cache = self.next_logits(state, cache)
         return self.search.step(state, logits, self.processors), cache
+
+    def next_logits(self, state: SearchState, cache: Cache) -> tuple[Logits, Cache]:
+        tokens, placement = self.inputs(state), _placement(state, cache.capacity)
+        return decode_to_logits(self.network, self.params, tokens, cache, placement)
+
+    def inputs(self, state: SearchState) -> Int[Array, "batch lanes"]:
+        tokens = state.lanes.last_token
+        for each in self.processors:
+            tokens = each.decoder_input(state, tokens)
+        return tokens
 
 
 def _entries_written(state: SearchState) -> Int[Array, " batch"]:
@@ -63,14 +73,6 @@ def _placement(state: SearchState, capacity: int) -> Placement:
     own = (generated[:, None] < 0) | (writer == generated[:, None] % lanes)
     return Placement(
         offset, position[:, None], distance, own & (distance <= 0), active=state.active
-    )
-
-
-def next_logits(
-    module: Network, params: Params, state: SearchState, cache: Cache
-) -> tuple[Logits, Cache]:
-    return decode_to_logits(
-        module, params, state.lanes.last_token, cache, _placement(state, cache.capacity)
     )
 
 

@@ -93,7 +93,7 @@ def processors_of(
         options.allow_unknown or options.constraint or options.temperature
     )
     if is_free and (capitals := missing_capitals(start.vocabulary)):
-        yield SmallLetters(capitals.letters, capitals.space, start.vocabulary.unk_id)  # type: ignore[arg-type]
+        yield SmallLetters(capitals.stand_ins, capitals.space, start.vocabulary.unk_id)  # type: ignore[arg-type]
     if options.hints:
         yield HintBonus.of(hint_trie(options.hints, start.vocabulary, start.vocab_size))
     if defaults.forces_end:

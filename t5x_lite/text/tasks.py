@@ -39,7 +39,7 @@ from t5x_lite.text.search_options import (
 )
 from t5x_lite.text.steering import has_ended_ban, with_constraint, with_terms
 from t5x_lite.vocabulary import Vocabulary
-from t5x_lite.vocabulary.capitals import missing_capitals
+from t5x_lite.vocabulary.capitals import Capitaliser, missing_capitals
 from t5x_lite.vocabulary.detokeniser import Detokeniser
 from t5x_lite.vocabulary.languages import Framing
 
@@ -88,11 +88,10 @@ class Task:
         pieces = self.rewriting.restorer(
             Detokeniser(table, skip=skip, drops_space=start.drops_space)
         )
-        written = [request.start_token, *request.prompt]
+        capitaliser = capitals and Capitaliser(capitals, (request.start_token, *request.prompt)[-1])
 
         def write(tokens: Sequence[int], log_probs: Sequence[float], *, final: bool) -> list[str]:
-            shown = capitals.shown(written[-1], tokens, log_probs) if capitals else tokens
-            written.extend(tokens)
+            shown = capitaliser.add(tokens, log_probs, final=final) if capitaliser else tokens
             return pieces.add(shown, final=final)
 
         return write

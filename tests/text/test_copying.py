@@ -10,6 +10,7 @@ from t5x_lite import Terms
 from t5x_lite.constraints import Choices, JsonSchema, Span
 from t5x_lite.text.copying import rewritten
 from t5x_lite.text.options import GenerateOptions
+from t5x_lite.vocabulary.capitals import missing_capitals
 from t5x_lite.vocabulary.detokeniser import Detokeniser
 
 GERMAN = {"prefix": "translate English to German: ", "num_beams": 4}
@@ -82,6 +83,8 @@ def test_a_word_whose_capital_the_vocabulary_lacks_is_still_written(t5, num_beam
     expected = {
         "He lives in Austria.": "Er lebt in Österreich.",
         "Open it.": "Öffnen Sie es.",
+        "Save your changes.": "Speichern Sie Ihre Änderungen.",
+        "Egypt is hot.": "Ägypten ist heiß.",
         "The equator is long.": "Der Äquator ist lang.",
         "Ecological farming grows.": "Die ökologische Landwirtschaft wächst.",
     }
@@ -89,8 +92,20 @@ def test_a_word_whose_capital_the_vocabulary_lacks_is_still_written(t5, num_beam
         result = t5.generate(source, **options)
         assert result.text == "".join(t5.stream(source, **options)) == text
         assert t5.vocabulary.unk_id not in result.tokens
+        if num_beams == 1:
+            assert t5.generate(source, draft=text.replace("Ö", "ö"), **options).text == text
     banned = t5.generate("He lives in Austria.", terms=Terms(banned=["Österreich"]), **options)
     assert "Österreich" not in banned.text
+
+
+@pytest.mark.parametrize(
+    ("guess", "word"),
+    [("ö", "Änder"), ("ö", "Öl"), ("ä", "Äqua"), ("ä", "Şi"), ("ä", "Être"), ("ţ", "Știu")],
+)
+def test_the_capital_is_the_one_that_the_vocabulary_knows_the_word_with(t5, guess, word):
+    capitals, piece = missing_capitals(t5.vocabulary), t5.vocabulary.token_bytes.index
+    capital = capitals.capital(piece(guess.encode()), piece(word[1:].encode()))
+    assert capitals.token_bytes[capital].decode() == word[0]
 
 
 @pytest.mark.parametrize("prompt", ["Ich mag Dvo", "Ich mag Dvoř", "Ich mag Dvořáks"])

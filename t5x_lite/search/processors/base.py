@@ -77,6 +77,10 @@ class LogitsProcessor(Settings):
         """Returns its memory before the first new token."""
         return None
 
+    def decoder_input(self, state: SearchState, tokens: Int[Array, "batch lanes"]) -> Array:
+        """Returns the tokens that the decoder reads, given each lane's last."""
+        return tokens
+
     def __call__(self, step: Step, memory: Memory, logits: Logits) -> Logits:
         return logits
 

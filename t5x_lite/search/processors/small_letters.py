@@ -1,7 +1,8 @@
-"""Offers a small letter where the model wants the unknown id for a capital that it lacks.
+"""Writes a small letter where the model wants the unknown id for a capital that it lacks.
 
 With only the ban, the search would have to start another word: t5-small then puts an Austrian in
-"Deutschland", or goes on in French. `vocabulary/capitals.py` turns the letter into its capital.
+"Deutschland", or goes on in French. The decoder still reads the unknown id, as it did in
+training, so it goes on with the word that it meant. `vocabulary/capitals.py` chooses the capital.
 """
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jaxtyping import Array, Int
 
 from t5x_lite.search.processors.base import Candidates, LogitsProcessor, Memory, Step
 from t5x_lite.search.settings import any_length, leaf
+from t5x_lite.search.state import SearchState
 from t5x_lite.vocabulary.capitals import STAND_IN_LOG_PROB
 
 # The letter is a guess, so a beam that has found other words for the same thing should win.
@@ -21,6 +23,14 @@ class SmallLetters(LogitsProcessor):
     unknown: Int[Array, " batch"] = leaf("int32")
 
     reads_vocabulary = False
+
+    def decoder_input(self, state: SearchState, tokens: Array) -> Array:
+        rows, lanes = jnp.indices(tokens.shape, sparse=True)
+        last = jnp.maximum(state.position - 1, 0)[:, None]
+        is_stand_in = (tokens[..., None] == self.letters[:, None]).any(axis=-1)
+        is_stand_in &= state.history[rows, lanes, last] == self.space[:, None]
+        is_stand_in &= state.live.log_probs[rows, lanes, last] < STAND_IN_LOG_PROB
+        return jnp.where(is_stand_in, self.unknown[:, None], tokens)
 
     def review(
         self, step: Step, memory: Memory, candidates: Candidates
