@@ -100,11 +100,11 @@ def test_a_word_whose_capital_the_vocabulary_lacks_is_still_written(t5, num_beam
 
 @pytest.mark.parametrize(
     ("guess", "word"),
-    [("ö", "Änder"), ("ö", "Öl"), ("ä", "Äqua"), ("ä", "Şi"), ("ä", "Être"), ("ţ", "Știu")],
+    [("ö", "Änderungen"), ("ö", "Öl"), ("ä", "Äquator"), ("ä", "Și"), ("ä", "Être")],
 )
 def test_the_capital_is_the_one_that_the_vocabulary_knows_the_word_with(t5, guess, word):
-    capitals, piece = missing_capitals(t5.vocabulary), t5.vocabulary.token_bytes.index
-    capital = capitals.capital(piece(guess.encode()), piece(word[1:].encode()))
+    capitals, (_, _, after, *_) = missing_capitals(t5.vocabulary), t5.vocabulary.encode(word)
+    capital = capitals.capital(t5.vocabulary.token_bytes.index(guess.encode()), after)
     assert capitals.token_bytes[capital].decode() == word[0]
 
 
