@@ -1,5 +1,6 @@
 """A callable for Ray Data's `map_batches`. Ray schedules the work, and retries it."""
 
+import dataclasses
 import math
 import os
 import sys
@@ -55,8 +56,12 @@ class BatchPredictor:
         check_choice("method", method, ("generate", "translate"))
         if (resources := _assigned_resources()) is not None:
             _keep_to(resources)
+        from t5x_lite.text.options import GenerateOptions
         from t5x_lite.text.predictor import Predictor
 
+        by_row = [f.name for f in dataclasses.fields(GenerateOptions) if f.metadata["per_input"]]
+        for name in option_columns or ():
+            check_choice("A key of option_columns", name, ["prompts", *by_row])
         self.predictor = Predictor.from_pretrained(model, **(model_options or {}))
         self._method = getattr(self.predictor, method)
         self._input_column, self._output_column = input_column, output_column
@@ -92,38 +97,47 @@ class BatchPredictor:
         if taken := [name for name in new if name in present]:
             raise InputError(f"The data has a column {taken[0]!r} already. Set output_column.")
 
-    def _answers(self, inputs: list[Any], own_options: Mapping[str, list[Any]]) -> list[Any]:
+    def _answers(self, inputs: list[Any], own: dict[str, list[Any]]) -> list[Any]:
         """Returns each row's `Result`, or the message of its error."""
-        answers: list[Any] = ["The input is missing."] * len(inputs)
-        waiting = [[row for row, source in enumerate(inputs) if source is not None]]
-        while waiting:
-            if not (rows := waiting.pop()):
-                continue
-            own = {name: [values[row] for row in rows] for name, values in own_options.items()}
+        if "hints" in own:  # A list of strings would be one value for all the rows.
+            own["hints"] = [[x] if isinstance(x, str) else x for x in own["hints"]]
+        answers: list[Any] = [
+            f"The input is {'missing' if x is None else 'not text'}." for x in inputs
+        ]
+        rows = [row for row, source in enumerate(inputs) if isinstance(source, str)]
+
+        def keywords(chosen: list[int]) -> dict[str, Any]:
+            return self._options | {name: [x[row] for row in chosen] for name, x in own.items()}
+
+        # A call checks its rows in order before it runs any. Those that have passed go last in
+        # the next call, so that each is checked at most twice, and all run in one batch.
+        while rows:
             try:
-                results = self._method([inputs[row] for row in rows], **self._options | own)
+                results = self._method([inputs[row] for row in rows], **keywords(rows))
             except InputError as error:
                 if error.index is None:
                     raise
                 self._check_shared_options(error)
                 answers[rows[error.index]] = f"The input {error.problem}"
-                # A call checks its rows in order before it runs any, so no work is lost.
-                waiting += [rows[error.index + 1 :], rows[: error.index]]
-                continue
-            for row, result in zip(rows, results, strict=True):
-                answers[row] = result
+                rows = rows[error.index + 1 :] + rows[: error.index]
+            else:
+                for row, result in zip(rows, results, strict=True):
+                    answers[row] = result
+                break
         return answers
 
     def _check_shared_options(self, of_row: InputError) -> None:
         """Fails the job for a mistake in the options, which would otherwise fail every row."""
         if self._options_have_worked:
             return
-        try:
-            self._method("1", **self._options)
-        except InputError as error:
-            if error.problem == of_row.problem:
-                raise InputError(f"Every input {error.problem}") from None
-        self._options_have_worked = True
+        # An option that only the rows have is no mistake to leave out.
+        if not any(name in of_row.problem for name in self._option_columns):
+            try:
+                self._method("1", **self._options)
+            except InputError as error:
+                if error.problem == of_row.problem:
+                    raise InputError(f"Every input {error.problem}") from None
+            self._options_have_worked = True
 
 
 def _assigned_resources() -> Mapping[str, float] | None:

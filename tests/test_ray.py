@@ -49,6 +49,10 @@ def test_a_bad_row_is_reported_in_its_own_row(make):
         assert add_results(part.select(["id", "input", "start"])).schema == table.schema
 
 
+def test_a_number_is_not_read_as_an_id(make):
+    assert make()({"input": [5, 6]})["output_error"].to_pylist() == ["The input is not text."] * 2
+
+
 def test_samples_with_a_seed_column_do_not_depend_on_the_batch(make):
     add_results = make(temperature=1.0, option_columns={"seed": "id"})
     batch = {"id": np.arange(4), "input": np.array(["one"] * 4, object)}
@@ -63,6 +67,7 @@ def test_samples_with_a_seed_column_do_not_depend_on_the_batch(make):
     [
         ({"input_column": "text"}, "No column is named 'text'; found 'input'"),
         ({"output_column": "input"}, "has a column 'input' already"),
+        ({"option_columns": {"stop": "input"}}, "option_columns is 'stop'"),
         ({"num_beams": 0}, "num_beams"),
         ({"max_new_tokens": 10**6}, "max_length"),
     ],

@@ -1,9 +1,12 @@
 """Keeps the checkpoint with the best validation metric, in `best/` inside the model folder."""
 
+import itertools
 import logging
 import math
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
+import jax
 from jax.experimental import multihost_utils
 
 from t5x_lite.base.errors import InputError
@@ -23,7 +26,10 @@ class BestCheckpoint:
         mode = progress.save_config.best_mode or ("min" if metric in _LOWER_IS_BETTER else "max")
         self._sign = 1 if mode == "max" else -1
         saved = progress.checkpoints.in_subfolder("best", keep=1)
-        self.step, self._value = max(saved.steps(), default=-1), -self._sign * math.inf
+        if not progress.resumes:
+            _set_aside(saved.model_dir)
+        self.step = max(saved.steps(), default=-1) if progress.resumes else -1
+        self._value = -self._sign * math.inf
         if self.step >= 0:
             best = saved.read_description(self.step).extra.get("best", {})
             if metric not in best:
@@ -52,3 +58,11 @@ class BestCheckpoint:
             self._progress.write(best, state, {"best": {self._metric: value}})
             self.step, self._value = step, value
             logger.info("Best %s so far: %.4g. Saved in %s.", self._metric, value, best.model_dir)
+
+
+def _set_aside(folder: Path) -> None:
+    """Renames the `best/` of a run that ended before its first save, so that it cannot win."""
+    if jax.process_index() == 0 and folder.exists():
+        names = (folder.with_name(f"best-earlier-{n}") for n in itertools.count(1))
+        earlier = folder.rename(next(name for name in names if not name.exists()))
+        logger.info("The best checkpoint of an earlier run is now in %s.", earlier)

@@ -77,6 +77,11 @@ class Progress:
                 f"{self._folder} holds a run with {_settings(before)}, but this one has "
                 f"{_settings(lora)}. Use the same settings, or another MODEL_DIR."
             )
+        if saved.prefix and saved.prefix != self.checkpoints.prefix:
+            raise InputError(
+                f"{self._folder} holds a run with INPUT_PREFIX={saved.prefix!r}. Use the same "
+                "prefix, or another MODEL_DIR."
+            )
         if saved.adapter and (adapter := setup.open_for(self._model, str(self._folder)).adapter):
             self._weights = traverse_util.unflatten_dict(adapter.base.arrays)
 

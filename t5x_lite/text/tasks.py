@@ -170,6 +170,10 @@ class TaskMaker:
         """`required` has more terms than those of the options."""
         framing, vocab_size = self.framing(options), self.config.vocab_size
         typed, span = prompt, options.constraint if isinstance(options.constraint, Span) else None
+        if self.default_prefix and options.prefix is None and isinstance(source, str):
+            # The prefix is settled first, as rewriting could disguise one that the text has.
+            source = source.removeprefix(self.default_prefix)
+            options = dataclasses.replace(options, prefix=self.prefix(options, source))
         ids, truncated = self._input_ids(source, framing, options)
         unknown = self.vocabulary.source.unknown_in(source, ids)
         rewriting = rewritten(self.vocabulary, source, prompt, options, has_unknown=bool(unknown))

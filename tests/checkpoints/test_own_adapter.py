@@ -8,14 +8,17 @@ import pytest
 import safetensors.numpy
 from flax import traverse_util
 
+from t5x_lite import Predictor
 from t5x_lite.base.errors import CheckpointError
 from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.checkpoints.export import export
+from t5x_lite.checkpoints.formats import prefix_file
 from t5x_lite.checkpoints.formats.own_adapter import Record
 from t5x_lite.checkpoints.manager import TrainingCheckpoints
 from t5x_lite.cli import main
 from t5x_lite.network.families import network_for
 from t5x_lite.network.lora import Lora
+from t5x_lite.text.translation.languages import for_model
 from t5x_lite.vocabulary import ByteVocabulary
 from tests.checkpoints.helpers import DATA, assert_trees_equal, edit_json, read_params
 from tests.checkpoints.training_state import params_at
@@ -146,3 +149,26 @@ def test_format_version_3_stays_readable():
         if path[-2] == "logits_dense":
             expected[:, 161] += 0.5 * np.sqrt(np.mean(base[path][:, :256] ** 2))
         np.testing.assert_allclose(array, expected, rtol=1e-6, err_msg=str(path))
+
+
+@pytest.mark.parametrize("name", ["format_1", "format_2"])
+def test_a_hugging_face_folder_has_the_fingerprint_of_the_same_weights_in_ours(name, tmp_path):
+    """The fixture of version 3 pins the digest of our format, and so this pins the other."""
+    export(DATA / name, tmp_path / "exported")
+    ours, theirs = (open_checkpoint(each) for each in (DATA / name, tmp_path / "exported"))
+    assert len({Record.of(LORA, each, tmp_path).base_fingerprint for each in (ours, theirs)}) == 1
+
+
+def test_the_models_prefix_is_added_once_and_gives_way_to_other_languages(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    prefix = "Přelož, translate English to German: "
+    prefix_file.write(prefix, folder)
+    predictor = Predictor.from_pretrained(folder)
+
+    bare, whole = predictor.calls.generate(["Hi", prefix + "Hi"], None, {}).requests
+    assert bare.input.key == whole.input.key
+    codes, config = predictor.vocabulary.languages, open_checkpoint(folder).config
+    german, french = (
+        for_model({"target_language": x}, codes, config, prefix) for x in ("de", "fr")
+    )
+    assert (german.get("prefix"), french["prefix"]) == (None, "translate English to French: ")

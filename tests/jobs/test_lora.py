@@ -89,6 +89,7 @@ def test_sharding_and_microbatches_train_the_same_adapter(jobs, tmp_path):
     [
         ({"LORA_RANK": None}, "LORA_RANK=2, .* but this one has no LORA_RANK"),
         ({"LORA_ALPHA": 9}, "LORA_ALPHA=4 .* but this one has .*LORA_ALPHA=9"),
+        ({"INPUT_PREFIX": "down: "}, "holds a run with INPUT_PREFIX='up: '"),
         ({"LORA_RANK": 0}, "LORA_RANK is 0"),
         ({"LORA_RANK": None, "LORA_ALPHA": 9}, "need a LORA_RANK"),
         ({"BEST_METRIC": "bleu"}, "best checkpoint by another metric"),
@@ -124,6 +125,12 @@ def test_the_best_checkpoint_outlives_later_ones_and_a_resume(jobs, adapted, tmp
         run(jobs.train(tmp_path, with_validation(jobs) | bindings | {"TRAIN_STEPS": last}))
     assert [path.name for path in list_checkpoints(tmp_path)] == ["checkpoint_6"]
     np.testing.assert_array_equal(weights(tmp_path / "best"), weights(adapted / "checkpoint_2"))
+
+
+def test_the_best_checkpoint_of_an_abandoned_run_does_not_win(jobs, adapted, tmp_path):
+    shutil.copytree(adapted / "best", tmp_path / "best")
+    run(jobs.train(tmp_path, with_validation(jobs) | {"TRAIN_STEPS": 2}))
+    assert [open_checkpoint(tmp_path / name).step for name in ("best", "best-earlier-1")] == [2, 6]
 
 
 def watch(folder, steps):

@@ -46,6 +46,7 @@ def to_peft(checkpoint: Checkpoint) -> tuple[Settings, dict[str, np.ndarray]]:
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM",
         "base_model_name_or_path": base.hub_name or str(base.path.resolve()),
+        "revision": base.path.name if base.hub_name else None,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "rank_pattern": table_ranks,

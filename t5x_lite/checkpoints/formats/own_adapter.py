@@ -68,6 +68,9 @@ def fingerprint(arrays: Arrays, path: Path) -> str:
         digest = hashlib.sha256()
         for name in sorted(arrays):
             for stored in _stored_parts(arrays[name]):
+                if isinstance(stored, float):
+                    digest.update(repr(stored).encode())
+                    continue
                 # Sums along each axis are far quicker than a hash, and need no transposed copy.
                 bits = np.atleast_2d(stored[...]).view(np.uint32)
                 for axis in (0, 1):
@@ -76,9 +79,10 @@ def fingerprint(arrays: Arrays, path: Path) -> str:
     return _known_fingerprints[key]
 
 
-def _stored_parts(array: LazyArray) -> list[LazyArray]:
-    """The arrays that `array` is computed from. A product's last bits differ between machines."""
-    operands = [each for each in vars(array).values() if isinstance(each, LazyArray)]
+def _stored_parts(array: LazyArray | float) -> list[LazyArray | float]:
+    """The arrays and scales that `array` is computed from. Products differ between machines."""
+    held = vars(array).values() if isinstance(array, LazyArray) else ()
+    operands = [each for each in held if isinstance(each, LazyArray | float)]
     return [part for each in operands for part in _stored_parts(each)] or [array]
 
 

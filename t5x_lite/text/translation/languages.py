@@ -63,7 +63,8 @@ def for_model(
         }
         return {**options, **codes}
     own = {**options, "source_language": iso_code(source), "target_language": None}
-    if config.model_type == "t5" and options.get("prefix") is None and not default_prefix:
+    is_own_task = bool(default_prefix) and not _names_others(default_prefix, source, target)
+    if config.model_type == "t5" and options.get("prefix") is None and not is_own_task:
         own["prefix"] = _t5_prefix(source or "en", target, config)
     return own
 
@@ -77,6 +78,16 @@ def own_code(language: str | None, languages: Languages) -> str | None:
     tag = language if langcodes.tag_is_valid(language) else code
     same = [name for name in languages.codes if iso_codes.is_among(name, (code,))]
     return min(same, key=lambda name: langcodes.tag_distance(tag, name), default=tag)
+
+
+def _names_others(prefix: str, source: str | None, target: str | None) -> bool:
+    """Whether a model's own prefix translates between other languages than those asked for."""
+    task = re.search(r"translate (?:from )?(\w+) (?:in)?to (\w+)", prefix.lower())
+    codes = {name.lower(): code for code, name in _NAMES.items()}
+    return task is not None and any(
+        asked is not None and word in codes and codes[word] != iso_code(asked)
+        for asked, word in zip((source, target), task.groups(), strict=True)
+    )
 
 
 def _t5_prefix(source: str, target: str | None, config: ModelConfig) -> str:
