@@ -11,7 +11,9 @@ _REPEATS, _TOKENS = 4, 24
 
 
 def compression_ratio(text: str) -> float:
-    data = text.encode()
+    """Gives each character one byte, as UTF-8's lead bytes make some scripts look repetitive."""
+    numbers = {character: number % 256 for number, character in enumerate(dict.fromkeys(text))}
+    data = bytes(numbers[character] for character in text)
     return len(data) / len(zlib.compress(data))
 
 

@@ -9,6 +9,8 @@ from t5x_lite.speech.windows import Window
 
 # Timestamps can be this far off, so a voice that soon after the last one is not new speech.
 _SLACK = RATE
+# A window that gave no text is tried again this much later, if it still has a voice there.
+_BLIND_STEP = 5 * RATE
 # A segment that ends this near a cut may have lost half of its last word.
 _NEAR_THE_CUT = RATE // 5
 
@@ -56,9 +58,8 @@ def settle(spans: list[Span], window: Window, *, is_complete: bool) -> tuple[lis
         last = spans[-1]
         if not last.is_closed or (window.is_cut and last.stop > length - _NEAR_THE_CUT):
             kept = spans[:-1]
-    if not kept or kept[-1].stop < _SLACK:  # Going on from there might never end.
-        return spans, length
-    stop = kept[-1].stop
+    # The next window always starts later, so that the loop ends.
+    stop = min(max(kept[-1].stop, _SLACK) if kept else _BLIND_STEP, length)
     # Whisper leaves out a sentence that the window cuts off, and at times it just stops early.
     rest = window.samples[stop + (0 if window.is_cut else _SLACK) :]
     if kept is not spans or first_voice(rest, CERTAIN) is not None:

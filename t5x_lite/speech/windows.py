@@ -15,8 +15,8 @@ from t5x_lite.speech.voice import CERTAIN, first_voice
 _PAUSE = 3 * RATE
 # Speech is checked only this often, as a shorter lapse cannot be part of a pause that matters.
 _STRIDE = RATE
-# The detector reacts late, so this much is kept on each side of a voice.
-_MARGIN = RATE // 2
+# The detector reacts late, most of all after noise, so this much is kept on each side of a voice.
+_MARGIN = RATE * 3 // 4
 # A pause between words is at least this long, and has at most this share of the speech's power.
 _BREATH, _QUIET = RATE // 5, 0.01
 _TOKENS_PER_SECOND = 4

@@ -55,7 +55,8 @@ class Result:
         token_log_probs: One for each of `tokens`, under the model, before any mask or temperature.
         log_prob: Their sum.
         score: What ranked it: `log_prob`, or under beam search that over the brevity penalty.
-        finish_reason: "eos", "length", "stop" or "dead_end"; or for a recording, "no_speech".
+        finish_reason: "eos", "length", "stop" or "dead_end"; or for a recording, "no_speech" or
+            "loop", which says that repeats were cut out.
         truncated: The input was cut to the limit.
         forced_close: JSON was closed early, to end within the limit.
         hypotheses: Best first, this one included. Their own `hypotheses` are empty.

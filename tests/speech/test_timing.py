@@ -54,9 +54,9 @@ def test_a_window_without_timestamps_ends_between_words():
         ([at(0), 1, at(9)], False, [(0, 9)], 9),
         ([at(0), 1, at(9), at(9), 2, at(29.6)], False, [(0, 9), (9, 29.6)], 30),
         ([at(0), 1, at(9), at(9), 2], False, [(0, 9), (9, 30)], 30),
-        ([at(0), 1, at(0.2)], True, [(0, 0.2)], 30),
+        ([at(0), 1, at(0.2)], True, [(0, 0.2)], 1),
         ([1, 2], True, [(0, 30)], 30),
-        ([at(0)], True, [], 30),
+        ([at(0)], True, [], 5),
     ],
 )
 def test_the_next_window_starts_where_speech_is_still_unwritten(tokens, is_cut, kept, seek):
@@ -84,6 +84,11 @@ def test_a_loop_is_cut_after_its_first_turn_and_plain_repetition_is_kept(text, k
     assert loops.is_looping(text, tokens) == (kept is not None)
     left = loops.kept([f" {word}" for word in words], tokens, T)
     assert " ".join(words[index] for index in left) == (kept or text)
+
+
+def test_a_script_of_three_bytes_a_letter_does_not_look_like_a_loop():
+    letters = np.random.default_rng(0).choice([*map(chr, range(0x10D0, 0x10F0)), " "], 500)
+    assert loops.compression_ratio("".join(letters)) < 1.8
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -13,7 +13,7 @@ from t5x_lite import Audio, Terms
 from t5x_lite.constraints import Choices, JsonSchema
 from tests.speech.voices import RATE, encoded, noise, silence, spoken, tone
 
-WALK = "Today is a good day for a walk."
+IDEA = "I have a good idea about this problem."
 STORY = [
     "Good morning, and welcome to the evening news.",
     "The government has decided to build a new school in the city.",
@@ -58,11 +58,11 @@ def long_result(whisper):
 
 
 def test_a_path_bytes_and_samples_give_one_transcript(whisper, tmp_path):
-    (path := tmp_path / "walk.wav").write_bytes(encoded(spoken(WALK)))
-    results = [*whisper.transcribe([str(path), path.read_bytes()]), whisper.generate(said(WALK))]
+    (path := tmp_path / "idea.wav").write_bytes(encoded(spoken(IDEA)))
+    results = [*whisper.transcribe([str(path), path.read_bytes()]), whisper.generate(said(IDEA))]
     for result in results:
-        assert (result.text, result.language, result.finish_reason) == (WALK, "en", "eos")
-        assert result.segments == [t5x_lite.Segment(WALK, 0, round(result.duration, 3))]
+        assert (result.text, result.language, result.finish_reason) == (IDEA, "en", "eos")
+        assert result.segments == [t5x_lite.Segment(IDEA, 0, round(result.duration, 3))]
 
 
 @pytest.mark.parametrize("options", [{}, {"timestamps": True}, {"context": "The news at ten."}])
@@ -106,7 +106,7 @@ def test_words_are_timed_inside_their_own_sentences(long_result):
 
 
 def test_recordings_that_share_batches_equal_their_solo_runs(whisper, long_result):
-    clips = [said(WALK), story()[0], Audio(silence(1), RATE), said(STORY[1])]
+    clips = [said(IDEA), story()[0], Audio(silence(1), RATE), said(STORY[1])]
     steps = whisper.stats.decode_steps
     together = list(whisper.generate_iter(clips, align=True))
     steps = whisper.stats.decode_steps - steps
@@ -122,9 +122,9 @@ def test_segments_stream_before_the_recording_has_been_heard(whisper, long_resul
     assert first + "".join(stream) == stream.result.text == long_result.text
 
     async def collect():
-        return [piece async for piece in whisper.astream(said(WALK))]
+        return [piece async for piece in whisper.astream(said(IDEA))]
 
-    assert asyncio.run(collect()) == [WALK]
+    assert asyncio.run(collect()) == [IDEA]
 
 
 @pytest.mark.parametrize(
@@ -140,11 +140,23 @@ def test_a_loop_is_sampled_again_and_never_reaches_the_result(whisper):
     sorry = whisper.vocabulary.encode("sorry")
 
     def run(bias):
-        return whisper.transcribe(said(WALK), **ENGLISH, sequence_bias=bias, max_new_tokens=40)
+        return whisper.transcribe(said(IDEA), **ENGLISH, sequence_bias=bias, max_new_tokens=40)
 
     admissions = whisper.stats.admissions
-    assert run([(sorry, 100.0)]).text == "sorry"
+    result = run([(sorry, 100.0)])
+    assert (result.text, result.finish_reason) == ("sorry", "loop")
     assert whisper.stats.admissions - admissions == 6
+
+
+def test_a_phrase_that_is_really_repeated_is_kept(whisper):
+    samples = np.tile(np.r_[spoken(IDEA), silence(0.5)], 4)
+    result = whisper.transcribe(Audio(samples, RATE), **ENGLISH)
+    assert (words_in(result.text).count("idea"), result.finish_reason) == (4, "eos")
+
+
+def test_without_the_detector_the_model_rejects_noise_even_when_steered(whisper):
+    options = {"constraint": Choices(["lights on", "lights off"]), "vad_filter": False}
+    assert whisper.transcribe(Audio(noise(5), RATE), **options).finish_reason == "no_speech"
 
 
 def test_a_transcript_is_corrected_word_by_word_with_one_encoder_pass(whisper, encoder_passes):
@@ -166,7 +178,7 @@ def test_a_transcript_is_corrected_word_by_word_with_one_encoder_pass(whisper, e
 def test_a_recording_is_encoded_once_without_a_prefix_cache(encoder_passes):
     sizes = {"prefill_buckets": [], "decode_buckets": [], "prefix_cache_bytes": 0}
     with t5x_lite.Predictor.from_pretrained("openai/whisper-tiny", **sizes) as whisper:
-        assert whisper.transcribe(said(WALK), align=True).text == WALK
+        assert whisper.transcribe(said(IDEA), align=True).text == IDEA
     assert len(encoder_passes) == 1
 
 
@@ -201,8 +213,8 @@ def test_hints_and_banned_terms_change_a_spelling(whisper):
     assert re.search(r"with Kathryn about C#", hinted.text)
     # A banned word at the end of the context is not part of the output.
     options = options | {"terms": Terms(banned=["good"]), "context": "It is good"}
-    text = whisper.transcribe(said(WALK), timestamps=True, **options).text
-    assert "walk" in words_in(text) and "good" not in words_in(text)
+    text = whisper.transcribe(said(IDEA), timestamps=True, **options).text
+    assert "problem" in words_in(text) and "good" not in words_in(text)
 
 
 @pytest.mark.parametrize(

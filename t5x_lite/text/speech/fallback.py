@@ -2,23 +2,27 @@
 
 import dataclasses
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from t5x_lite.engine.trees import Ids
 from t5x_lite.search.processors.timestamps import Phase, Timestamps
 from t5x_lite.speech import loops
+from t5x_lite.speech.features import RATE
 from t5x_lite.text.model_defaults import ModelDefaults
 from t5x_lite.text.options import GenerateOptions
 from t5x_lite.text.results import Result
 from t5x_lite.text.rounds import Job
 from t5x_lite.text.speech.hearing import Hearing
 from t5x_lite.text.tasks import Task, TaskMaker
+from t5x_lite.vocabulary.words import WORD
 
 _TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 _SAMPLES = 4
 _LEAST_MEAN_LOG_PROB = -1.0
 _MOST_NO_SPEECH = 0.6
+# Punctuation marks count too, as does each character of a script that has no spaces.
+_MOST_WORDS_PER_SECOND = 8
 
 
 class Attempt(NamedTuple):
@@ -63,12 +67,16 @@ class WindowDecoder:
             candidates = result.hypotheses if attempts else [result]
             judged = (self._judged(each, given, options) for each in candidates)
             attempts.append(attempt := max(judged, key=_merit))
+            # Steering excuses an unlikely text only where there surely is speech.
+            if attempt.is_looping or _mean_log_prob(attempt.result) < _LEAST_MEAN_LOG_PROB:
+                if is_doubtful:
+                    return None
+                if not self.options.vad_filter and (yield from self._hears_no_speech(hearing)):
+                    return None
+            if len(attempts) == 2 and _is_really_repeated(attempts[0], candidates, hearing):
+                return attempts[0]._replace(is_looping=False)
             if attempt.is_sound:
                 return attempt
-            if is_doubtful:
-                return None
-            if not self.options.vad_filter and (yield from self._hears_no_speech(hearing)):
-                return None
         # A sample that is no better than the first search is only noisier.
         return attempts[0] if not attempts[0].is_looping else max(attempts, key=_merit)
 
@@ -79,7 +87,7 @@ class WindowDecoder:
         yield self.options
         for number, temperature in enumerate(_TEMPERATURES if self.falls_back else ()):
             # The seed depends only on the window's place, so a transcript is repeatable.
-            seed = ((self.options.seed or 0) + hearing.window.start + number) % 2**64
+            seed = hearing.window.start + number
             sampling = {"num_beams": 1, "num_return_sequences": _SAMPLES, "draft": False}
             yield dataclasses.replace(self.options, temperature=temperature, seed=seed, **sampling)  # type: ignore[arg-type]
 
@@ -107,6 +115,19 @@ class WindowDecoder:
         is_steered = any(steering) or options.logits_processors or result.text != result.completion
         is_sure = bool(is_steered) or _mean_log_prob(result) >= _LEAST_MEAN_LOG_PROB
         return Attempt(result, prompt, options.temperature, is_looping, is_sure and not is_looping)
+
+
+def _is_really_repeated(first: Attempt, samples: Sequence[Result], hearing: Hearing) -> bool:
+    """Tells a speaker who repeats a phrase from a loop, which no second search would match.
+
+    The first search must have ended by itself, at a pace that can be spoken.
+    """
+    result, seconds = first.result, len(hearing.window.samples) / RATE
+    if not first.is_looping or result.finish_reason != "eos":
+        return False
+    words = WORD.findall(result.completion.lower())
+    is_matched = any(WORD.findall(each.completion.lower()) == words for each in samples)
+    return is_matched and len(words) <= _MOST_WORDS_PER_SECOND * seconds
 
 
 def _mean_log_prob(result: Result) -> float:

@@ -67,9 +67,8 @@ class SpeechModel:
 
     def not_in(self, texts: Iterable[str], suppressed: Ids) -> Ids:
         """Leaves out the ids that the texts may need, such as the "#" of a hint for "C#"."""
-        joined, spelling = " ".join(texts).encode(errors="replace"), self.vocabulary.token_bytes
-        needed = (n for n in suppressed if n < len(spelling) and spelling[n].strip())
-        allowed = {token for token in needed if spelling[token].strip() in joined}
+        marked = (text for text in texts if not text.replace(" ", "").isalnum())
+        allowed = {token for text in marked for token in self.vocabulary.encode(text)}
         return tuple(token for token in suppressed if token not in allowed)
 
     def source_language(self, options: GenerateOptions) -> str | None:

@@ -63,6 +63,7 @@ class Transcription:
         self._transcript = Transcript(prompt, words, language)
         self._context = tuple(model.vocabulary.encode(options.context or ""))
         self._history: Ids = ()
+        self._language = language
 
     def run(self, audio: Audio) -> Job[Result]:
         with Tape(audio) as tape:
@@ -110,7 +111,7 @@ class Transcription:
 
     def _decode(self, hearing: Hearing) -> Job[Attempt | None]:
         transcript = self._transcript
-        language = yield from hearing.language(transcript.language)
+        language = yield from hearing.language(self._language)
         prompt = "" if transcript.parts else transcript.prompt
         # Half of the positions are left for the output, and a prompt takes its share of the rest.
         room = self._decoder.maker.limits.max_length // 2 - 1
@@ -120,14 +121,18 @@ class Transcription:
         attempt = yield from self._decoder.decode(hearing, language, prompt, (own + history, own))
         if attempt is not None:
             transcript.language = language
+            # A jingle must not decide the language of the speech after it.
+            self._language = self._language if hearing.window.is_doubtful else language
         return attempt
 
     def _keep(self, hearing: Hearing, attempt: Attempt) -> Job[int | None]:
         """Adds a window's finished segments to the transcript, and returns where to go on."""
         window, vocabulary, transcript = hearing.window, self._model.vocabulary, self._transcript
         result, eos = attempt.result, vocabulary.eos_id
-        if self._options.constraint is None:
+        if attempt.is_looping:
             result = selected(result, loops.kept(result.pieces, result.tokens, eos))
+        if len(result.tokens) < len(attempt.result.tokens):
+            result = dataclasses.replace(result, finish_reason="loop")
         typed = "" if transcript.parts else transcript.prompt
         body = result.tokens[: len(result.tokens) - (result.tokens[-1:] == [eos])]
         first, length = self._model.controls.first_timestamp, len(window.samples)
