@@ -10,7 +10,7 @@ import pytest
 
 import t5x_lite
 from t5x_lite import Audio, Terms
-from t5x_lite.constraints import Choices, JsonSchema
+from t5x_lite.constraints import Choices, JsonSchema, Span
 from tests.speech.voices import RATE, encoded, noise, silence, spoken, tone
 
 IDEA = "I have a good idea about this problem."
@@ -197,6 +197,12 @@ def test_a_grammar_may_use_the_characters_that_whisper_suppresses(whisper):
     schema |= {"required": ["light"], "additionalProperties": False}
     result = whisper.transcribe(said("Light off."), constraint=JsonSchema(schema), **ENGLISH)
     assert json.loads(result.text) == {"light": "off"}
+
+
+def test_a_span_says_which_part_of_a_script_was_read(whisper):
+    script = f"Good evening. {IDEA} Thank you."
+    result = whisper.transcribe(said(IDEA), constraint=Span(script), **ENGLISH)
+    assert script[slice(*result.span)] == result.text == IDEA
 
 
 def test_hints_and_banned_terms_change_a_spelling(whisper):

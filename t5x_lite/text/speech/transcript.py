@@ -49,6 +49,7 @@ class Transcript:
             pieces=pieces,
             top_log_probs=[t for p in parts for t in p.top_log_probs or ()] if has_top else None,
             words=self.words,
+            span=parts[0].span if parts else None,
             language=self.language,
             segments=self.segments,
             duration=duration,
