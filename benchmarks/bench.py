@@ -126,7 +126,8 @@ class Bench:
 
     def _setup(self, family: str, precision: str, prefix_cache: bool) -> Setup:
         vocabulary = self.model.vocabulary
-        framing = vocabulary.framing()
+        # Whisper's tools make their own start, which depends on the language.
+        framing = None if self.model.config.reads_audio else vocabulary.framing()
         return Setup(
             family=family,
             precision=precision,
@@ -134,10 +135,10 @@ class Bench:
             threads=self.options.threads,
             device=self.options.device,
             prefix_cache=prefix_cache and family in OURS,
-            start_id=framing.start,
+            start_id=framing.start if framing else 0,
             end_id=vocabulary.eos_id,
             padding_id=vocabulary.pad_id,
-            forced_first=framing.forced_first,
+            forced_first=framing.forced_first if framing else (),
             random_vocabulary_size=vocabulary.vocab_size if self.model.is_random else None,
             is_t5=family_name(self.model.config) == "t5",
             reads_audio=self.model.config.reads_audio,
