@@ -326,7 +326,7 @@ class TaskMaker:
         limit, ending = self.limits.max_input_tokens, framing.after_input
         if isinstance(source, str):
             ids = (*framing.before_input, *ids, *ending)
-            if options.target_language is None and not self.config.reads_audio:
+            if options.target_language is None:
                 self.vocabulary.source.languages.check_has_target(ids)
         elif not ids:
             raise InputError(f"is {_EMPTY}")
