@@ -168,7 +168,7 @@ def _checked_rate(rate: Any) -> int:
 
 
 def _channels_last(source: Any) -> np.ndarray:
-    samples = np.zeros((), object)
+    samples: np.ndarray = np.zeros((), object)
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         samples = np.asarray(source)
     if samples.dtype.kind not in "fiu" or samples.ndim not in (1, 2):

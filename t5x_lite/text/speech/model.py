@@ -109,8 +109,8 @@ class SpeechModel:
                 controls.translate if is_foreign else controls.transcribe,
             ]
         earlier = (controls.previous, *context) if context else ()
-        start, *rest = *earlier, controls.start, *task, *[controls.no_timestamps] * (not timestamps)
-        return Framing((), (), start, tuple(rest))
+        ids = (*earlier, controls.start, *task, *[controls.no_timestamps] * (not timestamps))
+        return Framing(before_input=(), after_input=(), start=ids[0], forced_first=ids[1:])
 
     def _code(self, option: str, language: str) -> str:
         known = list(self.languages) or [ENGLISH]
