@@ -1,8 +1,10 @@
 """Puts a transcript into the response formats of OpenAI's audio routes."""
 
 import bisect
+import functools
 import itertools
 import math
+import re
 import statistics
 import zlib
 from collections.abc import Iterator, Sequence
@@ -29,7 +31,9 @@ def response(
         return Response(subtitles(result, format), media_type=kind)
     reply: Json = {"text": result.text, **log_probs(body, result, token_bytes), **outcome(result)}
     if format == "verbose_json":
-        reply |= {"task": task, "language": result.language or "", "duration": result.duration}
+        code = result.language or ""
+        reply |= {"task": task, "duration": result.duration}
+        reply |= {"language": _language_names().get(code, code), "language_code": code}
         if body.has_segments:
             reply["segments"] = list(_segments(result, token_bytes, body.temperature))
         if result.words is not None:
@@ -57,6 +61,18 @@ def log_probs(body: AudioBody, result: Result, token_bytes: Sequence[bytes]) -> 
             for token, piece, log_prob in tokens
             if token_bytes[token]
         ]
+    }
+
+
+@functools.cache
+def _language_names() -> dict[str, str]:
+    """Gives names in OpenAI's style, such as "greek" for IANA's "Modern Greek (1453-)"."""
+    from langcodes.registry_parser import parse_registry
+
+    return {
+        entry["Subtag"]: re.sub(r"^Modern | \(.*", "", entry["Description"][0]).lower()
+        for entry in parse_registry()
+        if entry.get("Type") == "language"
     }
 
 

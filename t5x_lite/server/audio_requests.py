@@ -79,11 +79,12 @@ class AudioBody(_OwnOptions):
             options["timestamps"] = True
         hints = self.hints or []
         bonuses = hints if isinstance(hints, dict) else dict.fromkeys(hints)
-        only_language = self.languages[0] if len(self.languages) == 1 else None
+        if len(languages := {self.language, *self.languages} - {None}) > 1:
+            raise Refusal(400, "Give one language, or none to have it detected.", "languages")
         options |= {
             "hints": dict.fromkeys(self.keywords) | bonuses or None,
             "context": self.prompt,
-            "source_language": self.language or only_language,
+            "source_language": next(iter(languages), None),
             # To OpenAI, 0 means what leaving it out means to us: sample only where a search fails.
             "temperature": self.temperature or None,
             "align": format in ("srt", "vtt") or "word" in self.timestamp_granularities,

@@ -68,6 +68,7 @@ def test_every_format_holds_the_librarys_transcript(client, whisper, clip):
         assert send(client, clip, response_format=format) == t5x_lite.subtitles(result, format)
     verbose = send(client, clip, response_format="verbose_json", timestamp_granularities=["word"])
     assert [(w.word, w.end) for w in verbose.words] == [(w.text, w.end) for w in result.words]
+    assert (verbose.language, verbose.language_code) == ("english", "en")
     assert (verbose.segments, verbose.duration) == (None, result.duration)
 
 
@@ -111,6 +112,7 @@ def test_steering_comes_through_a_form(client, clip):
     ("fields", "param", "message"),
     [
         ({"language": "klingon"}, "language", "klingon"),
+        ({"languages": ["de", "fr"]}, "languages", "one language"),
         ({"response_format": "diarized_json"}, "response_format", "verbose_json"),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "verbose_json"),
         ({"response_format": "srt", "stream": True}, "stream", "json or text"),
