@@ -226,7 +226,7 @@ class EncoderDecoderModel:
                 self._check_ids(name, int(tokens.min()), int(tokens.max()))
         return arrays
 
-    def _check_spectrograms(self, features: Array) -> None:
+    def _check_spectrograms(self, features: Array | np.ndarray) -> None:
         config = self.module.config
         mels, frames = config.input_shape(config.max_encoder_positions or 1).shape
         if features.shape[1:] != (mels, frames) or not jnp.issubdtype(features.dtype, jnp.floating):
