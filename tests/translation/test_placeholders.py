@@ -74,6 +74,7 @@ def test_no_marker_is_left_and_none_looks_like_other_text():
     values = Values.of(text, find_marks(USUAL, text), "BMW X1")
     assert edited(text, values.hiding()) == "Y2 Z1 and Z2"
     assert values.restored("Z2 Z3 und Z1 z1 Z Y2") == "{b} und {a} Y2"
+    assert values.restored("Z1 , Z2 .") == "{a}, {b}."
     assert values.are_intact("Z2 Z1") and not any(map(values.are_intact, ["Z1", "Z1 Z2 Z2"]))
 
 
@@ -137,6 +138,13 @@ def test_positional_values_keep_their_order(german, num_beams):
     results = german(sources, placeholders=True, num_beams=num_beams)
     for source, result in zip(sources, results, strict=True):
         assert re.findall("%.", result.text) == re.findall("%.", source)
+    # With names, the same values are free to move, and do.
+    named = german(
+        [re.sub("%(.)", r"{\1}", s) for s in sources], placeholders=True, num_beams=num_beams
+    )
+    assert any(re.findall(r"{(.)}", each.text)[:2] != ["s", "d"] for each in named)
+    said = german("The server refused the connection and said: %s", placeholders=True).text
+    assert said.count(":") == 1
     same = german('Cannot parse integer value "%s" for %s', placeholders=PATTERN).text
     assert re.findall('"?%s"?', same) == ['"%s"', "%s"]
 

@@ -124,7 +124,8 @@ class Markup:
             tags = placer.tags(self._root, placer.free_words)
             inner = sorted([*tags, *placer.fillers(self._fillers)], key=lambda edit: edit[:2])
             edits += inner
-        return [*edits, Edit(len(output), len(output), self._trail)]
+        trail = self._trail.removeprefix(":") if output.endswith(":") else self._trail
+        return [*edits, Edit(len(output), len(output), trail)]
 
 
 def hiding(text: str, marks: Sequence[Mark], *, strip: bool) -> list[Edit]:

@@ -12,6 +12,7 @@ from t5x_lite.text.translation.placeholders import Mark
 from t5x_lite.vocabulary.stand_ins import Edit, edited
 from t5x_lite.vocabulary.words import LETTER
 
+_SPACED_MARK = re.compile(r" [.,](?!\S)")
 _LETTERS = "XYZQJKWV"
 _QUOTES = "'\"`‘’“”„«»"
 
@@ -75,7 +76,8 @@ class Values:
                 end = start + size
             if (value is None or value.joins_left) and output[position:start].endswith(" "):
                 start -= 1
-            if value.joins_right if value else start == 0:
+            is_before_mark = bool(_SPACED_MARK.match(output, end))
+            if is_before_mark or (value.joins_right if value else start == 0):
                 end += output.startswith(" ", end)
             yield Edit(start, end, _unquoted(value.mark.text, output, start, end) if value else "")
             position = end
