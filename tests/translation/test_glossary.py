@@ -36,6 +36,7 @@ def test_a_key_matches_its_inflected_forms():
     matched = [key for key, _ in found(entries, "Children opened the log files of webhooks.")]
     assert matched == ["Children", "opened", "log files", "webhooks"]
     assert found({"file": "Datei", "files": "Akten"}, "He filed files.") == [("files", "Akten")]
+    assert found({"open": "aufmachen"}, "He opens it") == [("opens", "aufmachen")]
     assert found({"Haus": "home"}, "in den Häusern", "de") == [("Häusern", "home")]
 
 
@@ -62,6 +63,7 @@ def test_a_term_may_inflect_join_a_compound_or_take_a_capital(language):
         assert has(term, text), text
     for term, text in [("Änderung", "Veränderung"), ("Treiber", "Betreiber"), ("USA", "usa")]:
         assert not has(term, text), text
+    assert has("Karte", "Kartoffel") == has("Art", "Artikel") == (language is None)
     assert has("gehen", "sie gingen") == has("öffnen", "geöffnet") == (language == "de")
 
 

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import t5x_lite
+from t5x_lite.engine import connections
 from t5x_lite.text import sentences
+from t5x_lite.text.options import GenerateOptions
 from t5x_lite.text.translation.alignment import Alignment, Side
 from t5x_lite.text.translation.markup import Markup
 from t5x_lite.text.translation.offsets import TracedText, word_spans
@@ -52,6 +54,7 @@ def test_pairs_stay_paired_and_nested_in_any_order_of_words():
         for order in (lambda rows: rows[::-1], lambda rows: rng.sample(rows, len(rows))):
             result, bare = through(text, order)
             ET.fromstring(f"<p>{result}</p>")
+            assert len(re.findall(r"<(.)></\1>", result)) == text.count("<i></i>")
             assert sorted(re.findall("<.*?>|🌙", result)) == sorted(re.findall("<.*?>|🌙", text))
             assert re.sub("<.*?>|🌙", " ", result).split() == bare.split()
 
@@ -129,20 +132,16 @@ def test_what_stands_at_an_end_stays_there(german, placeholders):
 
 @pytest.mark.parametrize("num_beams", [1, 4])
 def test_positional_values_keep_their_order(german, num_beams):
-    sources = [
-        "Cannot parse integer value %s for %d",
-        "He gave %s to %d on %f",
-        "The %s of %d was sent by %f.",
-        "I met %s in %d yesterday.",
-    ]
+    sources = ["Cannot parse integer value %s for %d", "He gave %s to %d on %f"]
+    sources += ['Show %s in <a href="%d">the list</a>', "See %s for more details on %d."]
     results = german(sources, placeholders=True, num_beams=num_beams)
     for source, result in zip(sources, results, strict=True):
-        assert re.findall("%.", result.text) == re.findall("%.", source)
-    # With names, the same values are free to move, and do.
-    named = german(
-        [re.sub("%(.)", r"{\1}", s) for s in sources], placeholders=True, num_beams=num_beams
-    )
-    assert any(re.findall(r"{(.)}", each.text)[:2] != ["s", "d"] for each in named)
+        assert re.findall("%.|</a>", result.text) == re.findall("%.|</a>", source)
+        assert "".join(result.pieces) == result.text
+    # With names they change places, so the sentence was rebuilt, and not just relabelled.
+    named = german("See {s} for more details on {d}.", placeholders=True, num_beams=num_beams).text
+    assert named.index("{d}") < named.index("{s}")
+    assert re.search(r"%s.* (Details|Einzelheiten|Informationen) \w+ %d", results[-1].text)
     said = german("The server refused the connection and said: %s", placeholders=True).text
     assert said.count(":") == 1
     same = german('Cannot parse integer value "%s" for %s', placeholders=PATTERN).text
@@ -161,3 +160,35 @@ def test_values_tags_and_a_glossary_go_together_and_no_marker_is_seen(t5, german
     links = {word.text: source[word.start : word.end] for word in whole.words}
     assert links["Auftraggeber"] == "client" and links["{name}"] == "{name}"
     assert "".join(t5.stream(source, prefix=TASK, **options)) == whole.text
+
+
+def test_a_prompt_loses_no_placeholder(german):
+    cases = {
+        "%s: cannot open %s now": "%s: kann",
+        "%s: Cannot open the file": "Die",
+        "Cannot open %s now: %s": "Kann %s",
+        "🌙 Good night": "Gute",
+        "Well done 🎉🎉": "Gut gemacht 🎉",
+    }
+    results = german(list(cases), prompts=list(cases.values()), placeholders=True)
+    for source, result in zip(cases, results, strict=True):
+        assert re.findall("%s|🌙|🎉", result.text) == re.findall("%s|🌙|🎉", source), result.text
+
+
+def test_odd_markup_is_copied_shared_or_refused(t5, german):
+    assert t5.translate("* * *\n42\n---", target_language="de").text == "* * *\n42\n---"
+    assert not re.search(r"<(.)></\1>", german("<a>Thank</a> <b>you</b>", placeholders=True).text)
+    assert "Dr. %s geschrieben" in german("I have written to Dr. %s", placeholders=True).text
+    with pytest.raises(t5x_lite.Error, match="nested over 100 deep"):
+        german("<b>" * 1500 + "Hi there" + "</b>" * 1500, placeholders=True)
+
+
+def test_a_search_can_hold_markers_to_their_order(t5):
+    """It is the last resort, so the terms are given directly."""
+    text, maker = "See %s for more details on %d.", t5.calls.maker
+    values = Values.of(text, find_marks(USUAL, text), "")
+    options = GenerateOptions(num_beams=4, prefix=TASK)
+    for required in ([], values.required("")):
+        task = maker.task(edited(text, values.hiding()), None, options, t5.calls.defaults, required)
+        output = task.result(connections.run(t5.engine, task.requests, lambda request: None)).text
+        assert values.are_intact(output) == bool(required)

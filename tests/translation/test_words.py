@@ -77,7 +77,11 @@ def test_translate_keeps_every_sentence_and_what_is_between_them(t5):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({}, "Set target_language"), ({"target_language": "es"}, "not English to Spanish")],
+    [
+        ({}, "Set target_language"),
+        ({"target_language": "fr", "prefix": TASK}, "but the prefix is"),
+        ({"target_language": "es"}, "not English to Spanish"),
+    ],
 )
 def test_translate_refuses_languages_that_t5_lacks(t5, options, message):
     with pytest.raises(t5x_lite.Error, match=message):

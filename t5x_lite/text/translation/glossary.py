@@ -108,6 +108,6 @@ def _stand_in(words: Sequence[str], key: Words, term: str) -> str:
         term = term[0].upper() + term[1:]
     inflected = (w.lower() for w, own in zip(words, key, strict=True) if w.lower() != own.lower())
     is_plural = any(word.endswith(_ENGLISH_PLURALS) for word in inflected)
-    return term + "s" * (
-        is_plural and term[-1].isascii() and term[-1].isalpha() and term[-1] != "s"
-    )
+    is_verb = term.islower() and term.endswith(("en", "ern", "eln", "er", "ir", "ar"))
+    takes_ending = term[-1].isascii() and term[-1].isalpha() and term[-1] != "s" and not is_verb
+    return term + "s" * (is_plural and takes_ending)

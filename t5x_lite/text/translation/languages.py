@@ -66,6 +66,20 @@ def for_model(
     is_own_task = bool(default_prefix) and not _names_others(default_prefix, source, target)
     if config.model_type == "t5" and options.get("prefix") is None and not is_own_task:
         own["prefix"] = _t5_prefix(source or "en", target, config)
+    prefix = default_prefix if own.get("prefix") is None else own["prefix"]
+    if isinstance(prefix, str) and (task := _T5_TASK.match(prefix)):
+        for side, given, name in zip(
+            ("source", "target"), (source, target), task.groups(), strict=True
+        ):
+            if (
+                given
+                and (code := _CODES.get((name or "").lower()))
+                and not iso_codes.is_among(iso_code(given) or given, (code,))
+            ):
+                raise InputError(
+                    f"{named(f'{side}_language')} is {given!r}, but the prefix is {prefix!r}. "
+                    f"Give a {named('prefix')} for that language."
+                )
     return own
 
 

@@ -15,15 +15,18 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
+from t5x_lite.base.errors import InputError
 from t5x_lite.text.translation.alignment import WEAKEST_LINK, Alignment
 from t5x_lite.text.translation.offsets import Spans, TracedText, overlaps
 from t5x_lite.text.translation.placeholders import Mark, Role
-from t5x_lite.vocabulary.stand_ins import Edit
+from t5x_lite.vocabulary.stand_ins import Edit, edited
 from t5x_lite.vocabulary.words import LETTER
 
 # A word at the edge of a short pair needs this much of a link to be inside it.
 _PRICE_OF_A_WORD = 0.08
-_UNSEEN = Role.OPENS, Role.CLOSES, Role.FILLER
+_PAIRED = Role.OPENS, Role.CLOSES
+_UNSEEN = *_PAIRED, Role.FILLER
+MAX_DEPTH = 100
 
 
 class _Tag(NamedTuple):
@@ -65,17 +68,28 @@ class Markup:
     Attributes:
         values: The marks that are words of the sentence.
         hiding: The edits that take the other marks out.
+        typed: The prompt's marks, in the roles that they have in this sentence.
     """
 
     def __init__(self, text: str, marks: Sequence[Mark], typed: Sequence[Mark] = ()) -> None:
         marks = _with_outer_values_as_fillers(text, list(marks))
         self.values = [mark for mark in marks if mark.role == Role.VALUE]
+        if _has_ordered_tags(marks):
+            self.values = [mark for mark in marks if mark.role in (Role.VALUE, *_PAIRED)]
+            marks = [m._replace(role=Role.VALUE) if m.role in _PAIRED else m for m in marks]
         self.hiding = hiding(text, marks, strip=True)
         self._typed = collections.Counter(mark.text for mark in typed)
         self._root, self._lead, self._trail = _Pair(0, len(text)), "", ""
         self._fillers: list[_Filler] = []
-        self._open = [self._root]
-        for gap in _gaps(text, marks):
+        self._open, self._depth = [self._root], 0
+        gaps = collections.deque(_gaps(text, marks))
+        if gaps and gaps[0].start == 0:
+            self._add(text, gaps.popleft())
+        # Of equal marks in a prompt, the first ones are those that lead, and the next are values.
+        leading = collections.Counter(mark.text for mark in typed) - self._typed
+        self.typed = list(_in_their_roles(typed, leading, self.values))
+        self._typed.subtract(mark.text for mark in self.values)
+        for gap in gaps:
             self._add(text, gap)
 
     @property
@@ -89,23 +103,28 @@ class Markup:
             if len(self._open) == 1:  # An earlier sentence opened it.
                 self._root.children = [_Pair(0, 0, children=self._root.children)]
                 self._open.append(self._root.children[0])
+                self._depth += 1
             pair = self._open.pop()
             pair.end = mark.start
             pair.closer = self._untyped(text[start : mark.start].rstrip(" ") + mark.text, mark)
             start = mark.end
         end = openers[0].start if openers else gap.end
         fillers = [mark for mark in gap.marks if start <= mark.start < end]
-        is_typed = any([self._untyped("", mark) is None for mark in fillers])
+        typed = [mark for mark in fillers if self._untyped("", mark) is None]
+        left = edited(text[start:end], (Edit(m.start - start, m.end - start, "") for m in typed))
+        left = "" if typed and len(typed) == len(fillers) else left
         if gap.start == 0:
-            self._lead = "" if is_typed else text[start:end]
+            self._lead = left
         elif gap.end == len(text):
-            self._trail = "" if is_typed else text[start:end]
-        elif fillers and not is_typed:
-            self._fillers.append(_Filler(gap.start, text[start:end], _is_space(text, gap)))
+            self._trail = left
+        elif fillers and left:
+            self._fillers.append(_Filler(gap.start, left, _is_space(text, gap)))
         for mark, until in zip(openers, [*(m.start for m in openers[1:]), gap.end], strict=False):
             opener = self._untyped(mark.text + text[mark.end : until].lstrip(" "), mark)
             self._open[-1].children.append(pair := _Pair(mark.end, len(text), opener))
             self._open.append(pair)
+        if len(self._open) + self._depth > MAX_DEPTH + 1:
+            raise InputError(f"has tags nested over {MAX_DEPTH} deep in one sentence. Remove some.")
 
     def _untyped(self, text: str, mark: Mark) -> _Tag | None:
         self._typed[mark.text] -= 1
@@ -115,15 +134,17 @@ class Markup:
         self, output: str, typed: int, source: TracedText, alignment: Alignment | None
     ) -> list[Edit]:
         """Returns the edits that put the markup into an output, past its `typed` characters."""
-        edits = [] if typed else [Edit(0, 0, self._lead)]
+        edits = [Edit(0, 0, self._lead)]
+        if typed:  # It is too late for the start, so what leads comes after the prompt's last word.
+            at, lead = f"{output} ".index(" ", typed), self._lead.strip(" ")
+            edits = [Edit(at, at, lead and f" {lead}")]
         if alignment is not None and self.needs_alignment:
             placer = _Placer(alignment, source, typed)
             placer = _Placer(
                 alignment.with_words_split(placer.contested(self._root)), source, typed
             )
             tags = placer.tags(self._root, placer.free_words)
-            inner = sorted([*tags, *placer.fillers(self._fillers)], key=lambda edit: edit[:2])
-            edits += inner
+            edits = sorted([*edits, *tags, *placer.fillers(self._fillers)], key=lambda e: e[:2])
         trail = self._trail.removeprefix(":") if output.endswith(":") else self._trail
         return [*edits, Edit(len(output), len(output), trail)]
 
@@ -137,8 +158,30 @@ def hiding(text: str, marks: Sequence[Mark], *, strip: bool) -> list[Edit]:
     return sorted(edits)
 
 
+def _has_ordered_tags(marks: Sequence[Mark]) -> bool:
+    """Whether a tag such as `<a href="%s">` must keep its place among other positional values.
+
+    All the pairs are then carried as values, in their order.
+    """
+    positional = [mark for mark in marks if mark.is_positional]
+    return len(positional) > 1 and any(mark.role == Role.OPENS for mark in positional)
+
+
+def _in_their_roles(
+    typed: Sequence[Mark], leading: collections.Counter[str], values: Sequence[Mark]
+) -> Iterator[Mark]:
+    texts = {mark.text for mark in values}
+    for mark in typed:
+        leading[mark.text] -= 1
+        if leading[mark.text] >= 0:
+            yield mark._replace(role=Role.FILLER) if mark.role == Role.VALUE else mark
+        else:
+            yield mark._replace(role=Role.VALUE) if mark.text in texts else mark
+
+
 def _with_outer_values_as_fillers(text: str, marks: list[Mark]) -> list[Mark]:
     """A value that is set off at an end, as in "%s: failed: %s", is no word of the sentence."""
+    has_pairs = any(mark.role in _PAIRED for mark in marks)
     for reverse in (False, True):
         edge = len(text) if reverse else 0
         for index in range(len(marks))[:: -1 if reverse else 1]:
@@ -149,13 +192,12 @@ def _with_outer_values_as_fillers(text: str, marks: list[Mark]) -> list[Mark]:
                 limit = marks[index - 1].end if index else 0
                 if reverse:
                     before = text[limit : mark.start]
-                    found = re.search(r": *\Z|(?<=\w[.!?]) +\Z", before)
+                    found = re.search(r": *\Z|(?<=[a-z]{4}[.!?]) +\Z", before)
                     span = mark.start - len(found[0] if found else ""), mark.end
                 else:
                     found = re.match(r":(?= )|(?=[A-Z][a-z])", text[mark.end : mark.end + 2])
                     span = mark.start, mark.end + len(found[0] if found else "")
-                is_in_pair = any(m.role in (Role.OPENS, Role.CLOSES) for m in marks)
-                if mark.role != Role.VALUE or not (found or (mark.is_tag and not is_in_pair)):
+                if mark.role != Role.VALUE or not (found or (mark.is_tag and not has_pairs)):
                     break
                 mark = marks[index] = Mark(*span, mark.text, Role.FILLER)
             edge = mark.start if reverse else mark.end
@@ -215,10 +257,18 @@ class _Placer:
     def tags(self, parent: _Pair, room: range) -> Iterator[Edit]:
         """Places the pairs inside `parent` within `room`, and yields their tags in order."""
         is_free = np.ones(len(self._words), bool)
-        places = []
+        places: list[tuple[range, _Pair]] = []
         # A pair that reaches an end cannot move, and a clear link should not yield to a weak one.
         for pair in sorted(parent.children, key=self._priority, reverse=True):
             place = self._place(pair, parent, room, is_free)
+            hosts = [index for index, (taken, _) in enumerate(places) if taken]
+            if not place and pair.opener and pair.closer and hosts:
+                # The others have all the words, so it goes inside the one that has its own.
+                links = self._links(pair)
+                index = max(hosts, key=lambda index: links[places[index][0]].max())
+                taken, host = places[index]
+                places[index] = taken, dataclasses.replace(host, children=[*host.children, pair])
+                continue
             is_free[place.start : place.stop] = False
             places.append((place, pair))
         for place, pair in sorted(places, key=lambda each: (each[0].start, each[0].stop)):

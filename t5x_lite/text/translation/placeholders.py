@@ -17,7 +17,7 @@ from t5x_lite.vocabulary.words import LETTER
 
 MATCH_SECONDS = 1.0
 
-_PRINTF_END = r"[-+#0']*(?:\d+|\*(?:\d+\$)?)?(?:\.(?:\d+|\*(?:\d+\$)?))?(?:hh|ll|[hljztLq])?"
+_PRINTF_END = r"[-+#0']*+(?:\d++|\*(?:\d+\$)?)?(?:\.(?:\d+|\*(?:\d+\$)?))?(?:hh|ll|[hljztLq])?"
 _PRINTF_END += r"(?:[A-Za-z@]|<PRI\w+>)"
 _EMOJI = (
     r"\p{Emoji_Presentation}|\p{Extended_Pictographic}\uFE0F|[\d#*]\uFE0F?\u20E3|[\u2600-\u27BF]"
@@ -137,7 +137,7 @@ def _role(match: regex.Match[str], pattern: str) -> Role:
         if not tag["is_empty"]:
             return Role.CLOSES if tag["closes"] else Role.OPENS
         return Role.FILLER if tag["name"].lower() in _TEXTLESS_TAGS else Role.VALUE
-    if pattern == USUAL and len(character) == 1:
+    if USUAL in pattern and len(character) == 1:
         touched = sum(
             bool(LETTER.match(each)) for each in (text[start - 1 : start], text[end : end + 1])
         )

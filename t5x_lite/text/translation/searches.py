@@ -41,12 +41,19 @@ class Searcher:
     options: GenerateOptions
     defaults: ModelDefaults
     values: Values
+    moved: frozenset[str] = frozenset()
+    """The markers that it has already tried to put in order."""
 
     def versions(
         self, source: TracedText, task: Task, found: Found, options: GenerateOptions, prompt: Any
     ) -> Job[list[Version]]:
         """Returns a task's hypotheses. If they lost a value, it searches again, requiring it."""
         result = task.result(found)
+        overtaken = self.values.first_overtaken(result.text)
+        if overtaken and overtaken not in task.prompt and overtaken not in self.moved:
+            head = source.text[: source.text.index(overtaken) + len(overtaken)]
+            if self.values.only_in(head) != self.values:
+                return [(yield from self._in_order(source, head, overtaken, options, prompt))]
         if not all(self.values.are_intact(each.text) for each in result.hypotheses):
             required = self.values.required(task.prompt)
             task = self.maker.task(source.text, prompt, options, self.defaults, required)
@@ -58,6 +65,23 @@ class Searcher:
             pair = Pair(request, prefix, source.text, each.text, ids, task.start.vocabulary)
             versions.append(Version(source, pair, each))
         return versions
+
+    def _in_order(
+        self, source: TracedText, head: str, marker: str, options: GenerateOptions, prompt: Any
+    ) -> Job[Version]:
+        """Translates the input's `head`, which ends with `marker`, and goes on from there.
+
+        A search that only had to keep the markers in order would swap their names, and the meaning.
+        """
+        plain = dataclasses.replace(options, num_return_sequences=1, terms=None, stop=None)
+        own = dataclasses.replace(self, values=self.values.only_in(head))
+        task = self.maker.task(head, prompt, plain, self.defaults)
+        (start,) = yield from own.versions(
+            TracedText.of(head), task, (yield task.requests), plain, prompt
+        )
+        end = start.result.text.index(marker) + len(marker)
+        later = dataclasses.replace(self, moved=self.moved | {marker})
+        return (yield from later.again(start, source, end))
 
     def mended(
         self, old: Version, source: TracedText, first: int, last: int, terms: Sequence[str]

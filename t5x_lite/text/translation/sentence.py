@@ -54,7 +54,8 @@ class Sentence:
         bare, prompt = self._hide(marks, prompt)
         self._source, given = bare, bare.text if isinstance(source, str) else source
         has_words = any(map(str.isalpha, self._values.without_markers(bare.text)))
-        is_copied = bool(options.placeholders and marks) and not (has_words or self._typed)
+        is_translation = bool(options.split_sentences and options.placeholders)
+        is_copied = bool(marks or is_translation) and not (has_words or self._typed)
         self.task: Task | None = None if is_copied else maker.task(given, prompt, options, defaults)
         if given is source and not isinstance(source, str):  # Its ids have any prefix already.
             options = dataclasses.replace(options, prefix="")
@@ -69,7 +70,6 @@ class Sentence:
         )
         keys = _unbanned(options.glossary.find(bare.text, own), options) if options.glossary else []
         self._terminology = Terminology(keys, target, self._searcher, aligner) if keys else None
-        is_translation = bool(options.split_sentences and options.placeholders)
         self._is_fragment = is_translation and punctuation.is_fragment(bare.text)
         self.rewrites = (
             bool(keys)
@@ -91,6 +91,7 @@ class Sentence:
             raise InputError(f"has ids as its prompt, but {named('placeholders')} needs text.")
         typed = find_marks(options.pattern, prompt, is_whole=False) if prompt else []
         self._markup = markup.Markup(text, marks, typed)
+        typed = self._markup.typed
         keys = options.glossary.find(text) if options.glossary and self._markup.values else []
         terms = [*(key.forms for key in keys), *(options.terms.required if options.terms else ())]
         # The digit stands for the marker's own, which could follow a prompt's last letter.
@@ -126,7 +127,8 @@ class Sentence:
         return dataclasses.replace(results[0], hypotheses=results)
 
     def _finished(self, version: Version) -> Job[Result]:
-        alignment, log_probs = None, []
+        alignment: Alignment | None = None
+        log_probs: list[float] = []
         if self._terminology:
             alignment, log_probs = yield from self._aligned(version)
             free, version = version, (yield from self._terminology.apply(version, alignment))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from t5x_lite.constraints.runtime.term_tables import Required
-from t5x_lite.text.translation.placeholders import Mark
+from t5x_lite.text.translation.placeholders import Mark, Role
 from t5x_lite.vocabulary.stand_ins import Edit, edited
 from t5x_lite.vocabulary.words import LETTER
 
@@ -59,6 +59,17 @@ class Values:
             return False
         return [marker for marker in found if marker in self._ordered] == self._ordered
 
+    def first_overtaken(self, output: str) -> str | None:
+        """Returns the first marker that one which must follow it has come before."""
+        found = [marker for marker in self._marker_like.findall(output) if marker in self._ordered]
+        pairs = zip(found, sorted(found), strict=True)
+        return next((wanted for marker, wanted in pairs if marker != wanted), None)
+
+    def only_in(self, text: str) -> "Values":
+        return dataclasses.replace(
+            self, by_marker={m: v for m, v in self.by_marker.items() if m in text}
+        )
+
     def required(self, prompt: str) -> list[Required]:
         """Returns the terms under which a search keeps the markers intact."""
         left = [marker for marker in self._ordered if marker not in prompt]
@@ -97,7 +108,11 @@ class Values:
 
     @functools.cached_property
     def _ordered(self) -> list[str]:
-        return [marker for marker, value in self.by_marker.items() if value.mark.is_positional]
+        return [marker for marker, value in self.by_marker.items() if _is_ordered(value.mark)]
+
+
+def _is_ordered(mark: Mark) -> bool:
+    return mark.is_positional or mark.role != Role.VALUE  # One of a pair of tags.
 
 
 def _with_joins(text: str, marks: Sequence[Mark]) -> Iterable[_Value]:

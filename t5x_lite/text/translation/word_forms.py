@@ -65,10 +65,24 @@ def is_in_compound(word: str, term: str, language: str | None, shortest_part: in
     for start in (0, *range(shortest_part, len(word) - len(stem) + 1)):
         rest = word[start:]
         if rest.startswith(stem) and len(rest) - len(stem) >= shortest_part:
-            return True
-        if start and rest[0] == term[0] and is_form(rest, term, language):
+            if _may_be_word(rest[len(stem) :], language):
+                return True
+        elif start and rest[0] == term[0] and is_form(rest, term, language):
             return True
     return False
+
+
+def _may_be_word(ending: str, language: str | None) -> bool:
+    """Whether what follows a term is a word, after up to two letters that join them.
+
+    That tells "Kartenspiel" from "Kartoffel". Without a dictionary, anything is.
+    """
+    if language is None or not _has_dictionary(language):
+        return True
+    rests = (ending[skipped:] for skipped in range(3) if skipped == 0 or ending[0] in "aens")
+    return any(
+        _lemmas(rest[:size], language) for rest in rests for size in range(4, len(rest) + 1)
+    ) or bool(_lemmas(ending, language))
 
 
 def _comparable(word: str, term: str) -> tuple[str, str]:
