@@ -147,8 +147,11 @@ def _judge_terms(english: list[str]) -> Describe:
     def describe(outcome: Outcome) -> dict[str, Any]:
         with_terms = without_own = 0
         for source, text in zip(english, outcome.texts, strict=True):
-            nouns = [n for n in NOUNS if _count(_WORD.findall(source.lower()), n.english)]
-            with_terms += all(plain(noun.other).removesuffix("a") in plain(text) for noun in nouns)
+            counts = {n: _count(_WORD.findall(source.lower()), n.english) for n in NOUNS}
+            nouns = [noun for noun in NOUNS if counts[noun]]
+            # "Firma" has "Firmen" as its plural.
+            found = (plain(text).count(plain(n.other).removesuffix("a")) - counts[n] for n in nouns)
+            with_terms += min(found) >= 0
             without_own += not any(_count(_WORD.findall(text), noun.german) for noun in nouns)
         return {"texts": len(english), "equal_texts": with_terms, "without_own": without_own}
 

@@ -122,7 +122,7 @@ class Task:
             pieces=pieces,
             top_log_probs=self._top_log_probs(output),
             unknown=self.unknown,
-            span=self.span and self.span.find(constrained.strip()),
+            span=self.span.find(constrained.strip()) if self.span else None,
         )
 
     def _top_log_probs(self, output: Output) -> list[list[tuple[str, float]]] | None:

@@ -89,7 +89,8 @@ class Alignment:
 
     def with_words_split(self, rows: Iterable[int]) -> "Alignment":
         """Returns the alignment in which each token of these output words counts as a word."""
-        spans, split, cuts = [], set(rows), np.unique(self.output.tokens)
+        spans: list[tuple[int, int]] = []
+        split, cuts = set(rows), np.unique(self.output.tokens)
         for row, (start, end) in enumerate(self.output.words.tolist()):
             inside = cuts[(start < cuts) & (cuts < end)].tolist() if row in split else []
             spans += zip([start, *inside], [*inside, end], strict=True)

@@ -30,7 +30,7 @@ PROBES = tuple((f"{first} {rest}.", f"{rest} {first}.") for first, rest in _PHRA
 
 class Head(NamedTuple):
     layer: int
-    index: int
+    head: int
     reads: bool
     """It aligns a token at the step that reads it, not at the one that writes it.
 
@@ -42,7 +42,7 @@ Weights = Float[np.ndarray, "heads steps input_tokens"]
 
 
 def positions(heads: Iterable[Head]) -> tuple[tuple[int, int], ...]:
-    return tuple((head.layer, head.index) for head in heads)
+    return tuple((each.layer, each.head) for each in heads)
 
 
 def best_heads(
@@ -61,7 +61,7 @@ def best_heads(
     count = min(_COUNT, max(len(candidates) // 4, 1))
     order = np.argsort(-totals, axis=None, kind="stable")[:count]
     chosen = zip(*np.unravel_index(order, totals.shape), strict=True)
-    return tuple(sorted(Head(*candidates[at], reads=bool(reads)) for reads, at in chosen))
+    return tuple(sorted(Head(*candidates[int(at)], bool(reads)) for reads, at in chosen))
 
 
 def mean_weights(

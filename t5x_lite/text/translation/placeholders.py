@@ -92,7 +92,7 @@ def find_marks(pattern: str, text: str, *, is_whole: bool = True) -> list[Mark]:
 
     A prompt is not whole, so its tags may get their partners later.
     """
-    marks = [Mark(*match.span(), match[0], _role(match, pattern)) for match in _find(pattern, text)]
+    marks = [Mark(m.start(), m.end(), m[0], _role(m, pattern)) for m in _find(pattern, text)]
     return list(_joined_values(text, _paired(text, marks) if is_whole else marks))
 
 

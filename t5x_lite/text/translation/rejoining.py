@@ -23,7 +23,7 @@ def meeting_points(old: Result, position: int) -> dict[str, int]:
     typed = len(old.text) - len(old.completion)
     counts = {end: n for n, end in enumerate(itertools.accumulate(map(len, old.pieces)), 1)}
     words = [span for span in word_spans(old.text).tolist() if span[0] > position]
-    points = {}
+    points: dict[str, int] = {}
     for (start, _), (_, end) in zip(words, words[_WORDS_IN_COMMON - 1 : -2], strict=False):
         run = old.text[start:end]
         is_usable = old.text.count(run) == 1 and len(run.encode()) <= MAX_STOP_BYTES
