@@ -61,7 +61,7 @@ class Progress:
             initial = setup.open_for(model, source)
             self.step = self.first_step = initial.step
             self._weights, self.checkpoints.generation = initial.params, initial.generation
-            self.checkpoints.adapter = lora and Record.of(lora, initial, folder)
+            self.checkpoints.adapter = Record.of(lora, initial, folder) if lora else None
         elif lora is not None:
             raise InputError("LORA_RANK needs a model to adapt. Set INITIAL_CHECKPOINT_PATH.")
         adapter, shape = self.checkpoints.adapter, model.module.config
@@ -71,7 +71,7 @@ class Progress:
         saved = self.checkpoints.read_description(step)
         self.step, self.checkpoints.adapter = step, saved.adapter
         self.first_step, self.rows_read = saved.extra["first_step"], saved.extra["rows_read"]
-        before = saved.adapter and saved.adapter.lora
+        before = saved.adapter.lora if saved.adapter else None
         if _settings(before) != _settings(lora):
             raise InputError(
                 f"{self._folder} holds a run with {_settings(before)}, but this one has "

@@ -72,7 +72,7 @@ def train(
         seed=seed,
     )
     # Loading the data may have added ids to the vocabulary, such as the spare characters'.
-    lora = lora_cfg and lora_cfg.to_lora(range(known_ids, model.output_vocabulary.vocab_size))
+    lora = (lora_cfg or LoraConfig()).to_lora(range(known_ids, model.output_vocabulary.vocab_size))
     progress = Progress(model, folder, checkpoint_cfg, lora=lora, prefix=data.config.input_prefix)
     with contextlib.closing(progress):
         trainer = trainer_cls(model=model, mesh=mesh, trainable=progress.trainable)

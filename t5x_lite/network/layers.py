@@ -208,7 +208,7 @@ def _apply(
     mutable: str | bool = False,
 ) -> Any:
     layer = kind(config, backend, parent=None)
-    apply = functools.partial(layer.apply, method=method, mutable=mutable)
+    apply: Callable[..., Any] = functools.partial(layer.apply, method=method, mutable=mutable)
     if backend.precision is None:
         # The backward pass recomputes all but the products, or with `remat` those too.
         kept = () if config.remat else (PRODUCT,)

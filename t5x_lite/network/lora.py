@@ -42,8 +42,8 @@ def adapted(layer: nn.Module, weights: Weights) -> Weights:
     """Returns a layer's weights, as `LoraWeights` if an adapter is attached to it."""
     if not layer.has_variable("params", LORA):
         return weights
-    a, b = layer.get_variable("params", LORA)
-    return LoraWeights(weights.matrix, bias=weights.bias, a=a, b=b)
+    factors: Factors = layer.get_variable("params", LORA)
+    return LoraWeights(weights.matrix, bias=weights.bias, a=factors.a, b=factors.b)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -71,8 +71,8 @@ class _Merged:
     factors: Factors
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        frozen, a, b = map(_on_host, (self.frozen, *self.factors))
-        return np.asarray(frozen + Factors(a, b).update(self.matrix), dtype)
+        update = jax.tree.map(_on_host, self.factors).update(self.matrix)
+        return np.asarray(_on_host(self.frozen) + update, dtype)
 
 
 def _on_host(array: jax.Array) -> np.ndarray:

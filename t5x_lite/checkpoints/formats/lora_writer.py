@@ -1,5 +1,7 @@
 """Converts one of our adapters to PEFT's tensors and adapter_config.json."""
 
+from typing import Any
+
 import numpy as np
 
 from t5x_lite.base.errors import CheckpointError
@@ -27,10 +29,12 @@ def to_peft(checkpoint: Checkpoint) -> tuple[Settings, dict[str, np.ndarray]]:
         )
     family, settings = huggingface_config.read_settings(base_config)
     _, output_scale = family.from_transformers(settings, Ties(inputs=True, outputs=False))
-    tensors, table_ranks = {}, {}
+    tensors: dict[str, Any] = {}
+    table_ranks: dict[str, int] = {}
+    tied = all(each.name != OUTPUT_NAME for each in checkpoint.config.parameters())
     for matrix, (a, b) in adapter.factors.items():
         is_table = "vocab" in matrix.axes
-        for module in _modules(matrix, tied=checkpoint.config.logits_via_embedding):
+        for module in _modules(matrix, tied=tied):
             if module.endswith("embed_tokens"):
                 parts = {"lora_embedding_A": b.T, "lora_embedding_B": a.T}
             elif is_table:
