@@ -17,7 +17,7 @@ from t5x_lite.base.tuning import Tuning
 
 Rows = Float[Array, "*rows features"]
 Heads = Float[Array, "batch tokens heads dim"]
-Entries = Shaped[Array, "batch heads entries dim"]
+Entries = Shaped[Array, "batch heads entries stored"]
 Bias = Float[Array, "#batch #heads #tokens entries"]
 Scores = Float[Array, "*rows vocab"]
 
@@ -136,6 +136,10 @@ class Backend(abc.ABC):
     def cache_dtype(self) -> str:
         """The type of the cached keys and values."""
 
+    def key_dtype(self, dtype: str) -> str:
+        """Returns the type to cache keys in, beside values of `dtype`."""
+        return dtype
+
     @abc.abstractmethod
     def memory_bytes(self) -> int:
         """Returns how much of the device's memory the process may use."""
@@ -182,7 +186,7 @@ class Backend(abc.ABC):
         With no offset, `new` becomes all the entries. Only this back end can read the result.
         """
 
-    def read_entries(self, entries: Entries) -> Float[Array, "batch heads entries dim"]:
+    def read_entries(self, entries: Entries, dim: int) -> Float[Array, "batch heads entries dim"]:
         """Returns what `write_entries` stored, in float32."""
         return entries.astype(jnp.float32)
 

@@ -100,10 +100,10 @@ def _pack(backend: Backend, case: dict[str, np.ndarray]) -> list[Weights]:
 def _run(backend: Backend, weights: list[Weights], case: dict[str, Any]) -> dict[str, jax.Array]:
     """Each kernel reads the case itself, so that one's rounding does not reach another."""
     (gated, table), x, norm = weights, case["x"], Norm(*case["norm"], epsilon=1e-6)
-    keys, values = (
-        backend.write_entries(None, each, None, backend.cache_dtype) for each in case["entries"]
-    )
-    values = backend.write_entries(values, case["queries"], np.int32([3, 9]), backend.cache_dtype)
+    dtype = backend.cache_dtype
+    keys = backend.write_entries(None, case["entries"][0], None, backend.key_dtype(dtype))
+    values = backend.write_entries(None, case["entries"][1], None, dtype)
+    values = backend.write_entries(values, case["queries"], np.int32([3, 9]), dtype)
     bans = Bans(case["banned"], np.int32([_VOCAB - 30]))
     return {
         "embed": backend.embed(table, np.int32([0, 17, _OUTPUTS - 1])),

@@ -128,9 +128,9 @@ class Model:
         )
 
     def new_layers(self, rows: int, entries: int) -> Layers:
-        make = self._allocator(rows, entries)
+        keys, values = self._allocators(rows, entries)
         layers = range(self.network.config.num_decoder_layers)
-        return tuple(KeysValues(make(), make()) for _ in layers)
+        return tuple(KeysValues(keys(), values()) for _ in layers)
 
     def new_pool(self, program: Program) -> Arrays:
         rows, length, capacity = program.shape
@@ -152,13 +152,16 @@ class Model:
 
     def _layer_shapes(self, rows: int, entries: int) -> Layers:
         """Also compiles their allocation, so that a program never waits for its cache."""
-        leaf = meshes.spread_shapes(self._allocator(rows, entries).out_info, self.backend.mesh)
-        return (KeysValues(leaf, leaf),) * self.network.config.num_decoder_layers
+        layer = KeysValues(*(each.out_info for each in self._allocators(rows, entries)))
+        layers = self.network.config.num_decoder_layers
+        return (meshes.spread_shapes(layer, self.backend.mesh),) * layers
 
-    def _allocator(self, rows: int, entries: int) -> Any:
+    def _allocators(self, rows: int, entries: int) -> list[Any]:
+        """Returns the programs that allocate one layer's keys and its values."""
         config = self.network.config
         shape = rows, config.num_heads, entries, config.head_dim
-        return _allocator(self.backend, shape, config.dtype)
+        dtypes = self.backend.key_dtype(config.dtype), config.dtype
+        return [_allocator(self.backend, shape, dtype) for dtype in dtypes]
 
 
 _state_shapes: dict[Hashable, dict[str, Any]] = {}

@@ -116,12 +116,12 @@ class Attention(Block):
     def _written(
         self, keys: Heads, values: Heads, past: KeysValues | None, offset: Offset
     ) -> KeysValues:
-        write = functools.partial(
-            self.backend.write_entries, offset=offset, dtype=self.config.dtype
+        write, dtype = self.backend.write_entries, self.config.dtype
+        old_keys, old_values = (None, None) if past is None else (past.keys, past.values)
+        return KeysValues(
+            write(old_keys, keys, offset, self.backend.key_dtype(dtype)),
+            write(old_values, values, offset, dtype),
         )
-        if past is None:
-            return KeysValues(write(None, keys), write(None, values))
-        return KeysValues(write(past.keys, keys), write(past.values, values))
 
     def _attend(
         self, x: Hidden, queries: Heads, memory: KeysValues, bias: Bias, run: Pass

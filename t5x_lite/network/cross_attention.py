@@ -48,7 +48,7 @@ def cross_attention(
     stored = jnp.stack(
         [cache.cross_attention[layer].keys[:, head] for layer, head in heads], axis=1
     )
-    keys = network.backend.read_entries(stored)
+    keys = network.backend.read_entries(stored, queries.shape[-1])
     logits = jnp.einsum("bhqd,bhkd->bhqk", queries.astype(jnp.float32), keys, precision="highest")
     weights = jax.nn.softmax(jnp.where(cache.input_mask[:, None, None], logits, HIDDEN))
     return Attended(weights, hidden)

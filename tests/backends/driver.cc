@@ -45,7 +45,8 @@ HANDLER(direct_pack) {
 
 HANDLER(direct_threads) {
   set_threads(*call.Argument(0).Data<int32_t>());
-  *call.Result().Data<int32_t>() = panel_width();
+  call.Result().Data<int32_t>()[0] = panel_width();
+  call.Result().Data<int32_t>()[1] = weight_offset();
   return nullptr;
 }
 

@@ -72,10 +72,13 @@ class Driver:
         return structure.unflatten(found)
 
     def set_threads(self, count):
-        return self._send("direct_threads", [np.int32(count)], [np.int32(0)], {})[0]
+        return self._send("direct_threads", [np.int32(count)], [np.int32([0, 0])], {})[0]
 
     def panel_width(self):
-        return int(self.set_threads(2))
+        return int(self.set_threads(2)[0])
+
+    def weight_offset(self):
+        return int(self.set_threads(2)[1])
 
     def pack(self, item_bytes, words, scales, *rest):
         *sizes, source, factors = rest

@@ -131,8 +131,9 @@ def test_int8_sums_do_not_overflow_when_inputs_line_up_with_weights(instructions
 
 @functools.partial(jax.jit, static_argnums=0)
 def attend(backend, queries, keys, values, bias):
-    cache = (backend.write_entries(None, x, None, backend.cache_dtype) for x in (keys, values))
-    return backend.attend(queries, *cache, bias, 0.25)
+    keys = backend.write_entries(None, keys, None, backend.key_dtype(backend.cache_dtype))
+    values = backend.write_entries(None, values, None, backend.cache_dtype)
+    return backend.attend(queries, keys, values, bias, 0.25)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
@@ -159,7 +160,33 @@ def test_attention_matches_numpy_under_any_mask(
         np.testing.assert_allclose(actual, expected, atol=1e-5 if precision == "float32" else 8e-3)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("tokens", "entries", "dim"), [(1, 5, 3), (13, 83, 64), (7, 70, 80)])
+def test_attention_to_int8_keys_is_near_numpys(instructions, tokens, entries, dim):
+    rng, backend = np.random.default_rng(tokens), backend_of(instructions, "int8")
+    queries, (keys, values) = normal(rng, 3, tokens, 2, dim), normal(rng, 2, 3, entries, 2, dim)
+    keys *= rng.uniform(0.1, 1, (3, entries, 2, 1)).astype("float32")  # Each has its own scale.
+    bias = normal(rng, 3, 2, tokens, entries)
+    bias[1, ..., -2:] = bias[2, ..., ::3] = HIDDEN
+    weights = scipy.special.softmax(np.einsum("bqhd,bkhd->bhqk", queries / 4, keys) + bias, axis=-1)
+    expected = np.einsum("bhqk,bkhd->bqhd", weights, values)
+    assert_near(np.asarray(attend(backend, queries, keys, values, bias)), expected, 0.025)
+
+
+@pytest.mark.parametrize("dim", [3, 128])
+def test_int8_keys_are_read_back_from_where_they_were_written(instructions, dim):
+    new, backend = normal(np.random.default_rng(0), 2, 3, 2, dim), backend_of(instructions, "int8")
+
+    def write():
+        empty = backend.empty_entries((2, 2, 5, dim), "int8")
+        return backend.write_entries(empty, new, np.array([0, 3]), "int8")
+
+    expected = np.zeros((2, 5, 2, dim))
+    expected[0, :3], expected[1, 3:] = new[0], new[1, :2]
+    actual = backend.read_entries(jax.jit(write)(), dim)
+    assert_near(np.asarray(actual), expected.swapaxes(1, 2), 0.015)
+
+
+@each_precision
 def test_a_query_is_not_changed_by_other_queries_or_by_hidden_entries(instructions, precision):
     rng, backend = np.random.default_rng(0), backend_of(instructions, precision)
     queries, (keys, values) = normal(rng, 3, 200, 2, 80), normal(rng, 2, 3, 70, 2, 80)
@@ -253,6 +280,7 @@ MISUSES = {
     "norm": lambda b, w: b.normalise(zeros(2, 8), Norm(zeros(7), None, 0.1)),
     "key heads": lambda b, w: b.attend(HEADS, CACHE[:, :1], CACHE[:, :1], BIAS, 1),
     "value type": lambda b, w: b.attend(HEADS, CACHE, CACHE.astype("uint16"), BIAS, 1),
+    "int8 keys": lambda b, w: b.attend(HEADS, CACHE.astype("i1"), CACHE.astype("u2"), BIAS, 1),
     "bias heads": lambda b, w: b.attend(HEADS, CACHE, CACHE, BIAS[:, :2], 1),
     "bias entries": lambda b, w: b.attend(HEADS, CACHE, CACHE, BIAS[..., :4], 1),
     "cache": lambda b, w: b.write_entries(CACHE[:1], HEADS, zeros(2, dtype="int32"), "float32"),

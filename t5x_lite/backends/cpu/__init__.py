@@ -16,7 +16,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jaxtyping import Array, Bool, Float, Int
 
-from t5x_lite.backends import copying
+from t5x_lite.backends import copying, quantisation
 from t5x_lite.backends.base import (
     Backend,
     Bans,
@@ -37,11 +37,21 @@ from t5x_lite.base.state import Tree
 # `layers.h` has the same order.
 _ACTIVATIONS = ("linear", "relu", "gelu", "gelu_exact", "silu")
 _LOGITS_BLOCK = 256  # As in `selection.h`.
+_SCALE_BYTES = 4
 _LEFT_OUT = np.zeros(0, np.float32)
 
 
 def _array(*shape: int, dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _entries(shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
+    """Describes a cache as it is stored. An int8 entry is padded, and followed by its scale."""
+    *rows, dim = shape
+    stored = panels.STORED[jnp.dtype(dtype).name]
+    return _array(
+        *rows, panels.depth(dim) + _SCALE_BYTES if stored == "int8" else dim, dtype=stored
+    )
 
 
 def _norm_arguments(norm: Norm | None) -> tuple[Any, ...]:
@@ -65,6 +75,9 @@ class CpuBackend(Backend):
     @property
     def cache_dtype(self) -> str:
         return "float32" if self.precision == "float32" else "bfloat16"
+
+    def key_dtype(self, dtype: str) -> str:
+        return "int8" if self.precision == "int8" else dtype
 
     def memory_bytes(self) -> int:
         return memory.usable_bytes()
@@ -119,16 +132,20 @@ class CpuBackend(Backend):
     ) -> Entries:
         batch, tokens, heads, dim = new.shape
         if old is None or offset is None:
-            stored = panels.STORED[jnp.dtype(dtype).name]
-            return self._call("write_entries", _array(batch, heads, tokens, dim, dtype=stored), new)
+            return self._call("write_entries", _entries((batch, heads, tokens, dim), dtype), new)
         offset = jnp.broadcast_to(offset, batch).astype(np.int32)
         result = _array(*old.shape, dtype=old.dtype)
         return self._call("write_entries", result, new, offset, old, input_output_aliases={2: 0})
 
-    def read_entries(self, entries: Entries) -> Float[Array, "batch heads entries dim"]:
+    def read_entries(self, entries: Entries, dim: int) -> Float[Array, "batch heads entries dim"]:
         if entries.dtype == panels.STORED["bfloat16"]:
-            entries = jax.lax.bitcast_convert_type(entries, jnp.bfloat16)
-        return super().read_entries(entries)
+            return jax.lax.bitcast_convert_type(entries, jnp.bfloat16).astype(jnp.float32)
+        if entries.dtype != panels.STORED["int8"]:
+            return entries
+        offset = np.uint8(library.load(self.instructions).weight_offset()).view(np.int8)
+        whole, scale = jnp.split(entries, [panels.depth(dim)], axis=-1)
+        vectors = quantisation.rotate((whole ^ offset).astype(jnp.float32))[..., :dim]
+        return vectors * jax.lax.bitcast_convert_type(scale, jnp.float32)[..., None]
 
     def attend(
         self,
@@ -143,7 +160,7 @@ class CpuBackend(Backend):
         return self._call("attend", _array(*queries.shape), *arguments)
 
     def empty_entries(self, shape: tuple[int, ...], dtype: str) -> Entries:
-        return self._call("empty_entries", _array(*shape, dtype=panels.STORED[dtype]))
+        return self._call("empty_entries", _entries(shape, dtype))
 
     def copy_rows(self, target: Tree, source: Tree, moves: Sequence[tuple[int, int]]) -> Tree:
         return copying.copy_rows(target, source, moves)

@@ -1,45 +1,11 @@
-// softmax(scale * queries . keys + bias) . values, and writing the entries that it reads.
+// softmax(scale * queries . keys + bias) . values
 //
 // A query's result depends only on the entries that it sees and on their order: a hidden one adds
 // an exact zero to each sum, wherever it lies.
 #pragma once
 
-#include "thread_pool.h"
-#include "tiles.h"
+#include "entries.h"
 #include "visible.h"
-
-// Queries and new entries are [batch, tokens, heads, dim].
-// The cache is [batch, heads, entries, dim].
-struct HeadsShape {
-  int64_t batch, tokens, heads, dim, entries;
-};
-
-// Each row starts at its offset, or with none at 0. What does not fit is dropped.
-template <typename Format>
-void WriteEntries(HeadsShape shape, const float* from, const int32_t* offsets,
-                  typename Format::Item* cache) {
-  constexpr int64_t kBlockTokens = 16;
-  int64_t blocks = Parts(shape.tokens, kBlockTokens);
-  int64_t cycles = std::min(shape.tokens, kBlockTokens) * shape.heads * shape.dim / 2;
-  pool.Run(shape.batch * blocks, cycles, [&](int64_t task) {
-    auto [batch, tokens, heads, dim, entries] = shape;
-    int64_t row = task / blocks, first = task % blocks * kBlockTokens;
-    int64_t offset = offsets ? offsets[row] : 0;
-    int64_t end = std::min({tokens, first + kBlockTokens, entries - offset});
-    first = std::max(first, -offset);
-    for (int64_t token = first; token < end; ++token) {
-      for (int64_t head = 0; head < heads; ++head) {
-        const float* entry = from + ((row * tokens + token) * heads + head) * dim;
-        auto* to = cache + ((row * heads + head) * entries + offset + token) * dim;
-        Prefetch(entry + heads * dim, dim);
-        Prefetch(token + 1 < end ? to + dim : to + (heads * entries + first - token) * dim, dim);
-        for (int64_t at = 0; at < dim; at += kLanes) {
-          Format::Write(to + at, dim - at, LoadSome(entry + at, dim - at));
-        }
-      }
-    }
-  });
-}
 
 // Whether the weights of the values are rounded to bfloat16, and multiplied two entries at a time.
 template <typename Format>
@@ -88,18 +54,17 @@ NOINLINE void Softmax(Rows<float> logits, Rows<const float> bias, int64_t rows, 
 }
 
 // Sums one panel's features of the listed entries of `values`, with each row's weights. It also
-// prefetches the same entries of the table at `coming`.
+// prefetches part of the same entries of the table `coming`.
 template <typename Format, int kRows>
 NOINLINE void Mix(Rows<Word> weights, Rows<const typename Format::Item> values,
                   const int32_t* listed, int64_t count, const float* factors, Rows<float> out,
-                  uintptr_t coming) {
+                  Rows<const char> coming) {
   using Item = typename Format::Item;
   TileSums<Float32, kRows> sums;
   EachSum<kRows>([&](int r, int v) INLINED { sums[r][v] = Reals{}; });
   auto entry = [&](int64_t e) INLINED {
-    int64_t start = listed[e] * values.stride;
-    Prefetch(reinterpret_cast<Item*>(coming + start * sizeof(Item)), kPanelWidth);
-    return values.data + start;
+    Prefetch(reinterpret_cast<const Item*>(coming[listed[e]]), kPanelWidth);
+    return values[listed[e]];
   };
   if constexpr (kMixesPairs<Format>) {
     for (int64_t pair = 0; 2 * pair < count; ++pair) {
@@ -130,10 +95,11 @@ constexpr decltype(&Mix<Format, 1>) kMixOfHeight[kTileRows + 1] = {
     Mix<Format, 4>, Mix<Format, 5>, Mix<Format, 6>};
 
 // One head's arrays, for a block of queries.
-template <typename Format>
+template <typename KeyFormat, typename Format>
 struct Head {
   Rows<const float> queries, bias;
-  Rows<const typename Format::Item> keys, values;
+  Rows<const typename KeyFormat::Item> keys;
+  Rows<const typename Format::Item> values;
   Rows<float> out;
 };
 
@@ -141,37 +107,42 @@ struct Head {
 //
 // A decoding step is bound by memory. So the values are prefetched while the keys are read, and the
 // next head's keys while the values are read.
-template <typename Format>
+template <typename KeyFormat, typename Format>
 class Attention {
  public:
+  using Arrays = Head<KeyFormat, Format>;
+
   Attention(const VisibleEntries& visible, int64_t dim, float scale)
       : visible_(visible), dim_(dim), scale_(scale) {
     thread_local Scratch room;
     int64_t width = RoundUp(visible.count, kPanelWidth), stride = width + kLanes;
-    depth_ = RoundUp(dim, kLanes * Format::kPerWord), steps_ = depth_ / Format::kPerWord;
-    key_panels_ = room.Get<Word>(width * steps_ + depth_ + kTileRows * (2 * stride + depth_));
-    gathered_ = {reinterpret_cast<float*>(key_panels_ + width * steps_), stride};
+    depth_ = RoundUp(dim, kIsInt8<KeyFormat> ? kDepthMultiple : kLanes * KeyFormat::kPerWord);
+    steps_ = depth_ / KeyFormat::kPerWord;
+    key_panels_ = room.Get<Word>(width * (steps_ + 1) + depth_ + kTileRows * (2 * stride + depth_));
+    key_scales_ = reinterpret_cast<float*>(key_panels_ + width * steps_);
+    gathered_ = {key_scales_ + width, stride};
     logits_ = gathered_.From(kTileRows);
     query_ = logits_[kTileRows];
     encoded_ = {reinterpret_cast<Word*>(query_ + depth_), depth_};
   }
 
-  void Run(const Head<Format>& head) {
+  void Run(const Arrays& head) {
     Rows<const Item> values = dim_ % kPanelWidth ? PaddedValues(head.values) : head.values;
     packed_ = 0;
     InTiles(visible_.queries, [&](int64_t top, int64_t height) {
       int64_t reach = *std::max_element(visible_.reach + top, visible_.reach + top + height);
       float factors[kTileRows] = {};
       if (reach) Weigh(head, top, height, reach, factors);
-      const Item* coming =
-          top + height == visible_.queries ? head.keys[visible_.entries] : values.data;
+      Rows<const char> coming = top + height == visible_.queries
+                                    ? AsBytes(head.keys.From(visible_.entries))
+                                    : AsBytes(values);
       for (int64_t first = 0; first < dim_; first += kPanelWidth) {
         alignas(kCacheLine) float narrow[kTileRows][kPanelWidth];
         bool fits = first + kPanelWidth <= dim_;
         Rows<float> out = fits ? head.out.From(top, first) : Rows<float>{narrow[0], kPanelWidth};
         kMixOfHeight<Format>[height]({reinterpret_cast<Word*>(logits_.data), logits_.stride},
                                      values.From(0, first), visible_.listed, reach, factors, out,
-                                     uintptr_t(coming) + first* sizeof(Item));
+                                     coming.From(0, first* sizeof(Item)));
         for (int64_t r = 0; r < height && !fits; ++r) {
           std::copy_n(narrow[r], dim_ - first, head.out[top + r] + first);
         }
@@ -181,9 +152,15 @@ class Attention {
 
  private:
   using Item = typename Format::Item;
+  using KeyItem = typename KeyFormat::Item;
+
+  template <typename T>
+  static Rows<const char> AsBytes(Rows<const T> rows) {
+    return {reinterpret_cast<const char*>(rows.data), rows.stride * int64_t{sizeof(T)}};
+  }
 
   // Leaves one tile's weights in `logits_`, and what normalises them in `factors`.
-  void Weigh(const Head<Format>& head, int64_t top, int64_t height, int64_t reach, float* factors) {
+  void Weigh(const Arrays& head, int64_t top, int64_t height, int64_t reach, float* factors) {
     const bool dense = visible_.IsDense();
     const Rows<const float> bias = head.bias.From(top);
     EncodeQueries(head, top, height);
@@ -194,15 +171,16 @@ class Attention {
                   steps_ / kPlanes * kPanelWidth};
       Cursor ahead{uintptr_t(query_), uintptr_t(query_), 0};
       if (first == packed_) {
-        PackKeys(head, panel, dense);
+        bool is_run = dense && !kIsInt8<KeyFormat>;  // An int8 product has too few steps for it.
+        PackKeys(head, panel, is_run);
         uintptr_t values = uintptr_t(head.values[first]);
         uintptr_t step = std::min<int64_t>(visible_.count - first, kPanelWidth) * sizeof(Word);
-        if (dense) ahead = {values, values + step, 2 * step};
+        if (is_run) ahead = {values, values + step, 2 * step};
       }
       for (int64_t r = 0; r < height && dense && bias.stride; ++r) {
         Prefetch(bias[r] + first, kPanelWidth);
       }
-      kTileOfHeight<Format>[height](encoded_, panel, steps_, logits_.From(0, first), false, ahead);
+      Score(panel, first, height, ahead);
     }
     if (dense) Softmax<Format>(logits_, bias, height, visible_.entries, reach, factors);
     else
@@ -210,8 +188,27 @@ class Attention {
                       factors);
   }
 
+  // Multiplies the encoded queries by one panel of keys.
+  INLINE void Score(Panel panel, int64_t first, int64_t height, Cursor& ahead) {
+    const Rows<float> logits = logits_.From(0, first);
+    if (!kIsInt8<KeyFormat>)
+      return kTileOfHeight<KeyFormat>[height](encoded_, panel, steps_, logits, false, ahead);
+    alignas(kCacheLine) float sums[kTileRows][kPanelWidth];
+    kTileOfHeight<KeyFormat>[height](encoded_, panel, steps_, {sums[0], kPanelWidth}, false, ahead);
+    Reals scales[kTileVectors];
+    UNROLLED for (int v = 0; v < kTileVectors; ++v) scales[v] =
+        Load(key_scales_ + first + v * kLanes);
+    for (int64_t r = 0; r < height; ++r) {
+      const Rounding rounding = roundings_[r];
+      UNROLLED for (int v = 0; v < kTileVectors; ++v) {
+        Store(logits[r] + v * kLanes,
+              rounding.Undo(Load<Unsigned>(sums[r] + v * kLanes)) * scales[v]);
+      }
+    }
+  }
+
   // It also prefetches the results' lines, and the queries of the next tile or head.
-  INLINE void EncodeQueries(const Head<Format>& head, int64_t top, int64_t height) {
+  INLINE void EncodeQueries(const Arrays& head, int64_t top, int64_t height) {
     const int64_t dim = dim_, depth = depth_;
     const float scale = scale_;
     float* scaled = query_;
@@ -222,20 +219,26 @@ class Attention {
         Store(scaled + at, LoadSome(query + std::min(at, dim), dim - at) * scale);
         Prefetch(uintptr_t(out + at)), Prefetch(uintptr_t(next + at));
       }
-      Format::EncodeInputs(scaled, depth, encoded_[r - top]);
+      roundings_[r - top] = KeyFormat::EncodeInputs(scaled, depth, encoded_[r - top]);
     }
   }
 
   // Transposes the next listed keys into a panel. Scattered values are prefetched here, and a dense
   // run of them by the product that follows.
-  void PackKeys(const Head<Format> head, Panel panel, bool dense) {
+  void PackKeys(const Arrays head, Panel panel, bool is_run) {
     const int32_t* listed = visible_.listed + packed_;
-    const int64_t dim = dim_, count = std::min<int64_t>(kPanelWidth, visible_.count - packed_);
+    float* scales = key_scales_ + packed_;
+    const int64_t dim = dim_, depth = depth_,
+                  count = std::min<int64_t>(kPanelWidth, visible_.count - packed_);
     for (int64_t first = 0; first < count; first += kLanes) {
-      const Item* columns[kLanes];
+      const KeyItem* columns[kLanes];
       UNROLLED for (int c = 0; c < kLanes; ++c) columns[c] = head.keys[listed[first + c]];
-      FillColumns(columns, dim, panel.From(0, first));
-      for (int64_t e = first; !dense && e < std::min(count, first + kLanes); ++e) {
+      FillColumns(columns, kIsInt8<KeyFormat> ? depth : dim, panel.From(0, first));
+      if constexpr (kIsInt8<KeyFormat>) {
+        UNROLLED for (int c = 0; c < kLanes; ++c) scales[first + c] =
+            Load<float>(columns[c] + depth);
+      }
+      for (int64_t e = first; !is_run && e < std::min(count, first + kLanes); ++e) {
         Prefetch(head.values[listed[e]], dim);
       }
     }
@@ -258,14 +261,15 @@ class Attention {
   float scale_;
   Word* key_panels_;
   Rows<float> gathered_, logits_;
-  float* query_;
+  float *query_, *key_scales_;
+  Rounding roundings_[kTileRows];
   Rows<Word> encoded_;
 };
 
 // The bias is [batch, heads, tokens, entries], where any of the first three sizes may be 1. Every
 // head hides the same entries, so a task lists them once for several heads.
-template <typename Format>
-void Attend(HeadsShape shape, const float* queries, const typename Format::Item* keys,
+template <typename KeyFormat, typename Format>
+void Attend(HeadsShape shape, const float* queries, const typename KeyFormat::Item* keys,
             const typename Format::Item* values, const float* bias, const int64_t* bias_shape,
             float scale, float* out) {
   int64_t blocks = Parts(shape.tokens, kBlockQueries);
@@ -277,21 +281,22 @@ void Attend(HeadsShape shape, const float* queries, const typename Format::Item*
     auto [batch, tokens, heads, dim, entries] = shape;
     int64_t row = task / blocks / groups, group = task / blocks % groups, block = task % blocks;
     int64_t token = tokens * block / blocks, count = tokens * (block + 1) / blocks - token;
-    auto head_at = [&](int64_t head) -> Head<Format> {
-      int64_t cached = (row * shape.heads + head) * shape.entries * shape.dim;
+    auto head_at = [&](int64_t head) -> Head<KeyFormat, Format> {
+      int64_t cached = (row * shape.heads + head) * shape.entries;
+      int64_t key_items = EntryItems<KeyFormat>(shape.dim);
       int64_t query = ((row * shape.tokens + token) * shape.heads + head) * shape.dim;
       int64_t bias_head =
           (bias_shape[0] > 1 ? row : 0) * bias_shape[1] + (bias_shape[1] > 1 ? head : 0);
       int64_t bias_row = bias_head * bias_shape[2] + (bias_shape[2] > 1 ? token : 0);
       return {{queries + query, shape.heads * shape.dim},
               {bias + bias_row * shape.entries, bias_shape[2] > 1 ? shape.entries : 0},
-              {keys + cached, shape.dim},
-              {values + cached, shape.dim},
+              {keys + cached * key_items, key_items},
+              {values + cached * shape.dim, shape.dim},
               {out + query, shape.heads * shape.dim}};
     };
     int64_t first = heads * group / groups, end = heads * (group + 1) / groups;
     VisibleEntries visible(head_at(first).bias, count, entries);
-    Attention<Format> attention(visible, dim, scale);
+    Attention<KeyFormat, Format> attention(visible, dim, scale);
     for (int64_t head = first; head < end; ++head) attention.Run(head_at(head));
   });
 }

@@ -7,8 +7,15 @@
 
 #include "vectors.h"
 
+// Zeros pad the inputs of a product to a multiple of this.
+constexpr int kDepthMultiple = 64;
+
 // Turns a row's whole-number sums back into floats.
 struct Rounding {
+  INLINE Reals Undo(Unsigned sums) const {
+    return __builtin_convertvector(Words(sums - excess), Reals) * scale;
+  }
+
   float scale = 1;
   Word excess = 0;  // What kWeightOffset adds to each sum.
 };

@@ -13,6 +13,11 @@ static Problem WithFloatFormat(Type type, Work work) {
 }
 
 template <typename Work>
+static Problem WithFormat(Type type, Work work) {
+  return type == kS8 ? work(Int8()) : WithFloatFormat(type, work);
+}
+
+template <typename Work>
 static Problem WithMatrix(Array words, Array scales, int64_t outputs, int64_t inputs, Work work) {
   REQUIRE(words.rank == 4 && words.size() > 0);
   auto checked = [&](auto format) -> Problem {
@@ -24,7 +29,7 @@ static Problem WithMatrix(Array words, Array scales, int64_t outputs, int64_t in
     REQUIRE(scales.Holds(kF32, words.dtype == kS8 ? panels * parts * kPanelWidth : 0));
     return work(matrix);
   };
-  return words.dtype == kS8 ? checked(Int8()) : WithFloatFormat(words.dtype, checked);
+  return WithFormat(words.dtype, checked);
 }
 
 // Reads three arguments, from `first` on.
@@ -37,6 +42,7 @@ static Problem ReadNorm(Call call, int64_t first, int64_t size, Norm& norm) {
 }
 
 EXPORTED int panel_width() { return kPanelWidth; }
+EXPORTED int weight_offset() { return kWeightOffset; }
 EXPORTED void set_interface(int minor_version) { interface_version = minor_version; }
 EXPORTED int threads() { return pool.size(); }
 EXPORTED void set_threads(int count) { pool.Resize(count); }
@@ -118,10 +124,11 @@ HANDLER(write_entries) {
   REQUIRE(fresh.dtype == kF32 && fresh.rank == 4 && cache.rank == 4);
   const int64_t* dims = fresh.dims;
   HeadsShape shape{dims[0], dims[1], dims[2], dims[3], in_place ? cache.dims[2] : dims[1]};
-  REQUIRE(cache.Is(cache.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
   REQUIRE(!in_place ||
           (call.Argument(1).Is(kS32, {shape.batch}) && call.Argument(2).data == cache.data));
-  return WithFloatFormat(cache.dtype, [&]<typename Format>(Format) -> Problem {
+  return WithFormat(cache.dtype, [&]<typename Format>(Format) -> Problem {
+    int64_t width = EntryItems<Format>(shape.dim);
+    REQUIRE(cache.Is(cache.dtype, {shape.batch, shape.heads, shape.entries, width}));
     auto* items = cache.Data<typename Format::Item>();
     if (!in_place) PreferHugePages(items, cache.size() * sizeof *items);
     WriteEntries<Format>(shape, fresh.Data(), in_place ? call.Argument(1).Data<int32_t>() : nullptr,
@@ -137,17 +144,21 @@ HANDLER(attend) {
   REQUIRE(queries.dtype == kF32 && queries.rank == 4 && bias.dtype == kF32 && bias.rank == 4);
   HeadsShape shape{queries.dims[0], queries.dims[1], queries.dims[2], queries.dims[3],
                    bias.dims[3]};
-  REQUIRE(keys.Is(keys.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
-  REQUIRE(values.Is(keys.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
+  bool rounded = keys.dtype == kS8;
+  int64_t key_items = rounded ? EntryItems<Int8>(shape.dim) : shape.dim;
+  REQUIRE(keys.Is(keys.dtype, {shape.batch, shape.heads, shape.entries, key_items}));
+  REQUIRE(
+      values.Is(rounded ? kU16 : keys.dtype, {shape.batch, shape.heads, shape.entries, shape.dim}));
   REQUIRE(out.Is(kF32, {shape.batch, shape.tokens, shape.heads, shape.dim}));
   REQUIRE(scale.Holds(kF32, 1) && shape.dim > 0);
   PreferHugePages(out.data, out.size() * sizeof(float));
   int64_t full[] = {shape.batch, shape.heads, shape.tokens};
   for (int axis : {0, 1, 2}) REQUIRE(bias.dims[axis] == 1 || bias.dims[axis] == full[axis]);
-  return WithFloatFormat(keys.dtype, [&]<typename Format>(Format) -> Problem {
-    using Item = typename Format::Item;
-    Attend<Format>(shape, queries.Data(), keys.Data<Item>(), values.Data<Item>(), bias.Data(),
-                   bias.dims, *scale.Data(), out.Data());
+  return WithFormat(keys.dtype, [&]<typename KeyFormat>(KeyFormat) -> Problem {
+    using Format = std::conditional_t<kIsInt8<KeyFormat>, Bfloat16, KeyFormat>;
+    Attend<KeyFormat, Format>(shape, queries.Data(), keys.Data<typename KeyFormat::Item>(),
+                              values.Data<typename Format::Item>(), bias.Data(), bias.dims,
+                              *scale.Data(), out.Data());
     return nullptr;
   });
 }
@@ -155,11 +166,11 @@ HANDLER(attend) {
 HANDLER(empty_entries) {
   REQUIRE(call.Has(0, 1));
   Array out = call.Result();
-  REQUIRE(out.rank == 4 && (out.dtype == kF32 || out.dtype == kU16));
-  int64_t size = out.dims[2] * out.dims[3] * (out.dtype == kF32 ? 4 : 2);
+  REQUIRE(out.rank == 4 && (out.dtype == kF32 || out.dtype == kU16 || out.dtype == kS8));
+  int64_t size = out.dims[2] * out.dims[3] * (out.dtype == kF32 ? 4 : out.dtype == kU16 ? 2 : 1);
   int64_t bytes = out.dims[0] * out.dims[1] * size;
   // Most of a large cache is room for the longest row. It takes no memory until it is written.
-  if (bytes >= 16 << 20 && ZeroLazily(out.Data<char>(), bytes)) return nullptr;
+  if (out.size() >= (out.dtype == kF32 ? 4 << 20 : 8 << 20) && ZeroLazily(out.Data<char>(), bytes)) return nullptr;
   PreferHugePages(out.data, bytes);
   pool.Run(out.dims[0] * out.dims[1], size / 16,
            [&](int64_t head) { std::fill_n(out.Data<char>() + head * size, size, 0); });

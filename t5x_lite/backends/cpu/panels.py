@@ -25,13 +25,18 @@ class Panels(Weights):
     inputs: int = struct.field(pytree_node=False, default=0)
 
 
+def depth(features: int) -> int:
+    """Returns the length that the kernels pad a row of features to."""
+    return features + -features % _DEPTH_MULTIPLE
+
+
 def pack(kernels: ctypes.CDLL, matrices: Sequence[Unpacked], precision: str) -> Iterator[Panels]:
     dtype, width = np.dtype(STORED[precision]), kernels.panel_width()
 
     def shape_of(matrix: Unpacked) -> tuple[int, ...]:
         outputs, inputs = matrix.shape
-        depth = inputs + -inputs % _DEPTH_MULTIPLE
-        return _PLANES, math.ceil(outputs / width), len(matrix.read_parts), depth // _PLANES * width
+        items = depth(inputs) // _PLANES * width
+        return _PLANES, math.ceil(outputs / width), len(matrix.read_parts), items
 
     rooms = packing.side_by_side([math.prod(shape_of(each)) for each in matrices], dtype)
     for each, room in zip(matrices, rooms, strict=True):

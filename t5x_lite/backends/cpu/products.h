@@ -5,9 +5,6 @@
 #include "thread_pool.h"
 #include "tiles.h"
 
-// Zeros pad the inputs of a product to a multiple of this.
-constexpr int kDepthMultiple = 64;
-
 // Each part is [outputs, inputs]. A panel of each part comes first, then the next of each.
 template <typename Format>
 struct Matrix {
@@ -112,8 +109,7 @@ struct Epilogue {
     };
     auto read = [&](float* sum, Rounding rounding, int v) INLINED {
       if (!scales) return Load(sum) + added[v];
-      Reals whole = __builtin_convertvector(Words(Load<Unsigned>(sum) - rounding.excess), Reals);
-      return Fma(whole * rounding.scale, scale[v], added[v]);
+      return Fma(rounding.Undo(Load<Unsigned>(sum)), scale[v], added[v]);
     };
     auto write = [&](Reals y, int v, int64_t at) INLINED {
       int64_t left = width - v * kLanes;
