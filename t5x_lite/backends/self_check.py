@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import platformdirs
 
@@ -56,9 +57,8 @@ def compare_with_xla(backend: Backend) -> str | None:
     weights = [_pack(each, case) for each in (backend, reference)]
     both = jax.jit(lambda ours, theirs, x: (_run(backend, ours, x), _run(reference, theirs, x)))
     # The program runs once, so optimising it would take longer than it saves.
-    options = backend.compiler_options(reads_vocabulary=False) | {
-        "xla_backend_optimization_level": 0
-    }
+    options = backend.compiler_options(reads_vocabulary=False)
+    options["xla_backend_optimization_level"] = 0
     program = both.lower(*weights, case).compile(options)
     actual, expected = jax.device_get(program(*weights, case))
     for name, right in expected.items():
@@ -99,14 +99,15 @@ def _pack(backend: Backend, case: dict[str, np.ndarray]) -> list[Weights]:
 
 def _run(backend: Backend, weights: list[Weights], case: dict[str, Any]) -> dict[str, jax.Array]:
     """Each kernel reads the case itself, so that one's rounding does not reach another."""
-    (gated, table), x, norm = weights, case["x"], Norm(*case["norm"], epsilon=1e-6)
+    (gated, table), x = weights, case["x"]
+    norm = Norm(case["norm"][0], case["norm"][1], epsilon=1e-6)
     dtype = backend.cache_dtype
     keys = backend.write_entries(None, case["entries"][0], None, backend.key_dtype(dtype))
     values = backend.write_entries(None, case["entries"][1], None, dtype)
-    values = backend.write_entries(values, case["queries"], np.int32([3, 9]), dtype)
-    bans = Bans(case["banned"], np.int32([_VOCAB - 30]))
+    values = backend.write_entries(values, case["queries"], jnp.array([3, 9]), dtype)
+    bans = Bans(case["banned"], jnp.array([_VOCAB - 30]))
     return {
-        "embed": backend.embed(table, np.int32([0, 17, _OUTPUTS - 1])),
+        "embed": backend.embed(table, jnp.array([0, 17, _OUTPUTS - 1])),
         "normalise": backend.normalise(x, norm),
         "project": backend.project(x, table, residual=case["residual"])[0],
         "gated project": backend.project(x, gated, norm=norm, activations=("gelu", "linear"))[0],

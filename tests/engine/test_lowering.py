@@ -31,7 +31,8 @@ def test_the_engines_programs_lower_for_accelerators(precision, operand):
     def request(params, tokens, lengths):
         cross = programs.encode(network, params, tokens, lengths, None, 8)[0]
         own, chunk = {"self_attention": pool.state["self_attention"]}, (tokens, lengths, lengths)
-        own, _ = programs.decoder_pass(network, Prefill, params, cross, own, lengths, *chunk)
+        prefill = Program(Prefill, program.shape)
+        own, _ = programs.decoder_pass(network, prefill, params, cross, own, lengths, *chunk)
         slots = jax.tree.map(jnp.asarray, model.slots(program, [None] * 2, {}))
         arguments = params, cross, pool.state | own, slots, 4, 1
         return programs.decode(network, model.search(program), *arguments)[1].results.tokens
