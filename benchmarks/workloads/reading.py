@@ -72,7 +72,7 @@ def run_reading(bench: Bench) -> None:
         found["lost_or_repeated"] = word_errors.lost_or_repeated(clips, output)
         if gaps:
             found["added_words"] = word_errors.added_at(gaps, clips, output)
-        if timed := [(part, *times) for text, *times in outcome.words[0] for part in words(text)]:
+        if timed := [(w, start, end) for text, start, end in outcome.words[0] for w in words(text)]:
             found["words_in_place"] = word_errors.percent_in_their_clips(
                 clips, reading.bounds, timed
             )

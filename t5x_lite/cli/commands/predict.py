@@ -24,7 +24,7 @@ USAGE = "[TEXT ...]"
 _ONLY_FOR_RECORDINGS = ("language", "segments", "duration")
 
 
-def _fields_of(result: Result) -> Answer:
+def _fields_of(result: Result) -> dict[str, Any]:
     def for_text(pairs: list[tuple[str, object]]) -> Answer:
         return {name: value for name, value in pairs if name not in _ONLY_FOR_RECORDINGS}
 
