@@ -34,7 +34,10 @@ _ENTRY = re.compile(
 )
 _FLAGS = re.compile(r"^#,[ \t]*(?=(?:.*\n)(?:(?!#~).*\n)*+\Z)", re.MULTILINE)
 # polib refuses a comment with no space after its "#", and takes these characters for line ends.
-_UNREAD = re.compile(r"^[ \t]*#(?!, ).*|[\v\f\x1c-\x1e\x85\u2028\u2029]", re.MULTILINE)
+# An obsolete entry's flags go with it, or the next entry would get them.
+_UNREAD = re.compile(
+    r"^[ \t]*#(?!, ).*|^#,.*(?=(?:\n#[^~,].*)*+\n#~)|[\v\f\x1c-\x1e\x85\u2028\u2029]", re.MULTILINE
+)
 # polib leaves these escapes as they are written.
 _RAW_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:a|[0-7]|x))")
 

@@ -14,7 +14,7 @@ import regex
 from t5x_lite.localisation import breaking
 from t5x_lite.localisation.markers import Markers
 from t5x_lite.localisation.passages import Passages
-from t5x_lite.text.translation.placeholders import USUAL
+from t5x_lite.text.translation.placeholders import USUAL, is_positional
 from t5x_lite.vocabulary.stand_ins import Edit
 
 # A shorter line was broken on purpose, and a longer one was not wrapped at all.
@@ -29,7 +29,7 @@ _LABEL = re.compile(
 )
 _CELL = re.compile(r"\S(?:[^ \t]| {1,2}(?=[^ \t]))*(?<=\S)")
 _RULE = re.compile(r"[\W_]*")
-_FENCE = re.compile(r"\s*(```|~~~)(?![^`]*`)(?!~)")
+_FENCE = re.compile(r"\s*+(?:```[^`]*|~~~ *+[^\s~]*+\s*)")
 _CODE = regex.compile(
     rf"(?:{USUAL})(*SKIP)(*FAIL)"
     r"|`[^`'\n]{1,200}`"
@@ -105,7 +105,12 @@ def translated(
     hide: Callable[[str], str] = str,
 ) -> str | None:
     """Returns a paragraph's translation, wrapped as it was. `hide` may add markers of its own."""
-    passage = _CODE.sub(lambda code: markers.value(markers.restored(code[0])), hide(paragraph.text))
+
+    def marker(code: regex.Match[str]) -> str:
+        original = markers.restored(code[0])
+        return (markers.ordered_value if is_positional(original) else markers.value)(original)
+
+    passage = _CODE.sub(marker, hide(paragraph.text))
     translation = passages.translate(passage, paragraph.line)
     return None if translation is None else paragraph.wrapped(markers.restored(translation))
 
@@ -121,13 +126,15 @@ def paragraphs(text: str) -> Iterator[Paragraph]:
 
 
 def _lines(text: str) -> Iterator[_Line]:
-    start, is_fenced = 0, False
-    for number, line in enumerate(text.split("\n"), 1):
-        is_fenced ^= bool(_FENCE.match(line))
+    start, lines = 0, text.split("\n")
+    fences = [number for number, line in enumerate(lines, 1) if _FENCE.fullmatch(line)]
+    # A fence that is never closed hides its own line alone.
+    fenced = {*fences}.union(*map(range, fences[::2], fences[1::2]))
+    for number, line in enumerate(lines, 1):
         margin = _MARGIN.match(line)[0]  # type: ignore[index]
         label = _LABEL.match(line, len(margin))
         cells, width = [], len(line.rstrip().expandtabs())
-        if not (is_fenced or _RULE.fullmatch(line)):
+        if not (number in fenced or _RULE.fullmatch(line)):
             for cell in _CELL.finditer(line, label.end() if label else len(margin)):
                 span = start + cell.start(), start + cell.end()
                 cells.append(Paragraph(*span, number, cell[0], width - len(cell[0]), width))

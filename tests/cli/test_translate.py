@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import regex
 
 from tests.cli.conftest import ROOT
 from tests.localisation.fake import in_capitals, result
@@ -125,3 +126,8 @@ def test_a_missing_library_names_the_extra(cli, fake, monkeypatch):
     Path("fr.po").write_text(CATALOGUE)
     monkeypatch.setitem(sys.modules, "polib", None)
     assert "t5x-lite[translate]" in cli("translate fr.po").error
+
+
+def test_a_users_placeholders_come_before_the_usual_ones(cli, fake):
+    cli("translate 'Hello %USER%, %d new' --target-language de --placeholders '%\\w+%'")
+    assert regex.findall(fake.options[0]["placeholders"], "%USER%, %d") == ["%USER%", "%d"]

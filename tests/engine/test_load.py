@@ -90,7 +90,7 @@ def test_the_prefix_cache_finds_what_a_search_of_all_entries_does():
     rng, cache = random.Random(0), PrefixCache(30)
     for _ in range(1000):
         wanted = request([rng.randrange(2)], rng.choices([1, 2, 3], k=rng.randrange(7)))
-        held = cache._rows.get(wanted.input, ())
+        held = cache._rows.get(wanted.input.key, ())
         best = max((shared_length(each, wanted.prefill_tokens) for each in held), default=None)
         assert getattr(cache.find(wanted), "reused", None) == best
         assert not any(a != b and a == b[: len(a)] for a in held for b in held)

@@ -214,3 +214,9 @@ def test_escapes_and_long_lines_are_written_as_gettext_does():
 def test_a_broken_catalogue_is_an_error_with_its_line(entries, line):
     with pytest.raises(InputError, match=f"file, line {line}: "):
         translate("po", HEADER + entries)
+
+
+def test_an_obsolete_entrys_flags_are_not_the_next_ones():
+    obsolete = '#, fuzzy\n#~ msgid "a"\n#~ msgstr "b"\n\n'
+    outcome = translate("po", f'{HEADER}{obsolete}msgid "Hello"\nmsgstr ""\n')
+    assert outcome.text == f'{HEADER}{obsolete}#, fuzzy\nmsgid "Hello"\nmsgstr "HELLO"\n'

@@ -92,3 +92,13 @@ def test_a_failed_translation_leaves_its_source_and_is_reported(failure):
     outcome = translate("text", "One.\n\nTwo.\n", {"Two.": failure})
     assert outcome.text == "ONE.\n\nTwo.\n"
     assert [line for line, _ in outcome.problems] == [3]
+
+
+@pytest.mark.parametrize("ornament", ["~~~ Chapter 1 ~~~", "~~~", "```"])
+def test_an_ornament_or_an_open_fence_hides_no_prose(ornament):
+    assert "Two." in translate("text", f"One.\n\n{ornament}\n\nTwo.\n").passages
+
+
+def test_code_that_holds_a_positional_value_keeps_its_order():
+    (passage,) = translate("text", "Copy `%s` to `%s` with `cp`.").passages
+    assert passage == "Copy %91s to %92s with {3}."

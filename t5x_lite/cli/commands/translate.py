@@ -165,14 +165,16 @@ def _read(args: argparse.Namespace, path: str | None, format: str) -> "SourceFil
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
+    from t5x_lite.localisation.markers import MARKER
     from t5x_lite.text.translation.placeholders import USUAL
 
     options = option_flags.given(args, [*_SEARCH_FLAGS, "prefix", "placeholders"])
     options |= steering.options(args, steering.read_files(args))
     model.check_options(args, options)
-    # The formats' markers are among the usual placeholders, so those always hold.
-    own = {"placeholders": f"{USUAL}|(?:{args.placeholders})"} if args.placeholders else {}
-    return options | own
+    if args.placeholders:
+        # The first branch that matches wins, and the formats' own markers must always hold.
+        options["placeholders"] = f"{MARKER.pattern}|(?:{args.placeholders})|{USUAL}"
+    return options
 
 
 def _report(name: str, translated: "TranslatedFile") -> None:

@@ -70,8 +70,7 @@ class Mark(NamedTuple):
 
     @property
     def is_positional(self) -> bool:
-        """Whether it takes its value by its position among the others."""
-        return "://" not in self.text and bool(_POSITIONAL.search(self.text.replace("%%", "")))
+        return is_positional(self.text)
 
     @property
     def is_block(self) -> bool:
@@ -85,6 +84,11 @@ class Mark(NamedTuple):
     @property
     def is_tag(self) -> bool:
         return self.text.startswith("<") and bool(_tag_name(self.text))
+
+
+def is_positional(placeholder: str) -> bool:
+    """Whether it takes its value by its position among the others."""
+    return "://" not in placeholder and bool(_POSITIONAL.search(placeholder.replace("%%", "")))
 
 
 def find_marks(pattern: str, text: str, *, is_whole: bool = True) -> list[Mark]:
