@@ -55,7 +55,8 @@ def test_json_lines_have_the_input_and_every_field_of_a_result(cli):
     Path("in.txt").write_text("dead end\n\n")
     outcome = cli("predict -i in.txt --output-format jsonl")
     dead_end, blank = objects(outcome.out)
-    fields = {field.name for field in dataclasses.fields(Result)}
+    of_recordings = {"language", "segments", "duration"}
+    fields = {field.name for field in dataclasses.fields(Result)} - of_recordings
     assert dead_end.keys() == blank.keys() == {"input", *fields}
     assert (dead_end["score"], dead_end["finish_reason"]) == (None, "dead_end")
     assert "in.txt, line 1: the answer is left unfinished" in outcome.err
