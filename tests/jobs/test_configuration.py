@@ -9,8 +9,8 @@ import sys
 import gin
 import jax
 import pytest
-
 from t5x_lite.configs.examples import orders
+
 from t5x_lite.data import survey
 from t5x_lite.jobs import bindings, launch
 from t5x_lite.jobs.requests import BoundSearch
