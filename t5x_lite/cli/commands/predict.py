@@ -25,7 +25,7 @@ _ONLY_FOR_RECORDINGS = ("language", "segments", "duration")
 
 
 def _fields_of(result: Result) -> dict[str, Any]:
-    def for_text(pairs: list[tuple[str, object]]) -> Answer:
+    def for_text(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         return {name: value for name, value in pairs if name not in _ONLY_FOR_RECORDINGS}
 
     return dataclasses.asdict(result, dict_factory=for_text)
