@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -43,3 +45,26 @@ def test_the_engines_programs_lower_for_accelerators(precision, operand):
     assert any(f"x{operand}>, tensor" in line for line in products)
     assert all("HIGHEST" in line for line in products if "xf32>, tensor" in line)
     assert "callback" not in text.replace("callbacks.py", "")
+
+
+def test_a_prefill_stops_at_the_last_layers_keys_and_values():
+    backend = backends.for_platform("cpu", "float32")
+    network, params = layout.for_prediction(
+        Transformer(CONFIG), tiny.random_params(CONFIG), backend
+    )
+    shape = Shape(2, 8, 8)
+    decode = Program(Decode, shape, kind=SearchKind(beams=True, lanes=2))
+    pool = Model(network, params, ByteVocabulary()).new_pool(decode)
+    own = {"self_attention": pool.state["self_attention"]}
+    tokens, lengths = jnp.ones((2, 8), "int32"), jnp.ones(2, "int32")
+    cross = jax.eval_shape(lambda: programs.encode(network, params, tokens, lengths, None, 8)[0])
+
+    def prefill(params, cross):
+        arguments = params, cross, own, lengths, tokens, lengths, lengths
+        return programs.decoder_pass(network, Program(Prefill, shape), *arguments)
+
+    # JAX leaves out the arguments that no output depends on.
+    used = jax.jit(prefill).lower(params, cross).compile().input_shardings[0]
+    names = " ".join(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(used))
+    assert "key" in names
+    assert not re.search(r"\[1\]|'out'|encoder|mlp|decoder_norm|logits", names)
