@@ -114,10 +114,8 @@ def test_the_callers_options_displace_the_models(tmp_path):
         (" \n", "<2xx>", []),
     ],
 )
-def test_a_text_is_its_sentences_and_the_white_space_around_them(text, language, sentences):
-    found, gaps = split(text, language)
-    assert found == sentences
-    assert "".join(gap + each for gap, each in zip(gaps, [*found, ""], strict=True)) == text
+def test_sentences_are_found_without_the_white_space_around_them(text, language, sentences):
+    assert [text[start:end] for start, end in split(text, language)] == sentences
 
 
 def test_each_sentence_is_answered_as_if_it_were_alone(byte_predictor):

@@ -26,7 +26,7 @@ def checkpoint_vocabulary(
 def checkpoint_config(
     restore: RestoreCheckpointConfig, vocabulary: Any, model_dir: str | None = None
 ) -> ModelConfig:
-    """Returns the checkpoint's architecture, with gin's `T5Config` bindings applied."""
+    """Returns the checkpoint's architecture, with gin's bindings of it applied."""
     advice = "Add a model file, such as --gin_file=t5x_lite/configs/t5_1_1/small.gin."
     source = _source(restore, model_dir, "architecture", advice)
     config = open_checkpoint(source, vocabulary=own_vocabulary(vocabulary)).config

@@ -94,5 +94,5 @@ def test_sharded_models_score_as_whole_ones_do():
     output = subprocess.check_output([sys.executable, "-c", SHARDED, cases], env=environment)
     for model, line in zip(models, output.splitlines(), strict=True):
         whole = t5x_lite.Predictor.from_pretrained(model.folder)
-        expected = whole.score(["good weather", "yes"], "gutes Wetter", **model.languages)
+        expected = whole.score(["good weather", "yes"], "gutes Wetter", **model.options)
         assert json.loads(line) == pytest.approx(expected, rel=1e-4)

@@ -81,10 +81,18 @@ def test_tokens_are_those_of_transformers(whisper, options):
 
 
 def test_the_language_is_detected_and_can_be_translated(whisper):
+    import torch
+    import transformers
+
     audio = said("Buenos días. Muchas gracias por todo, amigos.", "es")
-    heard, translated = whisper.transcribe([audio, audio], target_language=[None, "en"])
+    heard, translated = whisper.transcribe([audio] * 2, target_language=[None, "en"], temperature=0)
     assert heard.language == translated.language == "es"
-    assert "gracias" in words_in(heard.text) and "good" in words_in(translated.text)
+    assert "gracias" in words_in(heard.text)
+    # This small model translates poorly, so the answer to match is transformers'.
+    peer = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    features = torch.tensor(audio.features()[None])
+    expected = peer.generate(features, language="es", task="translate")[0].tolist()
+    assert heard.tokens[:-1] != translated.tokens[:-1] == expected
 
 
 def test_a_long_recording_has_each_sentence_once_and_nothing_in_its_gaps(long_result):
