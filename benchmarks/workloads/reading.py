@@ -60,11 +60,16 @@ def saved(samples: np.ndarray, folder: str, name: str) -> Job:
     return job_for([path], num_beams=BEAMS, is_long=True)
 
 
+def as_spoken(text: str) -> str:
+    """The normaliser deletes what stands in parentheses, but the reader says it."""
+    return text.replace("(", "").replace(")", "")
+
+
 def run_reading(bench: Bench) -> None:
     reading = read(bench, bench.options.every)
     bench.variant = f"{len(reading.samples) / RATE:.0f} s"
     words = normaliser(bench.model.source)
-    clips = [words(text) for text in reading.texts]
+    clips = [words(as_spoken(text)) for text in reading.texts]
 
     def describe(gaps: list[int], outcome: Outcome) -> dict[str, Any]:
         output = words(outcome.texts[0])

@@ -57,3 +57,8 @@ def test_gaps_go_before_between_and_after_the_clips():
 def test_a_part_of_a_job_keeps_each_recordings_own_hints():
     part = speech.job_for(["a.flac", "b.flac"], hints=[["x"], ["y"]]).select([1])
     assert (part.inputs, part.recordings, part.hints) == ([[]], ["b.flac"], [["y"]])
+
+
+def test_a_clause_in_parentheses_is_part_of_the_reading():
+    words = speech.normaliser("openai/whisper-tiny")
+    assert words(reading.as_spoken("a book (from Mainz)")) == ["a", "book", "from", "mainz"]
