@@ -24,6 +24,7 @@ _PUBLISHED_FIELDS = (
     *("latency_50", "latency_95", "latency_99", "seconds_to_idle", "texts_with_unknown"),
     *("word_errors", "listed_errors", "unlisted_errors", "lost_or_repeated", "added_words"),
     *("words_in_place", "accuracy", "features_error", "logits_error"),
+    *("ill_formed", "changed", "without_own", "unfilled", "chrf"),
 )
 _INSTRUCTION_SETS = {"avx512f": "AVX-512", "avx2": "AVX2", "asimd": "NEON"}
 
