@@ -101,8 +101,7 @@ def score(
     targets: Chunk,
 ) -> tuple[Cache, Float[Array, "rows chunk"]]:
     logits, cache = prefill_chunk(network, params, cache, tokens, starts, ends)
-    normaliser = network.backend.log_normaliser(logits)[..., 0]
-    return cache, losses.target_logits(logits, targets) - normaliser
+    return cache, _target_log_probs(network, logits, targets)
 
 
 def rank(
@@ -141,8 +140,14 @@ def align(
         return cache, (None, weights)
     active = jnp.arange(tokens.shape[1]) < ends[:, None]
     logits = network.bind({"params": params}).logits(hidden, active)
+    return cache, (_target_log_probs(network, logits, targets), weights)
+
+
+def _target_log_probs(
+    network: Network, logits: Float[Array, "rows chunk vocab"], targets: Chunk
+) -> Float[Array, "rows chunk"]:
     normaliser = network.backend.log_normaliser(logits)[..., 0]
-    return cache, (losses.target_logits(logits, targets) - normaliser, weights)
+    return losses.target_logits(logits, targets) - normaliser
 
 
 PASSES: dict[type, Callable[..., tuple[Cache, Any]]] = {
