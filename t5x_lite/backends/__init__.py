@@ -17,7 +17,6 @@ from t5x_lite.backends.base import Backend
 from t5x_lite.backends.cpu import CpuBackend, library
 from t5x_lite.backends.xla import XlaBackend
 
-KERNELS_VARIABLE = library.ENVIRONMENT_VARIABLE
 GPU_KERNELS_VARIABLE = "T5X_LITE_GPU_KERNELS"
 # Pallas refuses to compile for a GPU that it does not know.
 _TRITON_GPUS = re.compile(r"NVIDIA (A100|H100|H200|B200|L4)\b")
