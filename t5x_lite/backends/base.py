@@ -95,6 +95,14 @@ class Bans(NamedTuple):
         return jnp.where(banned, -jnp.inf, scores)
 
 
+class Readout(NamedTuple):
+    """The operands of the logits' product, for a back end that can do without its whole result."""
+
+    x: Float[Array, "batch tokens features"]
+    weights: Weights
+    active: Bool[Array, "batch tokens"] | None = None
+
+
 class Kernels(NamedTuple):
     """Identifies a back end's own kernels. A change to any field has them checked again."""
 
@@ -215,6 +223,29 @@ class Backend(abc.ABC):
         A move is a row of the source and one of the target. It is called outside any program,
         and consumes the target, whose leaves may be NumPy's.
         """
+
+    def logits(self, readout: Readout) -> Scores:
+        return self.project(readout.x, readout.weights, active=readout.active)[0]
+
+    def shortlist(
+        self, readout: Readout, count: int, bans: Bans, watched: Int[Array, "*#rows watched"]
+    ) -> Any:
+        """Returns the logits, or as much of them as a search step needs.
+
+        That is what `log_normaliser` reads, what `top_k` reads with this `count` and these `bans`,
+        and what `take` reads at the ids that `top_k` finds and at `watched`, which -1 pads.
+        """
+        return self.logits(readout)
+
+    def log_probs(
+        self, readout: Readout, places: Int[Array, "batch count"], ids: Int[Array, "batch count"]
+    ) -> Float[Array, "batch count"]:
+        """Returns the log-probability of each id, after the token of its row at its place."""
+        logits, rows = self.logits(readout), jnp.arange(len(ids))[:, None]
+        return logits[rows, places, ids] - self.log_normaliser(logits)[rows, places, 0]
+
+    def take(self, scores: Scores, ids: Int[Array, "*#rows count"]) -> Float[Array, "*rows count"]:
+        return jnp.take_along_axis(scores, ids, axis=-1)
 
     @abc.abstractmethod
     def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]: ...

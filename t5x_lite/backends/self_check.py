@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import platformdirs
 
-from t5x_lite.backends.base import HIDDEN, Backend, Bans, Norm, Unpacked, Weights
+from t5x_lite.backends.base import HIDDEN, Backend, Bans, Norm, Readout, Unpacked, Weights
 from t5x_lite.backends.xla import XlaBackend
 
 # The largest error of any row, relative to a typical row's norm. Each is at least four times what
@@ -106,6 +106,8 @@ def _run(backend: Backend, weights: list[Weights], case: dict[str, Any]) -> dict
     values = backend.write_entries(None, case["entries"][1], None, dtype)
     values = backend.write_entries(values, case["queries"], jnp.array([3, 9]), dtype)
     bans = Bans(case["banned"], jnp.array([_VOCAB - 30]))
+    readout, no_bans = Readout(x, table), Bans(jnp.array([-1]), jnp.array([_OUTPUTS]))
+    shortlist = backend.shortlist(readout, 4, no_bans, no_bans.ids)
     return {
         "embed": backend.embed(table, jnp.array([0, 17, _OUTPUTS - 1])),
         "normalise": backend.normalise(x, norm),
@@ -113,5 +115,7 @@ def _run(backend: Backend, weights: list[Weights], case: dict[str, Any]) -> dict
         "gated project": backend.project(x, gated, norm=norm, activations=("gelu", "linear"))[0],
         "attend": backend.attend(case["queries"], keys, values, case["attention bias"], 0.125),
         "log_normaliser": backend.log_normaliser(case["logits"]),
+        "shortlist": backend.top_k(shortlist, 4, no_bans)[0],
+        "log_probs": backend.log_probs(readout, *jnp.indices((_BATCH, _TOKENS))[::-1]),
         "top_k": backend.top_k(case["logits"], 4, bans)[1],
     }

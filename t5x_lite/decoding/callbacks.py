@@ -8,7 +8,7 @@ from t5x_lite.base.buckets import Buckets
 from t5x_lite.base.types import Params, PyTree
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
-from t5x_lite.search.step import decode_to_logits
+from t5x_lite.search.step import decode_to_readout
 from t5x_lite.vocabulary import Vocabulary
 
 
@@ -40,7 +40,7 @@ class ModelDecoder:
     def __call__(self, state: DecodingState) -> tuple[Float[Array, "rows vocab"], Cache]:
         position = jnp.broadcast_to(state.cur_index, (len(state.cur_token),))
         placement = Placement.causal(position, 1, state.cache.capacity)
-        logits, cache = decode_to_logits(
+        readout, cache = decode_to_readout(
             self.module, self.params, state.cur_token, state.cache, placement
         )
-        return logits[:, 0], cache
+        return self.module.backend.logits(readout)[:, 0], cache

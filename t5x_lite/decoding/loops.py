@@ -50,12 +50,13 @@ def run_on_shared_cache(
 
     def step(carry: Carry) -> Carry:
         state, cache = carry
-        logits, cache = Stepper(decoder.module, params, search, processors).next_logits(
-            state, cache
-        )
-        if logit_callback is not None:
-            rows = logits.reshape(-1, logits.shape[-1])
-            logits = logit_callback(rows, _as_rows(state, cache)).reshape(logits.shape)
+        stepper = Stepper(decoder.module, params, search, processors)
+        if logit_callback is None:
+            return stepper(state, cache)
+        readout, cache = stepper.next_readout(state, cache)
+        logits = decoder.module.backend.logits(readout)
+        rows = logits.reshape(-1, logits.shape[-1])
+        logits = logit_callback(rows, _as_rows(state, cache)).reshape(logits.shape)
         return search.step(state, logits, processors), cache
 
     def run_from(capacities: list[int], state: SearchState, written: PyTree) -> SearchState:

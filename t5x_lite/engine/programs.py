@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from t5x_lite.backends.base import Readout
 from t5x_lite.backends.meshes import spread
 from t5x_lite.base.state import replace
 from t5x_lite.base.types import Params
 from t5x_lite.engine.plans import Align, Prefill, Program, Rank, Score
 from t5x_lite.engine.rows import Layers
-from t5x_lite.models import losses
 from t5x_lite.models.prefill import prefill_chunk
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
@@ -25,7 +25,7 @@ from t5x_lite.search.drafts import DraftProposer
 from t5x_lite.search.processors.base import LogitsProcessor
 from t5x_lite.search.speculation import speculative_step
 from t5x_lite.search.state import Hypotheses, SearchOptions, SearchState, select
-from t5x_lite.search.step import Stepper, capacity_needed, decode_to_logits
+from t5x_lite.search.step import Stepper, capacity_needed, decode_to_readout
 
 Lengths = Int[Array, " rows"]
 Chunk = Int[Array, "rows chunk"]
@@ -100,8 +100,8 @@ def score(
     ends: Lengths,
     targets: Chunk,
 ) -> tuple[Cache, Float[Array, "rows chunk"]]:
-    logits, cache = prefill_chunk(network, params, cache, tokens, starts, ends)
-    return cache, _target_log_probs(network, logits, targets)
+    readout, cache = prefill_chunk(network, params, cache, tokens, starts, ends)
+    return cache, _target_log_probs(network, readout, targets)
 
 
 def rank(
@@ -117,9 +117,8 @@ def rank(
     visible = (node <= node[:, None]) & (node[:, None] <= last_descendants[:, None])
     distance = depths[:, None] - depths[..., None]
     placement = Placement(None, depths, distance, visible, active=is_real)
-    logits, _ = decode_to_logits(network, params, tokens, cache, placement)
-    normaliser, rows = network.backend.log_normaliser(logits), jnp.arange(len(tokens))[:, None]
-    return cache, logits[rows, edges[0], edges[1]] - normaliser[rows, edges[0], 0]
+    readout, _ = decode_to_readout(network, params, tokens, cache, placement)
+    return cache, network.backend.log_probs(readout, edges[0], edges[1])
 
 
 def align(
@@ -139,15 +138,14 @@ def align(
     if not scores:
         return cache, (None, weights)
     active = jnp.arange(tokens.shape[1]) < ends[:, None]
-    logits = network.bind({"params": params}).logits(hidden, active)
-    return cache, (_target_log_probs(network, logits, targets), weights)
+    readout = network.bind({"params": params}).readout(hidden, active)
+    return cache, (_target_log_probs(network, readout, targets), weights)
 
 
 def _target_log_probs(
-    network: Network, logits: Float[Array, "rows chunk vocab"], targets: Chunk
+    network: Network, readout: Readout, targets: Chunk
 ) -> Float[Array, "rows chunk"]:
-    normaliser = network.backend.log_normaliser(logits)[..., 0]
-    return losses.target_logits(logits, targets) - normaliser
+    return network.backend.log_probs(readout, jnp.indices(targets.shape)[1], targets)
 
 
 PASSES: dict[type, Callable[..., tuple[Cache, Any]]] = {

@@ -1,7 +1,7 @@
 """Fills the decoder's cache with the prompts: in one call, or in chunks when they are long.
 
 A prompt of N tokens fills N entries, from the start token to its last token but one. The search's
-first step feeds the last. XLA leaves out the logits unless they are used.
+first step feeds the last. No logits are computed.
 """
 
 import functools
@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from t5x_lite.backends.base import Readout
 from t5x_lite.base import buckets
 from t5x_lite.base.types import Params
-from t5x_lite.network.base import Logits, Network
+from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
-from t5x_lite.search.step import decode_to_logits
+from t5x_lite.search.step import decode_to_readout
 
 
 def prefill_chunk(
@@ -25,14 +26,14 @@ def prefill_chunk(
     tokens: Int[Array, "batch chunk"],
     start: Int[Array, " batch"] | None,
     end: Int[Array, " batch"],
-) -> tuple[Logits, Cache]:
+) -> tuple[Readout, Cache]:
     """Writes from each row's `start`; with None, the chunk becomes the whole cache.
 
     Padding, from `end` on, is written too. Later tokens overwrite it before they read it.
     """
     size = tokens.shape[1]
     placement = Placement.causal(start, size, size if start is None else cache.capacity, end)
-    return decode_to_logits(module, params, tokens, cache, placement)
+    return decode_to_readout(module, params, tokens, cache, placement)
 
 
 @functools.partial(jax.jit, static_argnames=("module", "chunk_size", "context_buckets"))

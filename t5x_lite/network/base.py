@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from t5x_lite import backends
-from t5x_lite.backends.base import Backend
+from t5x_lite.backends.base import Backend, Readout, Weights
 from t5x_lite.base.special_tokens import SpecialTokens
 from t5x_lite.base.state import replace
 from t5x_lite.network.cache import Cache, KeysValues, Placement
@@ -19,7 +19,7 @@ Logits = Float[Array, "batch tokens vocab"]
 
 
 class Network(nn.Module):
-    """A family fills in `run_encoder`, `cache_inputs`, `run_decoder` and `logits`."""
+    """A family fills in `run_encoder`, `cache_inputs`, `run_decoder` and `output_layer`."""
 
     config: ModelConfig
     backend: Backend = dataclasses.field(default_factory=backends.plain)
@@ -50,8 +50,15 @@ class Network(nn.Module):
         """The last layer's output, and each layer's entries after these tokens."""
         raise NotImplementedError
 
-    def logits(self, hidden: Hidden, active: Bool[Array, "batch tokens"] | None = None) -> Logits:
+    def output_layer(self, hidden: Hidden) -> tuple[Hidden, Weights]:
+        """The two factors of the logits."""
         raise NotImplementedError
+
+    def readout(self, hidden: Hidden, active: Bool[Array, "batch tokens"] | None = None) -> Readout:
+        return Readout(*self.output_layer(hidden), active)
+
+    def logits(self, hidden: Hidden) -> Logits:
+        return self.backend.logits(self.readout(hidden))
 
     def encode(
         self,

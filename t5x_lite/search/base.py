@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from t5x_lite.backends.base import Backend, Bans
+from t5x_lite.backends.base import Backend, Bans, Readout
 from t5x_lite.base.state import replace
 from t5x_lite.search.kind import SearchKind
 from t5x_lite.search.processors.base import Candidates, Logits, LogitsProcessor, Step
@@ -52,7 +52,9 @@ class Search(abc.ABC):
         memory = {type(each).__name__: each.init(state) for each in processors}
         return replace(state, lanes=replace(state.lanes, memory=memory))
 
-    def step(self, state: SearchState, logits: Logits, processors: Processors) -> SearchState:
+    def step(
+        self, state: SearchState, logits: Logits | Readout, processors: Processors
+    ) -> SearchState:
         """Adds one token to each running row, and leaves the others as they are."""
         ordered = sorted(processors, key=lambda each: (each.order, type(each).__name__))
         step = Step(self, state, logits, ordered)
@@ -62,6 +64,11 @@ class Search(abc.ABC):
                 step, step.memory_of(each), candidates
             )
         return self.advance(step, candidates, replace(state.lanes, memory=memory))
+
+    @property
+    @abc.abstractmethod
+    def num_candidates(self) -> int:
+        """How many tokens are considered for each lane."""
 
     @abc.abstractmethod
     def candidate_finder(self, step: Step) -> Callable[..., Candidates]:

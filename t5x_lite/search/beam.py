@@ -36,16 +36,20 @@ class BeamSearch(Search):
             num_ended=jnp.zeros_like(state.position),
         )
 
+    @property
+    def num_candidates(self) -> int:
+        """Twice as many as there are beams, so that enough stay live whichever end."""
+        return 2 * self.kind.lanes
+
     def candidate_finder(self, step: Step) -> Callable[..., Candidates]:
         def find(logits: Logits, *, truncate: bool = True) -> Candidates:
-            """Finds twice as many as there are beams, so that enough stay live whichever end."""
-            values, tokens = self.backend.top_k(logits, 2 * self.kind.lanes, step.bans)
+            values, tokens = self.backend.top_k(logits, self.num_candidates, step.bans)
             return step.candidates(tokens, step.scores_after(values))
 
         return find
 
     def advance(self, step: Step, candidates: Candidates, lanes: Lanes) -> SearchState:
-        state, picks = step.state, _best(candidates, 2 * self.kind.lanes)
+        state, picks = step.state, _best(candidates, self.num_candidates)
         longer, lanes = self.extend(step, picks, lanes)
         ended = longer.reason != Reason.RUNNING
         finished, num_ended = _merge_finished(state, longer, ended, candidates)

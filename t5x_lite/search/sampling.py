@@ -14,16 +14,20 @@ from t5x_lite.search.state import Hypotheses, Lanes, Reason, SearchState, select
 class Sampler(Search):
     """It is greedy search, unless there is a `Temperature` among the processors."""
 
+    @property
+    def num_candidates(self) -> int:
+        return 1
+
     def candidate_finder(self, step: Step) -> Callable[..., Candidates]:
-        temperature = step.find(Temperature)
-        noise = temperature.noise(step) if temperature else 0.0
+        temperature, backend = step.find(Temperature), self.backend
+        noise = temperature.noise(step) if temperature else None
 
         def find(logits: Logits, *, truncate: bool = True) -> Candidates:
             logits = step.process(logits, lambda each: truncate and each.truncates)
-            value, token = self.backend.top_k(logits + noise, 1, step.bans)
-            gain = jnp.take_along_axis(step.logits, token, -1) - step.normaliser
+            value, token = backend.top_k(logits if noise is None else logits + noise, 1, step.bans)
+            gain = backend.take(step.logits, token) - step.normaliser
             if self.kind.rescale_log_probs:
-                drawn = jnp.take_along_axis(logits, token, -1) - self.backend.log_normaliser(logits)
+                drawn = backend.take(logits, token) - backend.log_normaliser(logits)
                 gain = (
                     jnp.where(temperature.samples, drawn, 0)
                     if temperature

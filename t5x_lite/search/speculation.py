@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 from t5x_lite.base.state import replace
 from t5x_lite.network.cache import Cache, Placement
 from t5x_lite.search.state import SearchState
-from t5x_lite.search.step import Stepper, decode_to_logits
+from t5x_lite.search.step import Stepper, decode_to_readout
 
 Carry = tuple[SearchState, Cache, Int[Array, ""]]
 """The last is how many proposed tokens were right."""
@@ -33,7 +33,9 @@ def speculative_step(
         tokens = jnp.concatenate([stepper.inputs(state), proposed], axis=1)
         end = state.position + state.running + length
         placement = Placement.causal(state.position, tokens.shape[1], cache.capacity, end)
-        logits, cache = decode_to_logits(stepper.network, stepper.params, tokens, cache, placement)
+        network = stepper.network
+        readout, cache = decode_to_readout(network, stepper.params, tokens, cache, placement)
+        logits = network.backend.logits(readout)
 
         def pick(carry: tuple) -> tuple:
             index, state, on_track, right = carry

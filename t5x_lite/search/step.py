@@ -9,14 +9,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from t5x_lite.backends.base import Backend
+from t5x_lite.backends.base import Backend, Readout
 from t5x_lite.base.types import Params
 from t5x_lite.network.base import Network
 from t5x_lite.network.cache import Cache, Placement
 from t5x_lite.search.base import Processors, Search
 from t5x_lite.search.beam import BeamSearch
 from t5x_lite.search.kind import SearchKind
-from t5x_lite.search.processors.base import Logits
 from t5x_lite.search.sampling import Sampler
 from t5x_lite.search.state import SearchState
 
@@ -34,12 +33,12 @@ class Stepper(NamedTuple):
     processors: Processors
 
     def __call__(self, state: SearchState, cache: Cache) -> tuple[SearchState, Cache]:
-        logits, cache = self.next_logits(state, cache)
-        return self.search.step(state, logits, self.processors), cache
+        readout, cache = self.next_readout(state, cache)
+        return self.search.step(state, readout, self.processors), cache
 
-    def next_logits(self, state: SearchState, cache: Cache) -> tuple[Logits, Cache]:
+    def next_readout(self, state: SearchState, cache: Cache) -> tuple[Readout, Cache]:
         tokens, placement = self.inputs(state), _placement(state, cache.capacity)
-        return decode_to_logits(self.network, self.params, tokens, cache, placement)
+        return decode_to_readout(self.network, self.params, tokens, cache, placement)
 
     def inputs(self, state: SearchState) -> Int[Array, "batch lanes"]:
         tokens = state.lanes.last_token
@@ -76,13 +75,13 @@ def _placement(state: SearchState, capacity: int) -> Placement:
     )
 
 
-def decode_to_logits(
+def decode_to_readout(
     module: Network,
     params: Params,
     tokens: Int[Array, "batch tokens"],
     cache: Cache,
     placement: Placement,
-) -> tuple[Logits, Cache]:
+) -> tuple[Readout, Cache]:
     network = module.bind({"params": params})
     hidden, cache = network.decode(tokens, cache, placement)
-    return network.logits(hidden, placement.active), cache
+    return network.readout(hidden, placement.active), cache

@@ -58,6 +58,7 @@ int main() {
   const std::map<std::string, Handler> handlers = {
       NAMED(embed),       NAMED(normalise),     NAMED(project),   NAMED(write_entries),
       NAMED(attend),      NAMED(empty_entries), NAMED(summarise), NAMED(top_k),
+      NAMED(shortlist),
       NAMED(direct_pack), NAMED(direct_threads)};
   XLA_FFI_Api api{};
   api.XLA_FFI_Error_Create = [](XLA_FFI_Error_Create_Args* error) -> XLA_FFI_Error* {

@@ -11,7 +11,7 @@ import scipy.linalg
 import scipy.special
 
 from t5x_lite.backends.accelerator import GpuBackend
-from t5x_lite.backends.base import HIDDEN, Bans, Norm, Unpacked
+from t5x_lite.backends.base import HIDDEN, Bans, Norm, Readout, Unpacked
 from t5x_lite.backends.cpu import CpuBackend, library, processor
 from t5x_lite.backends.xla import ACTIVATIONS, XlaBackend
 
@@ -257,6 +257,42 @@ def test_a_long_list_of_bans_holds_even_if_it_has_all_the_best_ids(kernels, kind
     )
 
 
+@each_precision
+@pytest.mark.parametrize(("tokens", "vocab", "count"), [(3, 7, 9), (110, 700, 8), (2, 9001, 3)])
+def test_picking_inside_the_product_gives_the_bits_of_picking_after_it(
+    instructions, precision, tokens, vocab, count
+):
+    rng, backend = np.random.default_rng(vocab), backend_of(instructions, precision)
+    # Every row of the matrix comes several times, far apart, so the best scores are ties.
+    kinds = rng.integers(0, vocab // 3, vocab)
+    matrix, bias = normal(rng, vocab, 40)[kinds], normal(rng, vocab)[kinds]
+    weights = packed(backend, [matrix], bias, axes=("vocab", "embed"))
+    active = rng.random((2, tokens)) < 0.9
+    readout = Readout(normal(rng, 2, tokens, 40), weights, active)
+    logits = jax.jit(backend.logits)(readout)
+    banned = np.stack([np.argmax(logits, axis=-1), np.full(active.shape, -1)], axis=-1)
+    bans = Bans(banned, rng.integers(vocab // 2, vocab + 9, (2, 1, 1)))
+    watched = np.append(rng.integers(0, vocab, (2, 1, 4)), np.full((2, 1, 1), vocab - 1), axis=-1)
+
+    @jax.jit
+    def read(scores):
+        values, ids = backend.top_k(scores, count, bans)
+        taken = backend.take(scores, watched), backend.take(scores, ids[..., :1])
+        return values, ids, backend.log_normaliser(scores), *taken
+
+    shortlist = jax.jit(backend.shortlist, static_argnums=1)(readout, count, bans, watched)
+    for actual, expected in zip(read(shortlist), read(logits), strict=True):
+        np.testing.assert_array_equal(actual[active], expected[active])
+        assert np.isfinite(actual[~active]).all()
+    places, ids = rng.integers(0, tokens, (2, 300)), rng.integers(0, vocab, (2, 300))
+    expected = scipy.special.log_softmax(np.float64(logits), axis=-1) * active[..., None]
+    np.testing.assert_allclose(
+        jax.jit(backend.log_probs)(readout, places, ids),
+        expected[[[0], [1]], places, ids],
+        atol=1e-5,
+    )
+
+
 def test_the_normaliser_and_the_best_ids_come_from_one_pass(kernels):
     backend, bans = backend_of(kernels), Bans(np.array([3]), np.array([900]))
     pick = jax.jit(lambda x: (backend.log_normaliser(x), backend.top_k(x, 4, bans)))
@@ -286,6 +322,7 @@ MISUSES = {
     "cache": lambda b, w: b.write_entries(CACHE[:1], HEADS, zeros(2, dtype="int32"), "float32"),
     "no heads": lambda b, w: b.empty_entries((2, 5), "float32"),
     "logits": lambda b, w: b._call("summarise", [jax.ShapeDtypeStruct((3,), "f")] * 2, zeros(2, 8)),
+    "active": lambda b, w: b.log_probs(Readout(zeros(1, 2, 8), w, zeros(1, 2)), *zeros(2, 1, 3)),
     "ends": lambda b, w: b.top_k(zeros(2, 8), 1, Bans(zeros(1, 1), zeros(1, 2))),
 }
 

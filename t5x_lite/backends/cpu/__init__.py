@@ -8,7 +8,7 @@ It also orders a sum by the shape of the whole batch, where the kernels have one
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from t5x_lite.backends.base import (
     Heads,
     Kernels,
     Norm,
+    Readout,
     Rows,
     Scores,
     Unpacked,
@@ -57,6 +58,20 @@ def _entries(shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
 def _norm_arguments(norm: Norm | None) -> tuple[Any, ...]:
     norm = norm or Norm(None, None, 0.0)  # type: ignore[arg-type]
     return norm.scale, norm.bias, np.float32(norm.epsilon)
+
+
+def _ban_arguments(bans: Bans, rows: Sequence[int]) -> list[Array]:
+    return [jnp.broadcast_to(ids, (*rows, ids.shape[-1])).astype(np.int32) for ids in bans]
+
+
+class Shortlist(NamedTuple):
+    """Stands for rows of logits that were never written. `shortlists.h` makes it."""
+
+    best_values: Float[Array, "*rows count"]
+    best_ids: Int[Array, "*rows count"]
+    normaliser: Float[Array, "*rows 1"]
+    watched_values: Array
+    watched_ids: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,14 +180,57 @@ class CpuBackend(Backend):
     def copy_rows(self, target: Tree, source: Tree, moves: Sequence[tuple[int, int]]) -> Tree:
         return copying.copy_rows(target, source, moves)
 
-    def log_normaliser(self, logits: Scores) -> Float[Array, "*rows 1"]:
-        return self._summarise(logits)[0]
+    def shortlist(
+        self, readout: Readout, count: int, bans: Bans, watched: Int[Array, "*#rows watched"]
+    ) -> Shortlist:
+        rows = readout.x.shape[:-1]
+        places = np.arange(math.prod(rows)).reshape(*rows, 1)
+        return self._shortlist(readout, count, bans, *jnp.broadcast_arrays(places, watched))
 
-    def top_k(self, scores: Scores, count: int, bans: Bans) -> tuple[Array, Array]:
+    def log_probs(
+        self, readout: Readout, places: Int[Array, "batch count"], ids: Int[Array, "batch count"]
+    ) -> Float[Array, "batch count"]:
+        batch, tokens, _ = readout.x.shape
+        places, no_bans = places + tokens * jnp.arange(batch)[:, None], Bans(*jnp.zeros((2, 1)))
+        found = self._shortlist(readout, 0, no_bans, places, ids)
+        return found.watched_values - found.normaliser.ravel()[places]
+
+    def _shortlist(
+        self, readout: Readout, count: int, bans: Bans, places: Array, ids: Array
+    ) -> Shortlist:
+        """`places` numbers the rows of the logits, and pairs up with `ids`."""
+        x, weights, active = readout
+        assert isinstance(weights, panels.Panels) and x.shape[-1] == weights.inputs
+        rows, count = x.shape[:-1], min(count, weights.outputs)
+        results = _array(*rows, count), _array(*rows, count, dtype="int32"), _array(*rows, 1)
+        found = self._call(
+            "shortlist",
+            (*results, _array(*ids.shape)),
+            x if weights.input_scale is None else x * weights.input_scale,
+            *(weights.matrix, weights.scale, weights.bias),
+            None if active is None else jnp.broadcast_to(active, rows),
+            np.int32(weights.outputs),
+            *_ban_arguments(bans, rows),
+            *(each.astype(np.int32) for each in (places, ids)),
+        )
+        return Shortlist._make((*found, ids))
+
+    def take(self, scores: Scores | Shortlist, ids: Int[Array, "*#rows count"]) -> Array:
+        if not isinstance(scores, Shortlist):
+            return super().take(scores, ids)
+        known = jnp.concatenate([scores.best_ids, scores.watched_ids], axis=-1)[..., None, :]
+        values = jnp.concatenate([scores.best_values, scores.watched_values], axis=-1)
+        return jnp.where(ids[..., None] == known, values[..., None, :], -jnp.inf).max(axis=-1)
+
+    def log_normaliser(self, logits: Scores | Shortlist) -> Float[Array, "*rows 1"]:
+        return logits.normaliser if isinstance(logits, Shortlist) else self._summarise(logits)[0]
+
+    def top_k(self, scores: Scores | Shortlist, count: int, bans: Bans) -> tuple[Array, Array]:
+        if isinstance(scores, Shortlist):
+            return scores.best_values, scores.best_ids
         *rows, vocab = scores.shape
         results = [_array(*rows, min(count, vocab), dtype=each) for each in ("float32", "int32")]
-        bounds = (jnp.broadcast_to(ids, (*rows, ids.shape[-1])).astype(np.int32) for ids in bans)
-        _, maxima = self._summarise(scores)
+        (_, maxima), bounds = self._summarise(scores), _ban_arguments(bans, rows)
         values, ids = self._call("top_k", results, scores.astype("float32"), maxima, *bounds)
         return values, ids
 

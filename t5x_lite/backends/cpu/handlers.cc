@@ -2,8 +2,7 @@
 // calls directly.
 #include "attention.h"
 #include "call.h"
-#include "products.h"
-#include "selection.h"
+#include "shortlists.h"
 
 // Calls work(format). bfloat16 comes as uint16: `panels.py` says why.
 template <typename Work>
@@ -190,25 +189,50 @@ HANDLER(summarise) {
   return nullptr;
 }
 
+// Reads the bans from argument `first` and the next. The first two results take the picks.
+static Problem ReadPicks(Call call, int64_t first, int64_t rows, int64_t size, Picks& picks) {
+  Array banned = call.Argument(first), ends = call.Argument(first + 1);
+  Array values = call.Result(0), ids = call.Result(1);
+  int64_t count = ids.width(), bans = banned.width();
+  REQUIRE(banned.HoldsRows(kS32, rows, bans) && ends.Holds(kS32, rows));
+  REQUIRE(values.HoldsRows(kF32, rows, count) && ids.HoldsRows(kS32, rows, count));
+  picks = {banned.Data<int32_t>(), ends.Data<int32_t>(), bans, size, count,
+           values.Data(),          ids.Data<int32_t>()};
+  return nullptr;
+}
+
 HANDLER(top_k) {
   REQUIRE(call.Has(4, 2));
   Array scores = call.Argument(0), maxima = call.Argument(1);
-  Array banned = call.Argument(2), ends = call.Argument(3);
-  Array values = call.Result(0), ids = call.Result(1);
-  int64_t rows = scores.rows(), size = scores.width(), count = ids.width(), bans = banned.width();
+  int64_t rows = scores.rows(), size = scores.width();
   REQUIRE(scores.dtype == kF32 && maxima.HoldsRows(kF32, rows, Parts(size, kLogitsBlock)));
-  REQUIRE(banned.HoldsRows(kS32, rows, bans) && ends.Holds(kS32, rows));
-  REQUIRE(count > 0 && values.HoldsRows(kF32, rows, count) && ids.HoldsRows(kS32, rows, count));
-  pool.Run(rows, count * kLogitsBlock, [&](int64_t row) {
-    TopK{.scores = scores.Data() + row * size,
-         .maxima = maxima.Data() + row * maxima.width(),
-         .size = std::clamp<int64_t>(ends.Data<int32_t>()[row], 0, size),
-         .banned = banned.Data<int32_t>() + row * bans,
-         .bans = bans,
-         .count = count,
-         .values = values.Data() + row * count,
-         .ids = ids.Data<int32_t>() + row * count}
-        .Run();
+  Picks picks;
+  if (Problem problem = ReadPicks(call, 2, rows, size, picks)) return problem;
+  REQUIRE(picks.count > 0);
+  pool.Run(rows, picks.count * kLogitsBlock, [&](int64_t row) {
+    TopK{scores.Data() + row * size, maxima.Data() + row * maxima.width(), picks.Of(row)}.Run();
   });
   return nullptr;
+}
+
+HANDLER(shortlist) {
+  REQUIRE(call.Has(10, 4));
+  Array x = call.Argument(0), bias = call.Argument(3), active = call.Argument(4);
+  Array vocab = call.Argument(5), watched_rows = call.Argument(8), watched_ids = call.Argument(9);
+  Array normalisers = call.Result(2), watched = call.Result(3);
+  REQUIRE(x.dtype == kF32 && active.MayHold(kBool, x.rows()) && vocab.Holds(kS32, 1));
+  int64_t rows = x.rows(), size = *vocab.Data<int32_t>(), count = watched.size();
+  REQUIRE(bias.MayHold(kF32, size) && normalisers.Holds(kF32, rows) && watched.dtype == kF32);
+  REQUIRE(watched_rows.Holds(kS32, count) && watched_ids.Holds(kS32, count));
+  Picks picks;
+  if (Problem problem = ReadPicks(call, 6, rows, size, picks)) return problem;
+  auto run = [&]<typename Format>(Matrix<Format> matrix) -> Problem {
+    REQUIRE(matrix.parts == 1);
+    Projection<Format> product{matrix,      x.Data(), rows,    active.Data<bool>(), Norm{},
+                               bias.Data(), nullptr,  nullptr, nullptr};
+    Watched wanted{watched_rows.Data<int32_t>(), watched_ids.Data<int32_t>(), count, watched.Data()};
+    Shortlist<Format>(product, picks, wanted, normalisers.Data()).Run();
+    return nullptr;
+  };
+  return WithMatrix(call.Argument(1), call.Argument(2), size, x.width(), run);
 }

@@ -20,7 +20,7 @@ SHIPPED = building.SOURCES / "built"
 """The folder of the libraries that were built at install."""
 HANDLERS = (
     *("embed", "normalise", "project", "write_entries", "attend"),
-    *("empty_entries", "summarise", "top_k"),
+    *("empty_entries", "summarise", "top_k", "shortlist"),
 )
 
 _logger = logging.getLogger(__name__)

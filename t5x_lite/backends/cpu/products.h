@@ -141,32 +141,96 @@ struct Projection {
   const float* residual;
   float* const* results;  // One for each part; with activations, one.
 
+  // A block of inputs stays in the cache while the weights stream past, kBlockSteps at a time.
+  static constexpr int64_t kBlockRows = 192, kBlockSteps = 512, kLookAhead = 1024;
+
+  // Some of the active rows, in order, ready to be multiplied.
+  struct Block {
+    Block Slice(int64_t top, int64_t end) const {
+      return {inputs.From(top), listed + top, roundings + top, end - top};
+    }
+
+    Rows<Word> inputs;
+    const int64_t* listed;
+    const Rounding* roundings;
+    int64_t count;
+  };
+
   void Run() const {
-    thread_local Scratch scratch;
-    int64_t *listed = scratch.Get<int64_t>(rows), count = 0, skipped = rows;
-    for (int64_t row = 0; row < rows; ++row)
-      listed[!active || active[row] ? count++ : --skipped] = row;
-    pool.Run(rows - count, matrix.outputs / 4, [&](int64_t index) {
-      for (int64_t part = 0; part < (activations ? 1 : matrix.parts); ++part) {
-        std::fill_n(results[part] + listed[count + index] * matrix.outputs, matrix.outputs, 0);
-      }
+    if (active && std::find(active, active + rows, false) != active + rows) {
+      pool.Run(rows, matrix.outputs / 8 + 1, [&](int64_t row) {
+        for (int64_t part = 0; !active[row] && part < (activations ? 1 : matrix.parts); ++part) {
+          std::fill_n(results[part] + row * matrix.outputs, matrix.outputs, 0);
+        }
+      });
+    }
+    EachBlock([&](Block block) {
+      // With too few panels to go round, the threads divide the rows as well.
+      const int64_t count = block.count, panels = matrix.panels();
+      int64_t slices = std::min(Parts(2 * pool.size(), panels), Parts(count, 4 * kTileRows));
+      int64_t cycles = matrix.parts * matrix.steps() * (4 * count / slices + 16);
+      pool.Run(panels * slices, cycles, [&](int64_t task) {
+        int64_t panel = task / slices, slice = task % slices;
+        Block own = block.Slice(count * slice / slices, count * (slice + 1) / slices);
+        for (int64_t part = 0; part < matrix.parts; ++part) {
+          float* result = results[activations ? 0 : part] + panel * kPanelWidth;
+          Multiply(own, panel, part, {result, matrix.outputs});
+        }
+      });
     });
+  }
+
+  template <typename Work>
+  void EachBlock(Work work) const {
+    thread_local Scratch scratch;
+    int64_t *listed = scratch.Get<int64_t>(rows), count = 0;
+    for (int64_t row = 0; row < rows; ++row) {
+      if (!active || active[row]) listed[count++] = row;
+    }
+    Rounding roundings[kBlockRows];
     for (int64_t first = 0, left = Parts(count, kBlockRows); left > 0; --left) {
       int64_t height = Parts(count - first, left);
-      RunBlock(listed + first, height);
+      work(Block{Encode(listed + first, height, roundings), listed + first, roundings, height});
       first += height;
     }
   }
 
- private:
-  // A block of inputs stays in the cache while the weights stream past, kBlockSteps at a time.
-  static constexpr int64_t kBlockRows = 192, kBlockSteps = 512, kLookAhead = 1024;
+  // Writes one panel's columns of the listed rows of `out`. Each tile is finished as soon as it is
+  // summed, into lines that were fetched meanwhile.
+  void Multiply(Block block, int64_t panel, int64_t part, Rows<float> out) const {
+    alignas(kCacheLine) float room[kBlockRows * kPanelWidth];
+    const Rows<float> sums{room, kPanelWidth};
+    const int64_t column = matrix.FirstColumn(panel, part), first = panel * kPanelWidth;
+    const Panel w = matrix.PanelOf(panel, part);
+    const bool adds = residual && (!activations || part + 1 == matrix.parts);
+    const Epilogue epilogue{.scales = matrix.scales ? matrix.scales + column : nullptr,
+                            .bias = bias ? bias + part * matrix.outputs + first : nullptr,
+                            .activation = activations ? activations[part] : kLinear,
+                            .gates = activations && part > 0,
+                            .residual = adds ? residual + first : nullptr,
+                            .result = out.data,
+                            .stride = out.stride,
+                            .width = std::min<int64_t>(kPanelWidth, matrix.outputs - first)};
+    if (matrix.scales) Prefetch(matrix.scales + column + kPanelWidth, kPanelWidth);
+    for (int64_t done = 0; done < matrix.steps(); done += kBlockSteps) {
+      int64_t steps = std::min(kBlockSteps, matrix.steps() - done);
+      bool last = done + steps == matrix.steps();
+      Panel weights = w.From(done);
+      Cursor ahead = Coming(weights, steps, block.count);
+      InTiles(block.count, [&](int64_t top, int64_t height) {
+        if (last) epilogue.Fetch(block.listed + top, height);
+        kTileOfHeight<Format>[height](block.inputs.From(top, Format::InputWords(done)), weights,
+                                      steps, sums.From(top), done > 0, ahead);
+        if (last) epilogue.Apply(sums[top], block.listed + top, block.roundings + top, height);
+      });
+    }
+  }
 
-  void RunBlock(const int64_t* listed, int64_t count) const {
+ private:
+  Rows<Word> Encode(const int64_t* listed, int64_t count, Rounding* roundings) const {
     thread_local Scratch scratch;
     int64_t stride = RoundUp(Format::InputWords(matrix.steps()), 16) + 16;  // Spreads cache sets.
     Rows<Word> inputs{scratch.Get<Word>(count * stride), stride};
-    Rounding roundings[kBlockRows];
     pool.Run(Parts(count, 4), 2 * matrix.depth(), [&](int64_t four) {
       thread_local Scratch scratch;
       float* row = scratch.Get<float>(matrix.depth());
@@ -178,16 +242,7 @@ struct Projection {
         roundings[r] = Format::EncodeInputs(row, matrix.depth(), inputs[r]);
       }
     });
-    // With too few panels to go round, the threads divide the rows as well.
-    int64_t slices = std::min(Parts(2 * pool.size(), matrix.panels()), Parts(count, 4 * kTileRows));
-    int64_t cycles = matrix.parts * matrix.steps() * (4 * count / slices + 16);
-    pool.Run(matrix.panels() * slices, cycles, [&](int64_t task) {
-      int64_t panel = task / slices, slice = task % slices;
-      int64_t top = count * slice / slices, height = count * (slice + 1) / slices - top;
-      for (int64_t part = 0; part < matrix.parts; ++part) {
-        Multiply(inputs.From(top), listed + top, roundings + top, height, panel, part);
-      }
-    });
+    return inputs;
   }
 
   // Says which weights to prefetch. Several tiles share the prefetching of the next block. With a
@@ -196,36 +251,5 @@ struct Projection {
     uintptr_t distance = rows > kTileRows ? steps / kPlanes * kStepBytes : kLookAhead;
     uintptr_t stride = rows > 2 || NeedsPrefetching() ? Parts(kStepBytes, Parts(rows, kTileRows)) : 0;
     return {uintptr_t(block[0]) + distance, uintptr_t(block[1]) + distance, stride};
-  }
-
-  // Each tile is finished as soon as it is summed, into lines that were fetched meanwhile.
-  void Multiply(Rows<Word> inputs, const int64_t* listed, const Rounding* roundings, int64_t count,
-                int64_t panel, int64_t part) const {
-    alignas(kCacheLine) float room[kBlockRows * kPanelWidth];
-    const Rows<float> sums{room, kPanelWidth};
-    const int64_t column = matrix.FirstColumn(panel, part), first = panel * kPanelWidth;
-    const Panel w = matrix.PanelOf(panel, part);
-    const bool adds = residual && (!activations || part + 1 == matrix.parts);
-    const Epilogue epilogue{.scales = matrix.scales ? matrix.scales + column : nullptr,
-                            .bias = bias ? bias + part * matrix.outputs + first : nullptr,
-                            .activation = activations ? activations[part] : kLinear,
-                            .gates = activations && part > 0,
-                            .residual = adds ? residual + first : nullptr,
-                            .result = results[activations ? 0 : part] + first,
-                            .stride = matrix.outputs,
-                            .width = std::min<int64_t>(kPanelWidth, matrix.outputs - first)};
-    if (matrix.scales) Prefetch(matrix.scales + column + kPanelWidth, kPanelWidth);
-    for (int64_t done = 0; done < matrix.steps(); done += kBlockSteps) {
-      int64_t steps = std::min(kBlockSteps, matrix.steps() - done);
-      bool last = done + steps == matrix.steps();
-      Panel block = w.From(done);
-      Cursor ahead = Coming(block, steps, count);
-      InTiles(count, [&](int64_t top, int64_t height) {
-        if (last) epilogue.Fetch(listed + top, height);
-        kTileOfHeight<Format>[height](inputs.From(top, Format::InputWords(done)), block, steps,
-                                      sums.From(top), done > 0, ahead);
-        if (last) epilogue.Apply(sums[top], listed + top, roundings + top, height);
-      });
-    }
   }
 };

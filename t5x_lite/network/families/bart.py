@@ -10,14 +10,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from t5x_lite.backends.base import Bias, Norm
+from t5x_lite.backends.base import Bias, Norm, Weights
 from t5x_lite.base.checks import check_choice
 from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.base.state import replace
 from t5x_lite.network.attention import Attention, View, masked_bias, run_decoder_layers
-from t5x_lite.network.base import Logits, Network, Tokens
+from t5x_lite.network.base import Network, Tokens
 from t5x_lite.network.cache import Cache, KeysValues, Placement
 from t5x_lite.network.config import (
     ACTIVATION_NAMES,
@@ -415,14 +415,14 @@ class Bart(Network):
         x, outputs = run_decoder_layers(self.decoder.layers, views, x, cache, run)
         return self.decoder.leave(x), outputs
 
-    def logits(self, hidden: Hidden, active: Bool[Array, "batch tokens"] | None = None) -> Logits:
+    def output_layer(self, hidden: Hidden) -> tuple[Hidden, Weights]:
         if self.config.logits_via_embedding:
             weights = self.token_embedder.weights(self.config.dtype)
         else:
             weights = self.logits_dense.weights()
         if self.config.variant.logits_bias:
             weights = replace(weights, bias=jax.lax.stop_gradient(self.logits_bias[0]))
-        return self.backend.project(hidden, weights, active=active)[0]
+        return hidden, weights
 
 
 FAMILY = BartConfig, Bart

@@ -9,13 +9,12 @@ from typing import Any, ClassVar, Self
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
 
-from t5x_lite.backends.base import Bias
+from t5x_lite.backends.base import Bias, Weights
 from t5x_lite.base.checks import check_choice
 from t5x_lite.base.errors import CheckpointError, InputError
 from t5x_lite.network.attention import Attention, View, masked_bias, run_decoder_layers
-from t5x_lite.network.base import Logits, Network, Tokens
+from t5x_lite.network.base import Network, Tokens
 from t5x_lite.network.cache import Cache, KeysValues, Placement
 from t5x_lite.network.config import (
     ACTIVATION_NAMES,
@@ -345,13 +344,11 @@ class Transformer(Network):
     ) -> tuple[Hidden, tuple[KeysValues, ...]]:
         return self.decoder(self.token_embedder(tokens), cache, placement, run)
 
-    def logits(self, hidden: Hidden, active: Bool[Array, "batch tokens"] | None = None) -> Logits:
-        if self.config.logits_via_embedding:
-            hidden /= math.sqrt(self.config.emb_dim)
-            weights = self.token_embedder.weights(self.config.dtype)
-        else:
-            weights = self.decoder.logits_dense.weights()
-        return self.backend.project(hidden, weights, active=active)[0]
+    def output_layer(self, hidden: Hidden) -> tuple[Hidden, Weights]:
+        config = self.config
+        if config.logits_via_embedding:
+            return hidden / math.sqrt(config.emb_dim), self.token_embedder.weights(config.dtype)
+        return hidden, self.decoder.logits_dense.weights()
 
 
 FAMILY = T5Config, Transformer

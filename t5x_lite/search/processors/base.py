@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from t5x_lite.backends.base import Bans
+from t5x_lite.backends.base import Bans, Readout
 from t5x_lite.search.settings import Settings
 from t5x_lite.search.state import SearchState, select
 
@@ -73,6 +73,13 @@ class LogitsProcessor(Settings):
     def truncates(self) -> bool:
         return Order.TRUNCATION <= self.order < Order.ENDING
 
+    def watched_ids(self) -> Sequence[Int[Array, "batch ids"]] | None:
+        """Lists the ids whose logits it reads beside the candidates', with `Backend.take`.
+
+        With None, it needs whole rows. If no processor does, they may never be written.
+        """
+        return None
+
     def init(self, state: SearchState) -> Memory:
         """Returns its memory before the first new token."""
         return None
@@ -109,10 +116,22 @@ class Step:
 
     search: Search
     state: SearchState
-    logits: Logits
-    """The model's."""
+    source: Logits | Readout
     processors: Sequence[LogitsProcessor]
     """In their order."""
+
+    @functools.cached_property
+    def logits(self) -> Logits:
+        """The model's; or if every processor lists its `watched_ids`, the back end's shortlist."""
+        search, watched = self.search, [each.watched_ids() for each in self.processors]
+        if not isinstance(self.source, Readout):
+            return self.source
+        if search.kind.top_log_probs or any(each is None for each in watched):
+            return search.backend.logits(self.source)
+        banned = self.bans.ids[:, 0]
+        lists = [ids for each in watched for ids in each or ()]
+        ids = jnp.concatenate([banned if search.kind.renormalise else banned[:, :0], *lists], -1)
+        return search.backend.shortlist(self.source, search.num_candidates, self.bans, ids[:, None])
 
     def find(self, wanted: type[P]) -> P | None:
         return next((each for each in self.processors if isinstance(each, wanted)), None)
@@ -123,7 +142,8 @@ class Step:
     def process(self, logits: Logits, wanted: Callable[[LogitsProcessor], bool]) -> Logits:
         for processor in filter(wanted, self.processors):
             processed = processor(self, self.memory_of(processor), logits)
-            logits = select(processor.enabled, processed, logits)
+            if processed is not logits:
+                logits = select(processor.enabled, processed, logits)
         return logits
 
     @functools.cached_property
@@ -170,14 +190,14 @@ class Step:
         free = self.process(self.logits, lambda each: each.order < Order.CONSTRAINT)
         whole = self.normaliser if free is self.logits else self.search.backend.log_normaliser(free)
         # The banned ids are few, so their share is subtracted.
-        ids = jnp.broadcast_to(self.bans.ids, (*free.shape[:2], self.bans.ids.shape[-1]))
-        shares = jnp.exp(jnp.take_along_axis(free, jnp.maximum(ids, 0), axis=-1) - whole)
+        ids = jnp.broadcast_to(self.bans.ids, (*whole.shape[:2], self.bans.ids.shape[-1]))
+        shares = jnp.exp(self.search.backend.take(free, jnp.maximum(ids, 0)) - whole)
         counts = (ids >= 0) & ((ids != ids[..., :1]) | (jnp.arange(ids.shape[-1]) == 0))
         return whole + jnp.log(
             jnp.maximum(1 - shares.sum(axis=-1, keepdims=True, where=counts), 1e-7)
         )
 
     def candidates(self, tokens: Array, scores: Array) -> Candidates:
-        log_probs = jnp.take_along_axis(self.logits, tokens, axis=-1) - self.normaliser
+        log_probs = self.search.backend.take(self.logits, tokens) - self.normaliser
         scores = jnp.where(scores > -jnp.inf, scores, -jnp.inf)  # This catches NaN too.
         return Candidates(tokens, scores, log_probs, self.state.live.forced_close)

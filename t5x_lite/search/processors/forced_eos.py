@@ -11,6 +11,9 @@ class ForcedEos(LogitsProcessor):
     order = Order.ENDING
     reads_vocabulary = False
 
+    def watched_ids(self) -> tuple[()]:
+        return ()
+
     def review(
         self, step: Step, memory: Memory, candidates: Candidates
     ) -> tuple[Candidates, Memory]:

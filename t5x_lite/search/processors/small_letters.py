@@ -24,6 +24,9 @@ class SmallLetters(LogitsProcessor):
 
     reads_vocabulary = False
 
+    def watched_ids(self) -> tuple[Array, Array]:
+        return self.letters, self.unknown[:, None]
+
     def decoder_input(self, state: SearchState, tokens: Array) -> Array:
         rows, lanes = jnp.indices(tokens.shape, sparse=True)
         last = jnp.maximum(state.position - 1, 0)[:, None]
@@ -36,15 +39,12 @@ class SmallLetters(LogitsProcessor):
         self, step: Step, memory: Memory, candidates: Candidates
     ) -> tuple[Candidates, Memory]:
         """The likeliest letter gets the unknown id's logit, and may displace the last candidate."""
-
-        def at(logits: Array, ids: Array) -> Array:
-            return jnp.take_along_axis(logits, ids, axis=-1)
-
-        letters = self.letters[:, None]
+        at, letters = step.search.backend.take, self.letters[:, None]
         logits = jnp.where(
             letters < 0, -jnp.inf, step.bans.apply(at(step.logits, letters), letters)
         )
-        own, letter = logits.max(-1, keepdims=True), at(letters, logits.argmax(-1, keepdims=True))
+        own = logits.max(-1, keepdims=True)
+        letter = jnp.take_along_axis(letters, logits.argmax(-1, keepdims=True), axis=-1)
         # What the other processors have done to the letter still counts.
         bonus = at(step.logits, self.unknown[:, None, None]) - _PENALTY - own
         value = at(step.allowed, letter) + bonus

@@ -48,6 +48,9 @@ class StopStrings(LogitsProcessor):
     def with_vocabulary(self, vocabulary: Vocabulary, vocab_size: int) -> Self:
         return dataclasses.replace(self, token_bytes=_token_bytes(vocabulary, vocab_size))
 
+    def watched_ids(self) -> tuple[()]:
+        return ()
+
     def init(self, state: SearchState) -> Tail:
         rows = self.prompt_tail, self.skipped, jnp.zeros_like(self.enabled)
         return Tail(*map(state.for_each_lane, rows))

@@ -29,6 +29,9 @@ class SuppressTokens(LogitsProcessor):
         only_first = dict.fromkeys(first_ids, True) | dict.fromkeys(ids, False)
         return cls(np.array([*only_first]), np.array([*only_first.values()]), end)  # type: ignore[arg-type]
 
+    def watched_ids(self) -> tuple[()]:
+        return ()
+
     def bans(self, state: SearchState) -> Bans:
         is_later = (state.position > state.options.prompt_length)[:, None]
         return Bans(jnp.where(self.only_first & is_later, -1, self.ids), self.end[:, None])
