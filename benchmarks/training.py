@@ -1,8 +1,8 @@
 """Measures a training step beside transformers and PEFT: `python -m benchmarks.training`.
 
-All tools get the same weights, batch, dropout rate and optimiser, in float32. Each has a process of
-its own, and their steps alternate, so that none gets the quieter minute. Peak memory is that of the
-whole process, from its imports on.
+All tools get the same weights, batch, dropout rate and optimiser. They compute in float32, except
+for `t5x_lite_lean`, which has bfloat16 and `remat`. Each has a process of its own, and their steps
+alternate, so that none gets the quieter minute. Peak memory is that of the whole process.
 """
 
 import argparse
@@ -41,7 +41,8 @@ class Workload:
     lora_rank: int
     """0 trains all the weights."""
     lora_targets: tuple[str, ...]
-    dtype: str
+    dtype: str = "float32"
+    remat: bool = False
 
     def tokens(self, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
         generator = np.random.default_rng(0)
@@ -64,7 +65,8 @@ def our_step(workload: Workload) -> Step:
     from t5x_lite.training.trainable import AdapterWeights
 
     checkpoint = open_checkpoint(workload.model)
-    config = checkpoint.config.replace(dropout_rate=workload.dropout, dtype=workload.dtype)
+    settings = {"dropout_rate": workload.dropout, "dtype": workload.dtype, "remat": workload.remat}
+    config = checkpoint.config.replace(**settings)
     adamw = functools.partial(optax.adamw, weight_decay=WEIGHT_DECAY)
     optimizer = adamw if workload.optimizer == "adamw" else Adafactor()
     vocabulary = checkpoint.vocabulary
@@ -131,7 +133,16 @@ def our_full_step(workload: Workload) -> Step:
     return our_step(dataclasses.replace(workload, lora_rank=0))
 
 
-TOOLS = {"t5x_lite": our_step, "transformers": transformers_step, "t5x_lite_full": our_full_step}
+def our_lean_step(workload: Workload) -> Step:
+    return our_step(dataclasses.replace(workload, dtype="bfloat16", remat=True))
+
+
+TOOLS = {
+    "t5x_lite": our_step,
+    "transformers": transformers_step,
+    "t5x_lite_full": our_full_step,
+    "t5x_lite_lean": our_lean_step,
+}
 
 
 class Measured(NamedTuple):
@@ -190,13 +201,12 @@ def parse_options() -> dict[str, Any]:
     add("--dropout", type=float, default=0.0, help="ours draws fewer, wider masks")
     add("--lora-rank", type=int, default=0, help="also runs our full fine-tuning, to compare")
     add("--lora-targets", nargs="+", default=(), help="such as q v; by default, every projection")
-    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="ours only")
     add("--tools", nargs="+", choices=TOOLS)
     add("--steps", type=int, default=7, help="timed, after one that compiles")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be 1 or more.")
-    options.tools = options.tools or list(TOOLS)[: 3 if options.lora_rank else 2]
+    options.tools = options.tools or list(TOOLS)[: None if options.lora_rank else 2]
     options.lora_targets = tuple(options.lora_targets)
     return vars(options)
 
@@ -216,10 +226,10 @@ def main() -> None:
         }
     print(json.dumps(report, indent=2))
     # A new adapter changes nothing, so every tool starts with the model's own loss.
-    tolerance = 1e-3 if workload.dtype == "float32" else 1e-2
-    losses = [each["first_loss"] for each in results.values()]
-    if not workload.dropout and not math.isclose(min(losses), max(losses), rel_tol=tolerance):
-        sys.exit("The first losses differ, so the tools did not do the same work.")
+    for tool in () if workload.dropout else others:
+        tolerance = 1e-2 if "t5x_lite_lean" in (first, tool) else 1e-3
+        if not math.isclose(ours["first_loss"], results[tool]["first_loss"], rel_tol=tolerance):
+            sys.exit("The first losses differ, so the tools did not do the same work.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Chooses the back end that runs the network. No other package asks JAX for its devices."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -77,15 +78,21 @@ def for_platform(
 def training_options() -> dict[str, str]:
     """Returns the compiler options for a training step.
 
-    On a CPU, XLA starts each operation as early as it can. It would then recompute all of the
-    backward pass's activations at once, and hold them all.
+    On a CPU, XLA drops optimisation barriers before it fuses, and starts each operation as early
+    as it can. Either way it would hold the activations that the backward pass should recompute.
     """
-    options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-    try:
-        jax.jit(lambda: 0, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # Older releases lack the option.
+    if jax.default_backend() != "cpu":
         return {}
-    return options if jax.default_backend() == "cpu" else {}
+    wanted = {
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    }
+    options = {}
+    for name, value in wanted.items():
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Older releases refuse it.
+            jax.jit(jax.lax.optimization_barrier).lower(0.0).compile({name: value})
+            options[name] = value
+    return options
 
 
 def _unchecked(

@@ -127,7 +127,7 @@ class XlaBackend(Backend):
             y = product(x, matrix)
             if isinstance(weights, LoraWeights):
                 y += einsum("...r,or->...o", einsum("...i,ri->...r", x, weights.a), weights.b)
-            return checkpoint_name(y, PRODUCT)
+            return checkpoint_name(_settled(y) if self.platform == "cpu" else y, PRODUCT)
         rows = x.reshape(-1, x.shape[-1])
         if weights.input_scale is not None:
             rows *= weights.input_scale
@@ -249,6 +249,15 @@ def _bfloat16_gradients(operands: tuple[Rows, Array], gradient: Rows) -> tuple[R
 
 _bfloat16_product = jax.custom_vjp(_product)
 _bfloat16_product.defvjp(lambda *operands: (_product(*operands), operands), _bfloat16_gradients)
+
+
+def _settled(product: Rows) -> Rows:
+    """Has a product, and its gradient, written once.
+
+    XLA would otherwise keep both terms of an adapted product, and compute an activation's
+    gradient inside a transposition, one number at a time.
+    """
+    return lax.optimization_barrier(product)
 
 
 def _precision(operand: Array) -> lax.Precision | None:

@@ -128,3 +128,20 @@ def test_targets_go_by_our_names_or_those_of_transformers():
     }
     with pytest.raises(InputError, match=r"'q_proj'.*Choose from query, key, value, out, wi_0"):
         chosen("q", "q_proj")
+
+
+def test_a_step_keeps_only_the_products_and_with_remat_not_even_those():
+    """Counts the working memory that a layer adds, in arrays the size of its MLP's."""
+    batch = {name: np.ones((8, 32), np.int32) for name in BATCH}
+
+    def working_memory(layers, remat):
+        depths = {"num_encoder_layers": layers, "num_decoder_layers": 1}
+        config = CONFIG.replace(mlp_dim=1024, remat=remat, **depths)
+        trainer = make_trainer(config, trainable=AdapterWeights(config, LORA))
+        state = trainer.abstract_state
+        lowered = trainer.jitted_step.lower(state.replace(frozen={}), state.frozen, batch, KEY)
+        return lowered.compile().memory_analysis().temp_size_in_bytes / (8 * 32 * 1024 * 4)
+
+    products = len(CONFIG.mlp_activations)
+    assert (working_memory(4, False) - working_memory(2, False)) / 2 < products + 0.75
+    assert (working_memory(4, True) - working_memory(2, True)) / 2 < 0.5
