@@ -60,7 +60,7 @@ class Monitor:
         self._learning_rate = values.pop("learning_rate")
         for name, value in values.items():
             self._totals[name] += value
-        self._show(step, f"loss {per_token(values)['loss']:.3f}")
+        self._show(step, f"loss {per_token(self._totals)['loss']:.3f}")
 
     def _show(self, step: int, loss: str) -> None:
         """Moves the bar. Where no bar is shown, as in a log file, it writes a line now and then."""
