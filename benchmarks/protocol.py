@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 # The tools that are t5x_lite. "baseline" is that of another checkout.
-OURS = ("t5x_lite", "baseline", "replay", "avx2", "predict", "infer", "server")
+OURS = ("t5x_lite", "baseline", "replay", "avx2", "xla", "predict", "infer", "server")
 FASTER_WHISPER = ("faster-whisper", "faster-whisper-batched", "faster-whisper-parallel")
 PRECISIONS = {
     **dict.fromkeys(OURS, ("float32", "bfloat16", "float16", "int8")),
@@ -14,6 +14,7 @@ PRECISIONS = {
     **dict.fromkeys(FASTER_WHISPER, ("float32", "int8")),
     "whisper.cpp": ("float16", "int8"),
 }
+KERNELS_OFF = {"T5X_LITE_CPU_KERNELS": "off", "T5X_LITE_GPU_KERNELS": "off"}
 LANGUAGE = "en"  # Every tool is told what is spoken.
 
 Tokens = list[list[int]]

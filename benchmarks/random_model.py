@@ -36,6 +36,7 @@ def _ids(start: int, end: int, padding: int) -> Settings:
 
 # Each is the content of a config.json.
 SHAPES = {
+    "tiny": _flan(64, 2, 2, 128),
     "small": _flan(512, 6, 8, 1024),
     "base": _flan(768, 12, 12, 2048),
     "large": _flan(1024, 16, 24, 2816),

@@ -151,6 +151,8 @@ def _instruction_sets() -> Iterator[Goal]:
             ours = _ours(precision, case="default-rule" if workload == "corpus" else "")
             text = f"{precision}: speed over the AVX2 kernels'"
             yield Goal(workload, text, _speed_up, ours, ours | {"family": "avx2"})
+            text = f"{precision}: speed over XLA's alone"
+            yield Goal(workload, text, _speed_up, ours, ours | {"family": "xla"})
 
 
 def _steering() -> Iterator[Goal]:

@@ -28,7 +28,6 @@ class Comparison(NamedTuple):
 
 
 _EXACT = {"precision": "float32"}
-_NARROW_PEER = {"family": CTRANSLATE2, "precision": "int8"}
 # The peer runs these in only one of its modes, which may not be its fastest.
 _FOR_QUALITY = ("beam5, hints", *reading.CASES[1:])
 BEST = "fastest mode, against CTranslate2's"
@@ -42,10 +41,11 @@ COMPARISONS = {
 GOALS: dict[str, dict[str, dict[str, float]]] = {
     "google/flan-t5-small": {
         "greedy1": {BEST: 3, EXACT: 0.9},
-        "beam8": {BEST: 2, EXACT: 1.3},
-        "prompt8": {BEST: 13, **dict.fromkeys(list(COMPARISONS)[1:], 6)},
-        "long1": {BEST: 1.2},
-        "wide8": {BEST: 2},
+        "beam8": {BEST: 2.5, EXACT: 1.3},
+        "prompt8": {BEST: 14, **dict.fromkeys(list(COMPARISONS)[1:], 6)},
+        "long1": {BEST: 4},
+        "wide8": {BEST: 2.2},
+        "rank": {EXACT: 8},
         "typing": {EXACT: 5},
     },
     "google/flan-t5-base": {
@@ -57,13 +57,19 @@ GOALS: dict[str, dict[str, dict[str, float]]] = {
     },
     "google-t5/t5-small": {
         "corpus early-stopping": {BEST: 2, EXACT: 1.2},
-        "corpus default-rule": {BEST: 1.6, EXACT: 1.2},
+        "corpus default-rule": {BEST: 2, EXACT: 1.2},
         "cold": {BEST: 1},
     },
-    "facebook/bart-large-cnn": {"summarise no-prompt": {BEST: 1.5, EXACT: 1.1}},
+    "facebook/bart-large-cnn": {"summarise no-prompt": {BEST: 2.4, EXACT: 1.1}},
     "openai/whisper-base": {
         "utterances beam5": {BEST: 1.8, EXACT: 1.3},
         "reading plain": {BEST: 1.5},
+    },
+    "random base": {
+        "greedy1": {BEST: 2},
+        "beam8": {BEST: 2},
+        "prompt8": {BEST: 10},
+        "batch256": {BEST: 1.5},
     },
     "random opus-mt": {"greedy1": {BEST: 1}, "beam8": {BEST: 1}},
     "random nllb-600m": {"greedy1": {BEST: 1}, "beam8": {BEST: 1}},
@@ -106,8 +112,9 @@ def lines(records: list[Record]) -> Iterator[Line]:
             name: time_ratio(fastest(records, **same, **each.peer), fastest(ours, **each.ours))
             for name, each in COMPARISONS.items()
         }
-        # A fastest mode is known only if the narrowest numbers ran.
-        if not (select(ours, precision="int8") and select(records, **same, **_NARROW_PEER)):
+        # A fastest mode is known only if the narrowest numbers ran: on a GPU, half precision.
+        peers = {each["precision"] for each in select(records, **same, family=CTRANSLATE2)}
+        if not ((select(ours, precision="int8") and "int8" in peers) or "float16" in peers):
             ratios[BEST] = None
         if any(ratios.values()):
             yield Line(ours, ratios)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 import t5x_lite
-from benchmarks.protocol import BenchmarkError, Job, Setup, Tokens
+from benchmarks.protocol import KERNELS_OFF, BenchmarkError, Job, Setup, Tokens
 from benchmarks.tools import Answer, Call, Tool
 from benchmarks.tools.numbers import NumberVocabulary
 
@@ -36,6 +36,8 @@ class Ours(Tool):
             options["prefix_cache_bytes"] = 0
         if setup.family == "avx2":
             os.environ["T5X_LITE_CPU_KERNELS"] = "avx2"
+        if setup.family == "xla":
+            os.environ.update(KERNELS_OFF)
         if setup.family == "replay":
             options["prefill_chunk_size"] = 1
         if size := setup.random_vocabulary_size:

@@ -52,7 +52,8 @@ class Workload:
 
 def _forced(*more_families: str) -> Workload:
     tools = (*EVERY_TOOL, *(f"{family}:float32" for family in more_families))
-    return Workload(forced.run, tools, (*OURS_AND_PEERS, "avx2", *more_families), needs_text=False)
+    families = (*OURS_AND_PEERS, "avx2", "xla", *more_families)
+    return Workload(forced.run, tools, families, needs_text=False)
 
 
 def _speech(
@@ -74,6 +75,7 @@ WORKLOADS = {
     "prompt8": _forced("replay"),
     "long1": _forced(),
     "wide8": _forced(),
+    "batch256": _forced(),
     "corpus": Workload(
         corpus.run,
         (*OUR_MODES, "ctranslate2-parallel:float32", "ctranslate2-parallel:int8"),

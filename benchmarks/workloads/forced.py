@@ -39,6 +39,7 @@ SHAPES = {
     "prompt8": Shape([256] * 8, num_beams=4, prompt_length=256),
     "long1": Shape([1024], num_beams=4, new_tokens=256),
     "wide8": Shape(range(22, 65, 6), num_beams=16),
+    "batch256": Shape([*range(22, 65, 6)] * 32, num_beams=4),
 }
 
 

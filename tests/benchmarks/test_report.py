@@ -115,3 +115,8 @@ def test_only_the_text_between_the_markers_is_replaced():
     assert report.with_block(page, "speed", "new") == page.replace("old", "new")
     with pytest.raises(BenchmarkError):
         report.with_block(page, "goals", "new")
+
+
+def test_half_precision_is_the_fastest_mode_on_a_gpu():
+    records = [record("t5x_lite", "bfloat16", [1.0]), record("ctranslate2", "float16", [4.0])]
+    assert cells(report.summary(records), "beam8")[1] == "4.00"
