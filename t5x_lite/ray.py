@@ -7,15 +7,14 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from t5x_lite.base import extras
 from t5x_lite.base.checks import check_choice
-from t5x_lite.base.errors import InputError, MissingExtraError
+from t5x_lite.base.errors import InputError
 
 try:
     import pyarrow as pa
 except ImportError:
-    raise MissingExtraError(
-        't5x_lite.ray needs Ray. In the source folder of t5x_lite, run: pip install ".[ray]"'
-    ) from None
+    raise extras.missing("pyarrow", "ray") from None
 
 __all__ = ["BatchPredictor"]
 

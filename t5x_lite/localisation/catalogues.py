@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from t5x_lite.base.errors import InputError
+from t5x_lite.base.extras import require
 from t5x_lite.base.options import named
 from t5x_lite.localisation.accelerators import Accelerators
-from t5x_lite.localisation.extra import require
 from t5x_lite.localisation.messages import Message
 from t5x_lite.localisation.passages import Passages, language_tag
 from t5x_lite.text.translation.languages import iso_code

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from t5x_lite.base.extras import require
 from t5x_lite.localisation import breaking
-from t5x_lite.localisation.extra import require
 from t5x_lite.localisation.html_tokens import TEMPLATE, Kind, Token, tokens_of
 from t5x_lite.localisation.markers import Markers
 from t5x_lite.localisation.markup_text import MarkupText

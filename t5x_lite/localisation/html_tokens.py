@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from t5x_lite.localisation.extra import require
+from t5x_lite.base.extras import require
 from t5x_lite.localisation.passages import Passages
 from t5x_lite.text.translation.languages import iso_code
 

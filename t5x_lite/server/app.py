@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 
 from t5x_lite import __version__
 from t5x_lite.base.errors import Error, InputError
+from t5x_lite.base.extras import require
 from t5x_lite.base.options import flag
 from t5x_lite.readers import read_text
 from t5x_lite.server import audio_routes, connections, openai_routes, own_routes, translate_route
@@ -23,7 +24,6 @@ from t5x_lite.server.errors import Refusal, response_to
 from t5x_lite.server.gate import AUDIO_ROUTES, Gate, is_local
 from t5x_lite.server.options import ServerOptions
 from t5x_lite.server.service import Service
-from t5x_lite.speech.extra import require
 from t5x_lite.text.predictor import Predictor
 from t5x_lite.text.speech.calls import SpeechCalls
 

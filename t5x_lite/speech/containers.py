@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from t5x_lite.base.errors import AudioError
-from t5x_lite.speech.extra import require
+from t5x_lite.base.extras import require
 from t5x_lite.speech.features import RATE, Samples
 
 # FFmpeg opens what a playlist names through a protocol, and this list allows none of them.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from t5x_lite.speech.extra import require
+from t5x_lite.base.extras import require
 from t5x_lite.speech.features import RATE, Samples
 
 POSSIBLE, CERTAIN = 0.4, 0.9

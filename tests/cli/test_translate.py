@@ -125,7 +125,7 @@ def test_the_manuals_commands_run(cli, fake):
 def test_a_missing_library_names_the_extra(cli, fake, monkeypatch):
     Path("fr.po").write_text(CATALOGUE)
     monkeypatch.setitem(sys.modules, "polib", None)
-    assert "t5x-lite[translate]" in cli("translate fr.po").error
+    assert 'pip install ".[translate]"' in cli("translate fr.po").error
 
 
 def test_a_users_placeholders_come_before_the_usual_ones(cli, fake):

@@ -3,7 +3,7 @@
 import argparse
 import functools
 
-from t5x_lite.base.errors import MissingExtraError
+from t5x_lite.base import extras
 from t5x_lite.cli import flags, model, option_flags
 from t5x_lite.server.options import DEFAULT_MAX_PROGRAMS, ServerOptions
 
@@ -24,7 +24,5 @@ def run(args: argparse.Namespace) -> None:
     try:
         from t5x_lite.server import app
     except ModuleNotFoundError as error:
-        raise MissingExtraError(
-            f'Serving needs {error.name}. Install the extra: pip install "t5x-lite[serve]".'
-        ) from error
+        raise extras.missing(error.name, "serve") from error
     app.serve(functools.partial(model.load, args), args.model, options)

@@ -5,7 +5,7 @@ import re
 from typing import Literal
 
 from t5x_lite.base.errors import InputError
-from t5x_lite.speech.extra import require
+from t5x_lite.base.extras import require
 from t5x_lite.text.results import Result
 from t5x_lite.text.speech.cues import cues_of
 
