@@ -28,7 +28,7 @@ from benchmarks.gpu.models import RandomModel
 from benchmarks.protocol import BenchmarkError
 from t5x_lite import constraints
 from t5x_lite.network.lora import Lora
-from t5x_lite.training import Trainer
+from t5x_lite.training import Trainer, create_learning_rate_scheduler
 from t5x_lite.training.trainable import AdapterWeights
 
 # The largest error in a log-probability, as a share of the spread of its row's logits.
@@ -165,7 +165,10 @@ def training(folder: Path) -> Cases:
         """With plain descent at a rate of 1, a step takes the gradient off the weights."""
         ours, params = t5x_lite.load(folder, vocabulary=model.numbers, optimizer_def=optax.sgd)
         config = ours.module.config
-        trainer = Trainer(ours, lambda _: 1.0, trainable=lora and AdapterWeights(config, lora))
+        trainable = AdapterWeights(config, lora) if lora else None
+        trainer = Trainer(
+            ours, create_learning_rate_scheduler("constant", 1.0), trainable=trainable
+        )
         state = trainer.state_from(params)
         before = traverse_util.flatten_dict(jax.tree.map(np.array, state.params))
         state, metrics = trainer.train_step(state, batch, jax.random.key(0))

@@ -8,6 +8,8 @@ import pytest
 
 import t5x_lite
 from t5x_lite.backends.cpu import library, processor
+from t5x_lite.engine import compiler
+from t5x_lite.engine.model import Model
 from tests import tiny
 
 SOURCES = [[9, 8, 1], [7, 1], [*range(20, 45), 1], [6, 5, 4, 1]]
@@ -41,6 +43,32 @@ def test_a_result_is_the_same_to_the_bit_however_it_is_computed(
     # The tokens that went through steps go through a prefill.
     longer = [prompt + tokens[:5] for prompt, (tokens, _) in zip(PROMPTS, alone, strict=True)]
     assert generate(crowded, slice(None), longer, 1) == [(t[5:], p[5:]) for t, p in alone]
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_no_row_of_logits_is_written_unless_a_processor_needs_it_whole(
+    kernels, tiny_folder, monkeypatch, beams
+):
+    lower, writes_rows = Model.lower, {}
+
+    def noting(self, program):
+        lowered = lower(self, program)
+        writes_rows[program.plan.__name__] = "x32128xf32" in lowered.as_text()
+        return lowered
+
+    monkeypatch.setattr(Model, "lower", noting)
+    monkeypatch.setattr(compiler, "_compilations", {})
+    predictor = t5x_lite.Predictor.from_pretrained(tiny_folder, precision="int8")
+    options = {"num_beams": beams, "min_new_tokens": 3, "max_new_tokens": 9, "stop": ["zz"]}
+    picked = predictor.generate(SOURCES, **options)
+    predictor.score(SOURCES[0], "a b")
+    predictor.rank(SOURCES[0], ["a", "b"])
+    assert not any(writes_rows[name] for name in ("Decode", "Score", "Rank"))
+    whole = predictor.generate(SOURCES, no_repeat_ngram_size=20, **options)
+    assert writes_rows["Decode"]
+    assert [(r.tokens, r.token_log_probs) for r in whole] == [
+        (r.tokens, r.token_log_probs) for r in picked
+    ]
 
 
 def test_a_model_that_is_loaded_with_a_precision_predicts_and_scores_but_does_not_train(

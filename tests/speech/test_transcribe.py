@@ -80,6 +80,23 @@ def test_tokens_are_those_of_transformers(whisper, options):
     assert whisper.transcribe(audio, **ENGLISH, **options).tokens[:-1] == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kernels"), [("openai/whisper-tiny.en", "on"), ("openai/whisper-tiny", "off")]
+)
+def test_an_english_model_and_xla_alone_give_transformers_tokens_too(name, kernels, monkeypatch):
+    import torch
+    import transformers
+
+    monkeypatch.setenv("T5X_LITE_CPU_KERNELS", kernels)
+    audio, theirs = said(" ".join(STORY[:3])), {"language": "en"} if kernels == "off" else {}
+    peer = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    expected = peer.generate(torch.tensor(audio.features()[None]), **theirs)[0].tolist()
+    with t5x_lite.Predictor.from_pretrained(name) as predictor:
+        assert predictor.transcribe(audio).tokens[:-1] == expected
+        assert keywords_in(predictor.transcribe(story()[0], align=True).text) == KEYWORDS
+
+
 def test_the_language_is_detected_and_can_be_translated(whisper):
     import torch
     import transformers

@@ -169,7 +169,8 @@ HANDLER(empty_entries) {
   int64_t size = out.dims[2] * out.dims[3] * (out.dtype == kF32 ? 4 : out.dtype == kU16 ? 2 : 1);
   int64_t bytes = out.dims[0] * out.dims[1] * size;
   // Most of a large cache is room for the longest row. It takes no memory until it is written.
-  if (out.size() >= (out.dtype == kF32 ? 4 << 20 : 8 << 20) && ZeroLazily(out.Data<char>(), bytes)) return nullptr;
+  bool is_large = out.size() >= (out.dtype == kF32 ? 4 << 20 : 8 << 20);
+  if (is_large && ZeroLazily(out.Data<char>(), bytes)) return nullptr;
   PreferHugePages(out.data, bytes);
   pool.Run(out.dims[0] * out.dims[1], size / 16,
            [&](int64_t head) { std::fill_n(out.Data<char>() + head * size, size, 0); });
@@ -226,11 +227,11 @@ HANDLER(shortlist) {
   REQUIRE(watched_rows.Holds(kS32, count) && watched_ids.Holds(kS32, count));
   Picks picks;
   if (Problem problem = ReadPicks(call, 6, rows, size, picks)) return problem;
+  Watched wanted{watched_rows.Data<int32_t>(), watched_ids.Data<int32_t>(), count, watched.Data()};
   auto run = [&]<typename Format>(Matrix<Format> matrix) -> Problem {
     REQUIRE(matrix.parts == 1);
     Projection<Format> product{matrix,      x.Data(), rows,    active.Data<bool>(), Norm{},
                                bias.Data(), nullptr,  nullptr, nullptr};
-    Watched wanted{watched_rows.Data<int32_t>(), watched_ids.Data<int32_t>(), count, watched.Data()};
     Shortlist<Format>(product, picks, wanted, normalisers.Data()).Run();
     return nullptr;
   };

@@ -249,7 +249,8 @@ struct Projection {
   // row or two, it would disturb a good hardware prefetcher, so the cursor stays on one line.
   static Cursor Coming(Panel block, int64_t steps, int64_t rows) {
     uintptr_t distance = rows > kTileRows ? steps / kPlanes * kStepBytes : kLookAhead;
-    uintptr_t stride = rows > 2 || NeedsPrefetching() ? Parts(kStepBytes, Parts(rows, kTileRows)) : 0;
+    bool moves = rows > 2 || NeedsPrefetching();
+    uintptr_t stride = moves ? Parts(kStepBytes, Parts(rows, kTileRows)) : 0;
     return {uintptr_t(block[0]) + distance, uintptr_t(block[1]) + distance, stride};
   }
 };

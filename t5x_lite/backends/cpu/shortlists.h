@@ -92,9 +92,9 @@ class Shortlist {
     int64_t in_order[kRows];
     std::iota(in_order, in_order + rows.count, 0);
     const Block compact{rows.inputs, in_order, rows.roundings, rows.count};
-    for (int64_t r = 0; r < rows.count && picks_.count; ++r) BestIn(span, r, rows.listed[r]).Clear();
+    for (int64_t r = 0; r < rows.count; ++r) BestIn(span, r, rows.listed[r]).Clear();
     for (int64_t block = blocks_ * span / spans_; block < blocks_ * (span + 1) / spans_; ++block) {
-      const int64_t start = block * kLogitsBlock, size = std::min(kLogitsBlock, picks_.size - start);
+      int64_t start = block * kLogitsBlock, size = std::min(kLogitsBlock, picks_.size - start);
       for (int64_t at = 0; at < size; at += kPanelWidth) {
         product_.Multiply(compact, (start + at) / kPanelWidth, 0, {logits + at, kStride});
       }
