@@ -4,6 +4,8 @@ import argparse
 import math
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,18 +21,26 @@ CHECKS = ("nllb", "bart", "t5", "marian", "whisper", "constraints", "batch256", 
 PARTS = (*CHECKS, "training", "speed")
 # Counted from the start, so that the whole takes under 8 minutes.
 _CHECKS_END, _SPEED_ENDS = 220, 465
+_TAIL_LINES = 20
+_MAKE_WEIGHTS = """
+import sys
+from benchmarks import cache
+cache.converted(str(cache.random_weights(sys.argv[1])), "ctranslate2", sys.argv[2])
+"""
+
+_writing = threading.Lock()
 
 
 def run_part(
-    name: str, arguments: Sequence[str], environment: Mapping[str, str], logs: Path, end: float
+    name: str, arguments: Sequence[str], environment: Mapping[str, str], log: Path, end: float
 ) -> bool:
     """Runs Python in a process of its own, so that a crash or a hang stops nothing else."""
-    log, began = logs / f"{name}.log", time.monotonic()
-    with log.open("w") as file:
+    began = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
         try:
             status = subprocess.run(
                 [sys.executable, "-u", *arguments],
-                stdout=file,
+                stdout=output,
                 stderr=subprocess.STDOUT,
                 env=environment,
                 timeout=None if end == math.inf else end - began,
@@ -38,9 +48,14 @@ def run_part(
             verdict = f"FAILED with status {status}" if status else "passed"
         except subprocess.TimeoutExpired:
             verdict = "FAILED to end in time"
-    lines = log.read_text(errors="replace").splitlines()
-    shown = [f"  {line}" for line in lines if line.startswith(("ok: ", "FAILED", "|"))]
-    print("\n".join([f"{name}: {verdict}, {time.monotonic() - began:.0f} s", *shown]), flush=True)
+        output.seek(0)
+        lines = output.read().splitlines()
+    heading = f"{name}: {verdict}, {time.monotonic() - began:.0f} s"
+    results = [line for line in lines if line.startswith(("ok: ", "FAILED", "|"))]
+    shown = [*results, *lines[-_TAIL_LINES:]] if verdict != "passed" or not results else results
+    with _writing, log.open("a") as file:
+        print(heading, *lines, sep="\n", file=file)
+        print(heading, *dict.fromkeys(shown), sep="\n  ", flush=True)
     return verdict == "passed"
 
 
@@ -48,7 +63,9 @@ def parse_options(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/check-gpu", description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=PARTS, default=PARTS, help="these parts")
-    add("--output", type=Path, default=cache.cache_folder() / "gpu", help="a folder for the logs")
+    add(
+        "--output", type=Path, default=cache.cache_folder() / "gpu", help="a folder for the results"
+    )
     add("--rehearse", action="store_true", help="on the CPU, with no limit on the time")
     return parser.parse_args(arguments)
 
@@ -60,28 +77,25 @@ def main(arguments: Sequence[str]) -> int:
         ("cpu", "tiny", "int8") if options.rehearse else ("cuda", "base", "float16")
     )
     logs.mkdir(parents=True, exist_ok=True)
+    (log := logs / "check-gpu.log").write_text("")
     environment = child_environment(device, 1) | {"HF_HUB_OFFLINE": "1"}
-    info = ["-c", "from t5x_lite.cli import main; exit(main())", "info", "--precision", "bfloat16"]
-    if not run_part("info", info, environment, logs, start + _CHECKS_END):
-        print((logs / "info.log").read_text())
+
+    def early(name: str, command: Sequence[str], own: Mapping[str, str]) -> bool:
+        return run_part(name, command, {**environment, **own}, log, start + _CHECKS_END)
+
+    info = ["-c", "from t5x_lite.cli import main; exit(main())", "info"]
+    if not early("info", info, KERNELS_OFF):
         sys.exit("JAX cannot use a GPU. Install the cuda or cuda12 extra, or pass --rehearse.")
-    print((logs / "info.log").read_text())
-
-    def check(part: str, has_kernels: bool) -> bool:
-        name, own = (part, {}) if has_kernels else (f"{part}-without-kernels", KERNELS_OFF)
-        command = ["-m", "benchmarks.gpu.checks", part]
-        return run_part(name, command, environment | own, logs, start + _CHECKS_END)
-
-    wanted = [(part, each) for each in (True, False) for part in CHECKS] + [("training", True)]
-    with ThreadPoolExecutor(available_cores()) as pool:
-        if "speed" in options.only:  # If this fails, the benchmark tries again and says why.
-            pool.submit(
-                lambda: cache.converted(
-                    str(cache.random_weights(shape)), "ctranslate2", peer_precision
-                )
-            )
-        checks = [pool.submit(check, *each) for each in wanted if each[0] in options.only]
-    passed = [each.result() for each in checks]
+    parts = [
+        (part + suffix, ["-m", "benchmarks.gpu.checks", part], own)
+        for suffix, own in (("", {}), (" without kernels", KERNELS_OFF))
+        for part in (*CHECKS, *(() if own else ["training"]))
+        if part in options.only
+    ]
+    if "speed" in options.only:
+        parts.insert(0, ("weights", ["-c", _MAKE_WEIGHTS, shape, peer_precision], {}))
+    with ThreadPoolExecutor(available_cores() if options.rehearse else len(parts)) as pool:
+        passed = list(pool.map(lambda part: early(*part), parts))
     if "speed" in options.only:
         tools = "t5x_lite:bfloat16", "xla:bfloat16", "transformers:bfloat16"
         command = [
@@ -90,8 +104,8 @@ def main(arguments: Sequence[str]) -> int:
             *("--concurrent", "--reuse-workers", "--budget", "3"),
             *("--output", str(logs / "runs.jsonl")),
         ]
-        passed.append(run_part("speed", command, environment, logs, start + _SPEED_ENDS))
-    print(f"{sum(passed)} of {len(passed)} parts passed. The logs are in {logs}.")
+        passed.append(run_part("speed", command, environment, log, start + _SPEED_ENDS))
+    print(f"{sum(passed)} of {len(passed)} parts passed. The whole output is in {log}.")
     return 0 if all(passed) else 1
 
 

@@ -26,7 +26,7 @@ import t5x_lite
 from benchmarks.gpu import models
 from benchmarks.gpu.models import RandomModel
 from benchmarks.protocol import BenchmarkError
-from t5x_lite import constraints
+from t5x_lite import backends, constraints
 from t5x_lite.network.lora import Lora
 from t5x_lite.training import Trainer, create_learning_rate_scheduler
 from t5x_lite.training.trainable import AdapterWeights
@@ -50,6 +50,10 @@ def _ids(rows: int, length: int) -> list[list[int]]:
 
 
 def _predictor(model: RandomModel, precision: str, **options: Any) -> t5x_lite.Predictor:
+    backend, reason = backends.choose(precision)
+    # The product falls back on XLA, which would pass.
+    if not backend.kernels and backends.for_platform(backend.platform, precision).kernels:
+        raise BenchmarkError(f"The kernels were not used: {reason}.")
     return t5x_lite.Predictor.from_pretrained(
         model.folder, precision=precision, compilation_cache=False, **options
     )
@@ -69,7 +73,19 @@ def _search(model: RandomModel, precision: str, rows: int, num_beams: int) -> fl
     with _predictor(model, precision, vocabulary=model.numbers, defaults="t5x") as predictor:
         results = predictor.generate(sources, prompts=prompts, num_beams=num_beams, **_NEW)
     checked = list(zip(sources, prompts, results, strict=True))[:: max(rows // 16, 1)]
-    return float(np.max([_error(model, *each, precision) for each in checked]))
+    errors = [_error(model, *each, precision) for each in checked]
+    if num_beams == 1:
+        errors += [_shortfall(model, *each) / TOLERANCES[precision] for each in checked]
+    return float(np.max(errors))
+
+
+def _shortfall(
+    model: RandomModel, source: Any, given: Sequence[int], result: t5x_lite.Result
+) -> float:
+    """How far a greedy token falls below the best one, as a share of the logits' spread."""
+    rows = model.log_probs(source, given, result.tokens)
+    best = np.delete(rows, list(model.numbers.special_ids), 1).max(-1)
+    return float((best - rows[np.arange(len(rows)), result.tokens]).max() / rows.std())
 
 
 def family(shape: str, folder: Path) -> Cases:
@@ -207,12 +223,13 @@ def run(cases: Cases) -> bool:
         began = time.monotonic()
         try:
             share = case()
-        except Exception:
+            outcome = f"{share:.1%} of the allowed error"
+        except Exception as error:
             traceback.print_exc()
-            share = np.nan
+            share, outcome = np.inf, f"{error!r:.300}"
         passed &= share <= 1
         verdict, seconds = "ok" if share <= 1 else "FAILED", time.monotonic() - began
-        print(f"{verdict}: {name}: {share:.1%} of the allowed error, {seconds:.0f} s", flush=True)
+        print(f"{verdict}: {name}: {outcome}, {seconds:.0f} s", flush=True)
     return passed
 
 

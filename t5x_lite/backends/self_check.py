@@ -62,7 +62,7 @@ def compare_with_xla(backend: Backend) -> str | None:
     program = both.lower(*weights, case).compile(options)
     actual, expected = jax.device_get(program(*weights, case))
     for name, right in expected.items():
-        is_exact = name in ("normalise", "log_normaliser", "top_k")
+        is_exact = name in ("normalise", "log_normaliser", "top_k", "shortlist")
         tolerance = _TOLERANCES["float32" if is_exact else str(backend.precision)]
         error = np.linalg.norm(actual[name] - right, axis=-1).max()
         error /= np.linalg.norm(right, axis=-1).mean()
@@ -82,10 +82,12 @@ def _make_case() -> dict[str, np.ndarray]:
         "entries": (2, _BATCH, _ENTRIES, _HEADS, _HEAD_DIM),
         "attention bias": (_BATCH, _HEADS, _TOKENS, _ENTRIES),
         "logits": (_BATCH, _VOCAB),
+        "output layer": (_VOCAB, _FEATURES),
     }
     rng = np.random.default_rng(0)
     case = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     case["matrices"] *= _FEATURES**-0.5
+    case["output layer"] *= _FEATURES**-0.5
     # One row ends in padding. The other has scattered entries, as beams do.
     case["attention bias"][0, ..., -5:] = case["attention bias"][1, ..., 1::3] = HIDDEN
     return case | {"banned": case["logits"].argmax(axis=-1, keepdims=True).astype(np.int32)}
@@ -94,20 +96,27 @@ def _make_case() -> dict[str, np.ndarray]:
 def _pack(backend: Backend, case: dict[str, np.ndarray]) -> list[Weights]:
     reads, shape = [each.copy for each in case["matrices"]], (_OUTPUTS, _FEATURES)
     gated = Unpacked(reads, shape, ("mlp", "embed"), case["bias"])
-    return list(backend.pack([gated, Unpacked(reads[:1], shape, ("vocab", "embed"), None)]))
+    axes, output = ("vocab", "embed"), case["output layer"]
+    tables = (
+        Unpacked(reads[:1], shape, axes, None),
+        Unpacked([output.copy], output.shape, axes, None),
+    )
+    return list(backend.pack([gated, *tables]))
 
 
 def _run(backend: Backend, weights: list[Weights], case: dict[str, Any]) -> dict[str, jax.Array]:
     """Each kernel reads the case itself, so that one's rounding does not reach another."""
-    (gated, table), x = weights, case["x"]
+    (gated, table, output), x = weights, case["x"]
     norm = Norm(case["norm"][0], case["norm"][1], epsilon=1e-6)
     dtype = backend.cache_dtype
     keys = backend.write_entries(None, case["entries"][0], None, backend.key_dtype(dtype))
     values = backend.write_entries(None, case["entries"][1], None, dtype)
     values = backend.write_entries(values, case["queries"], jnp.array([3, 9]), dtype)
     bans = Bans(case["banned"], jnp.array([_VOCAB - 30]))
-    readout, no_bans = Readout(x, table), Bans(jnp.array([-1]), jnp.array([_OUTPUTS]))
-    shortlist = backend.shortlist(readout, 4, no_bans, no_bans.ids)
+    # Rounding may change which ids are the best, so the back end's two ways must agree on them.
+    readout, some_bans = Readout(x, output), Bans(jnp.arange(0, _VOCAB, 50), bans.end)
+    scores = backend.shortlist(readout, 4, some_bans, bans.end), backend.logits(readout)
+    shortlisted, best = (backend.top_k(each, 4, some_bans)[1] for each in scores)
     return {
         "embed": backend.embed(table, jnp.array([0, 17, _OUTPUTS - 1])),
         "normalise": backend.normalise(x, norm),
@@ -115,7 +124,7 @@ def _run(backend: Backend, weights: list[Weights], case: dict[str, Any]) -> dict
         "gated project": backend.project(x, gated, norm=norm, activations=("gelu", "linear"))[0],
         "attend": backend.attend(case["queries"], keys, values, case["attention bias"], 0.125),
         "log_normaliser": backend.log_normaliser(case["logits"]),
-        "shortlist": backend.top_k(shortlist, 4, no_bans)[0],
+        "shortlist": 1.0 * (shortlisted == best),
         "log_probs": backend.log_probs(readout, *jnp.indices((_BATCH, _TOKENS))[::-1]),
         "top_k": backend.top_k(case["logits"], 4, bans)[1],
     }

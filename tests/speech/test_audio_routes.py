@@ -103,7 +103,7 @@ def test_steering_comes_through_a_form(client, clip):
         json.dumps({"regex": "Good evening|No"}),
     ):
         assert send(client, clip, extra_body={"constraint": constraint}).text == "Good evening"
-    assert "mourning" in send(client, clip, extra_body={"hints": {"Good mourning": 20}}).text
+    assert "mourning" in send(client, clip, extra_body={"hints": {"Good mourning": 9}}).text
     many = [f"word{number}" for number in range(1100)]
     assert "morning" in send(client, clip, keywords=many, prompt="This is the news.").text
 
