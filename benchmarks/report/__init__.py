@@ -19,12 +19,13 @@ _PACKAGES["faster-whisper"] = "faster-whisper"
 
 def machines(records: list[Record]) -> str:
     """Which machine each sign stands for, with the versions that ran on it."""
-    items = []
-    for hardware, sign in marks(records).items():
+    items, signs = [], marks(records)
+    unsigned = "No sign" if len(signs) > 1 else "Every figure"
+    for hardware, sign in signs.items():
         own = select(records, hardware=hardware)
         found = {(name, r["versions"].get(key)) for key, name in _PACKAGES.items() for r in own}
         versions = ", ".join(sorted(f"{name} {number}" for name, number in found if number))
-        items.append(f"- {sign.strip() or 'No sign'}: {hardware}; {versions}.")
+        items.append(f"- {sign.strip() or unsigned}: {hardware}; {versions}.")
     return "\n".join(items)
 
 
