@@ -81,7 +81,7 @@ HEADLINES = {
     "greedy1": "1 sentence, greedy",
     "corpus default-rule": "{variant} with t5-small, beam 4",
     "corpus early-stopping": "{variant} with t5-small, beam 4, `early_stopping=True`",
-    "cold": "The same as a first run, with nothing compiled",
+    "cold": "{variant} with t5-small as a whole process, with nothing compiled",
     "summarise no-prompt": "4 summaries with bart-large-cnn, beam 4, 64 new tokens",
     "utterances beam5": "{variant} with whisper-base, beam 5, against faster-whisper",
     "reading plain": "A reading of {variant} with whisper-base, beam 5, against faster-whisper",
