@@ -1,7 +1,8 @@
 """Generated sentences that order goods, the JSON to extract from them, and its metric.
 
 `python -m t5x_lite.configs.examples.orders FOLDER` writes train.jsonl and test.jsonl there. No
-item, city or wording of the test file is in the training file.
+item, city or wording of the test file is in the training file. With `--yaml` the targets have no
+quotation marks, so that each value has the tokens that it has in the sentence.
 """
 
 import argparse
@@ -38,7 +39,7 @@ WORDINGS = (
 )
 
 
-def orders(split: str, count: int) -> Iterator[dict[str, str]]:
+def orders(split: str, count: int, *, yaml: bool = False) -> Iterator[dict[str, str]]:
     """Every fifth item, city and wording is kept for the test split."""
     generator = random.Random(split)
 
@@ -48,7 +49,8 @@ def orders(split: str, count: int) -> Iterator[dict[str, str]]:
 
     for _ in range(count):
         fields = {"item": pick(ITEMS), "quantity": generator.randint(2, 500), "city": pick(CITIES)}
-        yield {"input": pick(WORDINGS).format(**fields), "target": json.dumps(fields)}
+        target = json.dumps(fields).replace('"', "") if yaml else json.dumps(fields)
+        yield {"input": pick(WORDINGS).format(**fields), "target": target}
 
 
 def field_accuracy(targets: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
@@ -76,11 +78,12 @@ def _json_object(text: str) -> dict[str, Any] | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
-    folder.mkdir(parents=True, exist_ok=True)
+    parser.add_argument("--yaml", action="store_true", help="write the targets as YAML")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
     for split, count in {"train": 2000, "test": 128}.items():
-        lines = (json.dumps(order) + "\n" for order in orders(split, count))
-        (folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
+        lines = (json.dumps(order) + "\n" for order in orders(split, count, yaml=args.yaml))
+        (args.folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
 if __name__ == "__main__":

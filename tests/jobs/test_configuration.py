@@ -1,5 +1,6 @@
 """Gin files, flags, users' own seqio tasks, and the errors of a job that is set up wrongly."""
 
+import json
 import math
 import os
 import re
@@ -341,3 +342,11 @@ def test_the_orders_to_test_on_are_unseen_and_scored_by_field():
     targets = ['{"item": "maps", "quantity": 2}'] * 2
     metrics = orders.field_accuracy(targets, ['{"item": "maps", "quantity": 3}', "maps"])
     assert metrics == {"field_accuracy": 25, "valid_json": 50}
+
+
+def test_an_order_in_yaml_has_the_same_values_each_after_a_space():
+    pairs = zip(orders.orders("test", 50), orders.orders("test", 50, yaml=True), strict=True)
+    for quoted, plain in pairs:
+        item, quantity, city = json.loads(quoted["target"]).values()
+        target = f"{{item: {item}, quantity: {quantity}, city: {city}}}"
+        assert plain == {"input": quoted["input"], "target": target}
