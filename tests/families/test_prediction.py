@@ -14,7 +14,14 @@ from tests.families.table import FAMILIES, POSITIONS, saved
 
 TEXTS = ["The small house stands near a river.", "good weather"]
 PROMPT = "Das kleine"
-pytestmark = pytest.mark.parametrize("name", FAMILIES, scope="module")
+every_family = pytest.mark.parametrize("name", FAMILIES, scope="module")
+# Features compile many programs, so a quick run takes one family for each way to start the decoder.
+QUICK = ("bart", "mbart", "marian", "nllb", "madlad")
+some_families = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES],
+    scope="module",
+)
 
 
 @functools.cache
@@ -44,6 +51,7 @@ def peer_tokens(model, text, prompt, **options):
     return rows[0, len(given) :].tolist()
 
 
+@every_family
 def test_logits_are_those_of_transformers(name):
     import torch
 
@@ -61,6 +69,7 @@ def test_logits_are_those_of_transformers(name):
 
 
 @pytest.mark.parametrize("search", [{}, {"num_beams": 1}, {"length_penalty": 2.0}])
+@every_family
 def test_outputs_are_those_of_transformers(name, search):
     model, predictor = saved(name), load(name)
     assert predictor.vocabulary.encode(PROMPT) == target_ids(model, PROMPT)
@@ -74,6 +83,7 @@ def test_outputs_are_those_of_transformers(name, search):
             assert not re.search(r"</?s>|<pad>|de_DE|deu_Latn|__de__", result.text)
 
 
+@some_families
 def test_steering_streams_and_scores_work(name):
     predictor = load(name)
     options = saved(name).options | {"num_beams": 1, "max_new_tokens": 20}
@@ -100,6 +110,7 @@ def test_steering_streams_and_scores_work(name):
     assert "".join(predictor.stream(TEXTS[0], **options)) == whole.completion
 
 
+@some_families
 def test_terms_and_ranking_work(name):
     predictor, languages = load(name), saved(name).options
     terms = [t5x_lite.Terms(["Haus", ("Kinder", "steht")]), t5x_lite.Terms(["kleine"])]
@@ -116,6 +127,7 @@ def test_terms_and_ranking_work(name):
 
 
 @pytest.mark.parametrize(("precision", "error"), [("bfloat16", 0.02), ("int8", 0.05)])
+@every_family
 def test_reduced_precision_stays_close(name, precision, error):
     targets, languages = ["Das kleine Haus steht", "Kinder gehen"], saved(name).options
     exact = np.array(load(name).score(TEXTS, targets, **languages))
@@ -123,6 +135,7 @@ def test_reduced_precision_stays_close(name, precision, error):
     assert 0 < np.abs(reduced / exact - 1).max() < error
 
 
+@some_families
 def test_the_array_interface_gives_the_predictors_tokens_under_jit(name):
     model = saved(name)
     ours, params = t5x_lite.load(model.folder, decode_fn=t5x_lite.decoding.temperature_sample)
@@ -141,6 +154,7 @@ def test_the_array_interface_gives_the_predictors_tokens_under_jit(name):
         assert tokens == expected + [padding] * (12 - len(expected))
 
 
+@every_family
 def test_an_input_past_the_table_of_positions_is_refused_with_both_numbers(name):
     model = saved(name)
     predictor = t5x_lite.Predictor.from_pretrained(model.folder)
@@ -153,6 +167,7 @@ def test_an_input_past_the_table_of_positions_is_refused_with_both_numbers(name)
         predictor.generate("a", max_new_tokens=41, **model.options)
 
 
+@every_family
 def test_words_are_aligned_and_scored(name):
     predictor, languages = load(name), saved(name).options
     words = predictor.align(TEXTS[1], PROMPT, **languages)

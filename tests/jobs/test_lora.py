@@ -64,6 +64,7 @@ def test_eval_repeats_what_validation_predicted(jobs, adapted, tmp_path):
     assert read_lines(tmp_path / name) == read_lines(adapted / name)
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_to_the_same_weights(jobs, adapted, tmp_path):
     job = jobs.train(tmp_path, LORA)
     assert finish(fork(die_before, "checkpoint_4", job)) == [-signal.SIGKILL]

@@ -103,7 +103,8 @@ def test_steering_comes_through_a_form(client, clip):
         json.dumps({"regex": "Good evening|No"}),
     ):
         assert send(client, clip, extra_body={"constraint": constraint}).text == "Good evening"
-    assert "mourning" in send(client, clip, extra_body={"hints": {"Good mourning": 9}}).text
+    hinted = send(client, clip, extra_body={"hints": {"Good mourning": 7}})
+    assert hinted.text == GREETING.replace("morning", "mourning")
     many = [f"word{number}" for number in range(1100)]
     assert "morning" in send(client, clip, keywords=many, prompt="This is the news.").text
 
