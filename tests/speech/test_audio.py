@@ -140,3 +140,8 @@ def test_a_long_file_is_never_held_whole():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 300 * RATE * 4 / 4
+
+
+def test_the_tests_speech_does_not_depend_on_what_was_said_before():
+    first, second = (spoken.__wrapped__("Good morning, ladies and gentlemen.") for _ in range(2))
+    np.testing.assert_array_equal(first, second)

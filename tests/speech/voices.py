@@ -1,45 +1,27 @@
 """Speech and noise that the tests make for themselves, and files that hold them."""
 
-import ctypes
 import functools
 import io
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 
 RATE = 16_000
-_RECEIVER = ctypes.CFUNCTYPE(
-    ctypes.c_int, ctypes.POINTER(ctypes.c_short), ctypes.c_int, ctypes.c_void_p
-)
-
-
-@functools.cache
-def _espeak():
-    import espeakng_loader
-
-    library = ctypes.CDLL(espeakng_loader.get_library_path())
-    synchronous = 2
-    rate = library.espeak_Initialize(synchronous, 0, espeakng_loader.get_data_path().encode(), 0)
-    return library, rate
 
 
 @functools.cache
 def spoken(text, voice="en-us"):
     """Returns eSpeak's reading of a text, as floats at 16 kHz."""
+    import scipy.io.wavfile
     import scipy.signal
 
-    (library, rate), blocks = _espeak(), []
-
-    @_RECEIVER
-    def receive(samples, count, _):
-        blocks.append(np.array(samples[:count] if samples else [], np.float32) / 32768)
-        return 0
-
-    words_per_minute, utf8, data = 1, 1, text.encode() + b"\0"
-    library.espeak_SetSynthCallback(receive)
-    library.espeak_SetVoiceByName(voice.encode())
-    library.espeak_SetParameter(words_per_minute, 150, 0)
-    library.espeak_Synth(data, ctypes.c_size_t(len(data)), 0, 0, 0, utf8, None, None)
-    return scipy.signal.resample_poly(np.concatenate(blocks), RATE, rate).astype(np.float32)
+    # Each reading changes the next in its process, which would tie a clip to the tests' order.
+    command = [sys.executable, Path(__file__).with_name("espeak.py"), voice]
+    data = subprocess.check_output(command, input=text.encode())
+    rate, samples = scipy.io.wavfile.read(io.BytesIO(data))
+    return scipy.signal.resample_poly(samples / np.float32(32768), RATE, rate).astype(np.float32)
 
 
 def tone(seconds, hertz=440, rate=RATE):
