@@ -22,7 +22,7 @@ from t5x_lite.text.translation.languages import for_model
 from t5x_lite.vocabulary import ByteVocabulary
 from tests.checkpoints.helpers import DATA, assert_trees_equal, edit_json, read_params
 from tests.checkpoints.training_state import params_at
-from tests.families.table import FAMILIES, saved
+from tests.families.table import saved, slow_except
 
 LORA = Lora(rank=2, alpha=6, new_tokens=(7, 30))
 
@@ -44,13 +44,8 @@ def logits(checkpoint, params, inputs, targets):
     return np.asarray(jax.jit(network.apply)({"params": params}, inputs, targets))
 
 
-QUICK = ("bart", "codet5", "umt5")
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in FAMILIES]
-)
+@pytest.mark.parametrize("name", slow_except("bart", "codet5", "umt5"))
 def test_peft_loads_the_exported_adapter_and_gives_our_logits(name, tmp_path):
     import peft
     import torch

@@ -5,6 +5,8 @@ import functools
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tests import tokenisers
 
 POSITIONS = 40
@@ -110,6 +112,11 @@ def saved(name):
     # These have codes, which transformers' tokenisers leave to the caller.
     no_code = {"target_language": ""} if model_type == "marian" or name == "madlad" else {}
     return Saved(folder, peer, tokenizer, row.languages, first_ids, row.languages or no_code)
+
+
+def slow_except(*quick, among=FAMILIES):
+    """The families as a test's parameters, of which a quick run takes only those named."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in among]
 
 
 def randomise(peer, eos_id):

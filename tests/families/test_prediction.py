@@ -10,18 +10,14 @@ import pytest
 
 import t5x_lite
 from t5x_lite.constraints import Choices, JsonSchema, Regex
-from tests.families.table import FAMILIES, POSITIONS, saved
+from tests.families.table import FAMILIES, POSITIONS, saved, slow_except
 
 TEXTS = ["The small house stands near a river.", "good weather"]
 PROMPT = "Das kleine"
 every_family = pytest.mark.parametrize("name", FAMILIES, scope="module")
 # Features compile many programs, so a quick run takes one family for each way to start the decoder.
 QUICK = ("bart", "mbart", "marian", "nllb", "madlad")
-some_families = pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES],
-    scope="module",
-)
+some_families = pytest.mark.parametrize("name", slow_except(*QUICK), scope="module")
 
 
 @functools.cache

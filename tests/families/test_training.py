@@ -12,7 +12,7 @@ from t5x_lite.checkpoints import open_checkpoint
 from t5x_lite.checkpoints.export import export
 from t5x_lite.jobs import launch
 from tests import tokenisers
-from tests.families.table import FAMILIES, saved
+from tests.families.table import FAMILIES, saved, slow_except
 from tests.jobs.running import read_lines, scalars, write_rows
 
 INPUT, TARGET = "good weather", "gutes Wetter"
@@ -38,9 +38,7 @@ def peer_loss(model):
     return torch.nn.functional.cross_entropy(logits[0, -len(labels) :], labels).item()
 
 
-@pytest.mark.parametrize(
-    "name", [TRAINED[0], *(pytest.param(n, marks=pytest.mark.slow) for n in TRAINED[1:])]
-)
+@pytest.mark.parametrize("name", slow_except(TRAINED[0], among=TRAINED))
 def test_a_model_is_fine_tuned_and_goes_back_to_transformers(name, tmp_path):
     import transformers
 
